@@ -1,0 +1,12 @@
+"""What every training script shares. Import it before a framework: it keeps start-up quiet."""
+
+import os
+import sys
+
+if sys.version_info < (3, 9):  # noqa: UP036
+    sys.stderr.write("error: these scripts need Python 3.9 or newer: choose a newer image.\n")
+    sys.exit(2)
+
+os.environ.setdefault("GLOG_v", "3")  # MindSpore: errors only
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("MOX_SILENT_MODE", "1")

@@ -1,0 +1,190 @@
+"""Flags and YAML into a Settings object. A stored run's values are filled in later, by Run."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import json
+import math
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+
+from common import files
+from common.errors import UserError
+from common.report import log
+from common.settings import WEIGHT_SUFFIXES, Settings
+
+S = TypeVar("S", bound=Settings)
+
+# Qizhi, ModelArts and the launchers add these to a command.
+PLATFORM_FLAGS = (
+    *("ckpt_url", "model_url", "multi_data_url", "output_url", "pretrain_url", "result_url"),
+    *("grampus_code_file_name", "grampus_code_url"),
+    *("init_method", "local-rank", "local_rank", "num_gpus", "rank", "world_size"),
+)
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+
+
+def parse(config: type[S], argv: Sequence[str] | None = None, description: str | None = None) -> S:
+    """Read the command line, and the YAML file that it names. Bad input exits with status 2."""
+    names = [declared.name for declared in fields(config)]
+    try:
+        known, unknown = _parser(config, description).parse_known_args(argv)
+        _check_unknown(unknown, names)
+        flags = vars(known)
+        texts = {name: (f"--{name}", text) for name, text in flags.items() if name in names}
+        if flags.get("config_path"):
+            texts = {**_read_yaml(Path(flags["config_path"]).expanduser(), names), **texts}
+        hints = get_type_hints(config)
+        values = {
+            name: _convert(config, name, hints[name], text, where)
+            for name, (where, text) in texts.items()
+            if text.strip() or hints[name] is str  # platforms send a blank field as --name=
+        }
+        cfg = config(**values)
+        cfg.given = {name for name, value in values.items() if value != "" or name != "data_url"}
+        cfg.platform_flags = {name: text for name, text in flags.items() if name not in names and text}
+        cfg.ckpt_save_name = _run_name("ckpt_save_name", cfg.ckpt_save_name or config.ckpt_save_name)
+        cfg.ckpt_load_name = _run_name("ckpt_load_name", cfg.ckpt_load_name)
+    except UserError as error:
+        log.error(error)
+        sys.exit(error.status)
+    return cfg
+
+
+def to_yaml(values: Mapping[str, Any]) -> str:
+    """Settings as YAML, without PyYAML: JSON values are valid YAML."""
+
+    def spell(value: Any) -> str:
+        text = json.dumps(value, ensure_ascii=False)
+        return re.sub(r"^(-?\d+)e", r"\1.0e", text)  # YAML 1.1 reads 1e-05 as text
+
+    return "".join(f"{name}: {spell(value)}\n" for name, value in values.items())
+
+
+def _parser(config: type[Settings], description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        usage="%(prog)s [--NAME VALUE ...]",
+        description=description,
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    hints = get_type_hints(config)
+    groups: dict[str, Any] = {}
+    for declared in fields(config):
+        name, hint, about = declared.name, hints[declared.name], config.about(declared.name)
+        shown = [f"default: {json.dumps(declared.default)}"] if "default:" not in about.help else []
+        if name in config.SAMPLE_PRESET:
+            shown.append(f"on the sample: {json.dumps(config.SAMPLE_PRESET[name])}")
+        text = about.help + (f" ({'; '.join(shown)})" if shown else "")
+        options: dict[str, Any] = {"metavar": {int: "N", float: "X", str: "TEXT"}.get(hint, "A,B")}
+        if hint is bool:
+            options = {"nargs": "?", "const": "true", "metavar": "true|false"}
+        elif get_origin(hint) is Literal:
+            options = {"metavar": "|".join(get_args(hint))}
+        if about.group not in groups:
+            groups[about.group] = parser.add_argument_group(about.group)
+        spellings = [f"--{name}", "-p"] if name == "pretrained" else [f"--{name}"]
+        groups[about.group].add_argument(*spellings, help=text.replace("%", "%%"), **options)
+    for name in PLATFORM_FLAGS:
+        if name not in hints:
+            parser.add_argument(f"--{name}", nargs="?", const="", help=argparse.SUPPRESS)
+    return parser
+
+
+def _nearest(word: str, names: Iterable[str], cutoff: float) -> str | None:
+    word = word.lower().replace("-", "_")
+    alike = (n for n in names if sorted(n) == sorted(word) or (len(word) > 3 and n.startswith(word)))
+    return next(iter(difflib.get_close_matches(word, list(names), 1, cutoff)), next(alike, None))
+
+
+def _check_unknown(words: Sequence[str], names: Sequence[str]) -> None:
+    # Values are never echoed: an unknown flag may carry a key.
+    after_flag = False
+    for word in words:
+        flag = word.partition("=")[0]
+        if not re.match(r"--?[^\W\d]", word):
+            if word and not after_flag:
+                raise UserError(f"{flag!r} follows no flag: write each setting as --NAME VALUE.")
+            after_flag = False
+            continue
+        if meant := _nearest(flag.lstrip("-"), names, 0.8):
+            raise UserError(f"there is no flag {flag}: did you mean --{meant}?")
+        log.warning(f"ignoring the unknown flag {flag}")
+        after_flag = "=" not in word
+
+
+def _read_yaml(path: Path, names: Sequence[str]) -> dict[str, tuple[str, str]]:
+    """Each setting's place in the file and its text, to be converted just as a flag is."""
+    try:
+        import yaml
+    except ImportError:
+        raise UserError(f"reading {path} needs PyYAML: pip install PyYAML, or use flags.") from None
+    try:
+        root = yaml.compose(files.read_text(path, limit_mb=1), yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", "unreadable")
+        raise UserError(f"{where}: this is not valid YAML ({problem}): mend it.") from None
+    if root is None or root.tag.endswith(":null"):
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise UserError(f"{path} holds no settings: write one 'name: value' on each line.")
+    texts = {}
+    for key, node in root.value:
+        name = key.value if isinstance(key, yaml.ScalarNode) else "?"
+        where = f"{path}, line {key.start_mark.line + 1}: {name}"
+        if name not in names:
+            meant = _nearest(name, names, 0.6)
+            raise UserError(
+                f"{where} is no setting: " + (f"did you mean {meant}?" if meant else "see --help.")
+            )
+        if name in texts:
+            raise UserError(f"{where} is set twice: keep one.")
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if not all(isinstance(item, yaml.ScalarNode) for item in items):
+            raise UserError(f"{where} is nested: give it a plain value.")
+        texts[name] = where, ",".join("" if item.tag.endswith(":null") else item.value for item in items)
+    return texts
+
+
+def _convert(config: type[Settings], name: str, hint: Any, text: str, where: str) -> Any:
+    if hint is str:
+        return text
+    text = text.strip()
+    if get_origin(hint) is tuple:
+        parts = text.strip("[]()").split(",")
+        return tuple(_convert(config, name, get_args(hint)[0], part, where) for part in parts)
+    if hint is bool or get_origin(hint) is Literal:
+        choices = BOOLEANS if hint is bool else {choice.lower(): choice for choice in get_args(hint)}
+        if text.lower() not in choices:
+            allowed = "true or false" if hint is bool else "one of " + ", ".join(get_args(hint))
+            raise UserError(f"{where} is {text!r}: make it {allowed}.")
+        return choices[text.lower()]
+    try:
+        value = hint(text)
+    except ValueError:
+        value = math.nan
+    about = config.about(name)
+    if not (abs(value) < 1e300 and about.low <= value <= about.high):
+        bounds = [f"at least {about.low}"] if about.low > -math.inf else []
+        bounds += [f"at most {about.high}"] if about.high < math.inf else []
+        wanted = ", ".join(["a whole number" if hint is int else "a number", *bounds])
+        raise UserError(f"{where} is {text!r}: make it {wanted}.")
+    return value
+
+
+def _run_name(flag: str, name: str) -> str:
+    if re.search(r"^\.|[/\\]", name) or not name.isprintable() or len(name.encode()) > 200:
+        raise UserError(
+            f"--{flag} {name!r} is not a plain name: use up to 200 bytes, with no path separator "
+            "or leading dot. Folders go in --train_url, and a weights file in --pretrained."
+        )
+    return next((name.removesuffix(s) for s in WEIGHT_SUFFIXES if name.endswith(s)), name)

@@ -1,0 +1,28 @@
+"""Sample order and random streams as pure functions, so that nothing random needs storing."""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+
+
+def stream(seed: int, purpose: str, *position: int) -> np.random.Generator:
+    """A generator that depends only on its arguments, such as (seed, "augment", epoch, index)."""
+    return np.random.default_rng([seed, zlib.crc32(purpose.encode()), len(position), *map(int, position)])
+
+
+@dataclass(frozen=True)
+class Order:
+    """One epoch's shuffle. The few samples that do not fill a last step sit this epoch out."""
+
+    seed: int
+    epoch: int
+    samples: int
+
+    def batches(self, start: int, stop: int, batch_size: int, rank: int = 0, ranks: int = 1) -> np.ndarray:
+        """This rank's indices, one row a step, for the stretch of the order from `start` to `stop`."""
+        order = stream(self.seed, "order", self.epoch).permutation(self.samples)[start:stop]
+        steps = len(order) // (batch_size * ranks)
+        return order[: steps * batch_size * ranks].reshape(steps, ranks, batch_size)[:, rank]

@@ -1,0 +1,21 @@
+"""Failures that end a job with one sentence and no traceback."""
+
+
+class JobError(Exception):
+    """The job cannot go on."""
+
+    status = 1
+
+
+class UserError(JobError):
+    """Bad settings or data. The message names the culprit and the mend."""
+
+    status = 2
+
+
+class StoreError(JobError):
+    """A store did not do what was asked, even after retries."""
+
+
+class NonFiniteError(JobError):
+    """A tensor holds NaN or infinity. The message is its name."""

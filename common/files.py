@@ -1,0 +1,127 @@
+"""Local files: writes that survive a kill, checksums, locks and text in any usual encoding."""
+
+from __future__ import annotations
+
+import codecs
+import errno
+import hashlib
+import os
+import shutil
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from common.errors import UserError
+
+MB = 1 << 20
+PARTIAL = ".partial"
+
+
+def fsync(path: Path) -> None:
+    """Flush a file or folder to disk, where the mount can."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO):
+            raise
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a hidden temporary path that becomes `path` only once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # A fixed name, so the next write clears what a kill left; a digest, so it is never too long.
+    temporary = path.with_name(f".{digest(os.fsencode(path.name))[:16]}{PARTIAL}")
+    try:
+        yield temporary
+        fsync(temporary)
+        os.replace(temporary, path)
+        fsync(path.parent)
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def write(path: Path, content: bytes) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(content)
+
+
+def copy(source: Path, target: Path) -> None:
+    with replacing(target) as temporary:
+        shutil.copyfile(source, temporary)
+
+
+def digest(content: bytes | Path) -> str:
+    """The SHA-256 of some bytes or of a file."""
+    if isinstance(content, bytes):
+        return hashlib.sha256(content).hexdigest()
+    hashed = hashlib.sha256()
+    with content.open("rb") as file:
+        while block := file.read(4 * MB):
+            hashed.update(block)
+    return hashed.hexdigest()
+
+
+def visible_files(folder: Path) -> Iterator[Path]:
+    """Files at any depth, sorted, without hidden ones and archivers' litter. Follows links."""
+    seen = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in seen:  # a link that leads back
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(f for f in folders if not f.startswith(".") and f != "__MACOSX")
+        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+
+
+def try_lock(path: Path) -> IO[bytes] | None:
+    """An open file that holds the lock until it is closed, or None if another process has it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    file = path.open("ab")
+    if sys.platform == "win32":
+        return file
+    import fcntl
+
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        return None
+    except OSError:
+        pass  # this mount has no locks
+    # Loader workers can outlive a killed job, and must not keep its lock.
+    held = weakref.ref(file)
+    os.register_at_fork(after_in_child=lambda: (lock := held()) and lock.close())
+    return file
+
+
+def read_text(path: Path, limit_mb: int) -> str:
+    """Read UTF-8, UTF-16, UTF-32 or GBK, with or without a BOM, with line ends as newlines."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(limit_mb * MB + 1)
+    except OSError as error:
+        raise UserError(f"cannot read {path} ({error.strerror}): check the path.") from None
+    if len(raw) > limit_mb * MB:
+        raise UserError(f"{path} is over the limit of {limit_mb} MB: check that it is the right file.")
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encodings = ["utf-32"]
+    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    else:
+        encodings = ["utf-8-sig", "gb18030"]
+    for encoding in encodings:
+        with suppress(UnicodeDecodeError):
+            text = raw.decode(encoding)
+            if "\0" not in text:
+                return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    raise UserError(f"{path} is not text in a known encoding: save it as UTF-8.")

@@ -1,0 +1,129 @@
+"""Turn a folder, archive or URL into local files, once per machine."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from common import archives, files
+from common.errors import JobError, UserError
+from common.report import Progress, log
+from common.storage import is_url, open_store, split_url
+from common.threads import in_parallel
+
+SAMPLED_BYTES = 64 * 1024
+
+
+def cache_dir() -> Path:
+    """Outside the output folder, which a platform may upload whole."""
+    if chosen := os.environ.get("RESUMABLE_TRAINING_CACHE"):
+        return Path(chosen)
+    is_platform = "MA_JOB_DIR" in os.environ or "DATA_DOWNLOAD_METHOD" in os.environ
+    if is_platform and os.access("/cache", os.W_OK):
+        return Path("/cache/resumable-training")
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "resumable-training")
+
+
+def cached(identity: object, fill: Callable[[Path], None]) -> Path:
+    """A folder that `fill` makes once for this identity, however many processes ask."""
+    folder = cache_dir() / files.digest(ascii(identity).encode())[:20]
+    partial = folder.with_suffix(files.PARTIAL)
+    try:
+        while not (lock := files.try_lock(folder.with_suffix(".lock"))):
+            time.sleep(0.2)
+        with lock:
+            if not folder.exists():
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir()
+                try:
+                    fill(partial)
+                    partial.rename(folder)
+                finally:
+                    shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise JobError(
+            f"cannot write in {folder.parent} ({error.strerror}): free some disk space, "
+            "or set RESUMABLE_TRAINING_CACHE to another folder."
+        ) from None
+    return folder
+
+
+def local_path(location: str, flag: str, timeout: float = 30) -> Path:
+    """The file or folder at a path or URL."""
+    path = _download(location, timeout) if is_url(location) else Path(location).expanduser()
+    if not path or not path.exists():
+        raise UserError(f"there is nothing at {location}: check {flag}.")
+    return path
+
+
+def local_file(location: str, flag: str) -> Path:
+    path = local_path(location, flag)
+    if not path.is_file():
+        raise UserError(f"{location} is a folder: give {flag} one file.")
+    return path
+
+
+def local_folder(location: str, flag: str, timeout: float = 30) -> Path:
+    """As `local_path`, unpacking an archive, or a folder that holds nothing else."""
+    path = local_path(location, flag, timeout)
+    if path.is_file() and not archives.is_archive(path):
+        raise UserError(f"{location} is a file: give {flag} a folder, a .zip or a .tar.gz.")
+    packed = [path] if path.is_file() else []
+    for file in files.visible_files(path):
+        if archives.is_archive(file):
+            packed.append(file)
+        elif not file.name.lower().startswith(("readme", "license")):
+            return path
+    if not packed:
+        raise UserError(f"{location} is empty: check {flag}.")
+
+    def unpack(folder: Path) -> None:
+        for archive in packed:
+            log.info(f"Unpacking {archive.name}.")
+            archives.unpack(archive, folder if path.is_file() else folder / archives.stem(archive.name))
+
+    return cached(
+        [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in packed], unpack
+    )
+
+
+def fingerprint(paths: Iterable[Path]) -> str:
+    """Identify data files by name, size, and both ends of their content, wherever they lie."""
+    hashed = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            hashed.update(os.fsencode(f"{path.name}:{size}:") + file.read(SAMPLED_BYTES))
+            file.seek(max(size - SAMPLED_BYTES, file.tell()))
+            hashed.update(file.read())
+    return hashed.hexdigest()
+
+
+def _download(url: str, timeout: float) -> Path | None:
+    scheme, bucket, key = split_url(url)
+    parent, _, name = key.rpartition("/")
+    store = open_store(f"{scheme}://{bucket}/{parent}", timeout)
+    entry = store.stat(name) if name else None
+    entries = {name: entry} if entry else store.list(name)
+    if escaping := [key for key in entries if ".." in key.split("/") or key.startswith("/")]:
+        raise UserError(f"{store.url}/{escaping[0]} would land outside the data folder: rename it.")
+
+    def fetch(folder: Path) -> None:
+        total = sum(entry.size for entry in entries.values())
+        log.info(f"Fetching {url}: {len(entries)} files, {total / 1e6:.1f} MB.")
+        progress = Progress("fetching", total, "B")
+
+        def fetch_one(key: str) -> None:
+            store.get(key, folder / key)
+            progress.advance(entries[key].size)
+
+        try:
+            in_parallel(fetch_one, entries)
+        finally:
+            progress.close()
+
+    return cached((store.url, sorted(entries.items())), fetch) / name if entries else None

@@ -1,0 +1,127 @@
+"""Where a job runs (a laptop, Qizhi or ModelArts), and so where its inputs and results are."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from common import archives, files, inputs, qizhi
+from common.errors import StoreError, UserError
+from common.group import Group
+from common.report import log
+from common.settings import SAMPLE, WEIGHT_SUFFIXES, Settings
+from common.storage import FolderStore, Store, is_url, open_store, split_url
+
+FIRST_CONTACT_SECONDS = 5
+
+
+class Job:
+    def __init__(self, cfg: Settings, script: Path, group: Group) -> None:
+        self.cfg = cfg
+        self.platform = ""
+        self.data = ""  # the platform's own, if it supplies any
+        self.models = list(filter(None, [cfg.platform_flags.get("ckpt_url")]))
+        for url in filter(is_url, (cfg.data_url, cfg.train_url, cfg.pretrained, cfg.input, *self.models)):
+            split_url(url)  # refuse keys in a URL before anything can print it
+        if is_url(cfg.output_dir):
+            raise UserError("--output_dir must be a local folder: give the URL to --train_url.")
+
+        destination, platform_output = cfg.train_url, None
+        if qizhi.is_qizhi():
+            self.platform, platform_output = "Qizhi", qizhi.folder("OUTPUT")
+            destination = destination or self._qizhi_destination()
+            self._prepare_qizhi(group)
+        elif "MA_JOB_DIR" in os.environ:  # its inputs and outputs come as flags or as variables
+            self.platform, self.data = "ModelArts", os.environ.get("data_url", "")  # noqa: SIM112
+            destination = destination or os.environ.get("train_url", "")  # noqa: SIM112
+            if not destination and cfg.mode == "train":
+                log.warning("this job has no output named train_url: its results will go with its disk")
+
+        folder = None if is_url(destination) else destination
+        output = Path(cfg.output_dir or platform_output or folder or Path("output", script.stem))
+        self.local = FolderStore(output.expanduser().resolve())
+        self.destination = str(Path(folder).expanduser().resolve()) if folder else destination
+        is_elsewhere = self.destination not in ("", self.local.url)
+        self.remote = (
+            open_store(self.destination, cfg.store_timeout_seconds)
+            if is_elsewhere and not group.rank
+            else None
+        )
+        self.stores: list[Store] = [self.local, self.remote] if self.remote else [self.local]
+        # The platform carries the last folder away, at a time and in an order that we do not know.
+        self.is_synced = bool(self.platform) and not is_url(self.destination)
+
+        selected = self.models[0] if self.models else ""
+        is_fresh = cfg.mode == "train" and not cfg.ckpt_load_name and not cfg.pretrained
+        if is_fresh and "ckpt_url" in cfg.platform_flags and selected.endswith(WEIGHT_SUFFIXES):
+            cfg.pretrained = selected
+
+    def settle(self, cfg: Settings, stored: Mapping[str, Any], data: str = "") -> None:
+        """Choose the data, then fill in the settings that the user left open."""
+        data = data or (cfg.data_url if "data_url" in cfg.given else "")
+        if self.platform == "Qizhi" and data in qizhi.selected("DATASET").values():
+            data = self.data  # the platform passed the URL of what c2net has already fetched
+        inherited = stored.get("data_url", "")
+        if self.platform and inherited == SAMPLE:
+            inherited = ""
+        data = data or self.data or inherited or ("" if self.platform else SAMPLE)
+        cfg.data_url = (
+            data if data in ("", SAMPLE) or is_url(data) else os.path.abspath(os.path.expanduser(data))
+        )
+        cfg.inherit(stored, on_sample=data == SAMPLE)
+
+    def check_reachable(self) -> None:
+        if self.remote:  # with little patience, so that a wrong address costs seconds
+            open_store(self.destination, FIRST_CONTACT_SECONDS).list(".probe")
+
+    def check_writable(self) -> None:
+        if not self.remote:
+            return
+        key = f".{self.cfg.ckpt_save_name}.probe"
+        try:
+            with tempfile.NamedTemporaryFile() as empty:
+                self.remote.put(Path(empty.name), key)
+        except StoreError as error:
+            kind = StoreError if is_url(self.destination) else UserError
+            raise kind(f"{error}: check --train_url, and that this job may write there.") from None
+        with suppress(StoreError):
+            self.remote.delete(key)
+
+    def model_stores(self) -> Iterator[Store]:
+        """Each folder among the job's pretrained models that holds a run or a weights file."""
+        for location in self.models:
+            root = inputs.local_path(location, "the job's pretrained model", self.cfg.store_timeout_seconds)
+            folders = {root.parent} if root.is_file() or (root / "checkpoints").is_dir() else set()
+            if archives.is_archive(root) or any(map(archives.is_archive, files.visible_files(root))):
+                root = inputs.local_folder(str(root), "the job's pretrained model")
+            for path in files.visible_files(root):
+                if path.parent.parent.name == "checkpoints":
+                    folders.add(path.parents[3])
+                elif path.name.endswith(WEIGHT_SUFFIXES) and not (path.parent / "checkpoints").is_dir():
+                    folders.add(path.parent)
+            # A whole run beats a bare copy of its weights.
+            has_run = {
+                folder: (folder / self.cfg.ckpt_load_name / "checkpoints").is_dir() for folder in folders
+            }
+            yield from (FolderStore(folder) for folder in sorted(folders, key=lambda f: (not has_run[f], f)))
+
+    def _qizhi_destination(self) -> str:
+        if qizhi.is_moxing():
+            offered = os.environ.get("OUTPUT_URL"), self.cfg.platform_flags.get("model_url")
+            if url := next((url for url in offered if url and is_url(url)), None):
+                return url
+            log.warning("OUTPUT_URL is not set, so nothing is uploaded as training goes: set --train_url")
+        return str(qizhi.folder("OUTPUT"))
+
+    def _prepare_qizhi(self, group: Group) -> None:
+        data, models = qizhi.folder("DATASET"), qizhi.folder("PRETRAIN_MODEL")
+        is_first = group.is_first_on_node(str(data))
+        group.together(lambda: qizhi.prepare() if is_first else None, self.cfg.prepare_minutes)
+        if any(files.visible_files(data)):
+            self.data = str(data)
+        if any(files.visible_files(models)):
+            self.models.append(str(models))

@@ -1,0 +1,100 @@
+"""What the user sees while a job runs: the log, and progress as a bar or as plain lines."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import logging
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+LINE_EVERY_SECONDS = 10
+
+
+class Journal(logging.Handler):
+    """Prints each message, and keeps it for train.log once the run has a folder of its own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.path: Path | None = None
+        self.waiting: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        is_plain = record.levelno <= logging.INFO
+        text = ("" if is_plain else f"{record.levelname.lower()}: ") + record.getMessage()
+        # A closed pipe or a full disk must not cost the checkpoint that follows.
+        with suppress(OSError), Progress.bar.external_write_mode() if Progress.bar else nullcontext():
+            stream = sys.stdout if is_plain else sys.stderr
+            encoding = stream.encoding or "utf-8"
+            print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        self.waiting.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {text}\n")
+        if self.path:
+            with suppress(OSError), self.path.open("a", encoding="utf-8", errors="replace") as file:
+                file.writelines(self.waiting)
+            self.waiting.clear()
+
+    def write_to(self, path: Path | None) -> None:
+        if path is None:
+            self.waiting.clear()
+        self.path = path
+
+
+journal = Journal()
+log = logging.getLogger("resumable-training")
+log.addHandler(journal)
+log.setLevel(logging.INFO)
+log.propagate = False
+
+
+@functools.cache
+def optional(module: str, output: str) -> Any:
+    """Import a module that only one output needs. Without it, say so once and return None."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        log.info(f"No {output}: {module.partition('.')[0]} is not installed.")
+        return None
+
+
+def describe(values: Mapping[str, Any]) -> str:
+    return "  ".join(f"{k} {v:.4f}" if isinstance(v, float) else f"{k} {v}" for k, v in values.items())
+
+
+class Progress:
+    """A bar with rate and time left on a terminal; a line every few seconds in a job log."""
+
+    bar: Any = None  # the one on screen, which log lines must step around
+
+    def __init__(self, title: str, total: int, unit: str, done: int = 0) -> None:
+        self.title, self.total, self.unit = title, total, unit
+        self.done = self.done_at_line = done
+        self.line_time = time.monotonic()
+        self.own_bar = None
+        is_watched = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+        if is_watched and (tqdm := optional("tqdm", "progress bar")):
+            self.own_bar = Progress.bar = tqdm.tqdm(
+                desc=title, total=total, initial=done, unit=unit, unit_scale=unit == "B", leave=False
+            )
+
+    def advance(self, count: int = 1, **values: float) -> None:
+        self.done += count
+        if self.own_bar is not None:
+            self.own_bar.set_postfix_str(describe(values), refresh=False)
+            self.own_bar.update(count)
+        elif (seconds := time.monotonic() - self.line_time) >= LINE_EVERY_SECONDS and count:
+            rate = (self.done - self.done_at_line) / seconds
+            left = timedelta(seconds=round(max(self.total - self.done, 0) / rate))
+            speed = f"{rate / 1e6:.1f} MB/s" if self.unit == "B" else f"{1000 / rate:.1f} ms/{self.unit}"
+            parts = self.title, f"{self.done}/{self.total}", describe(values), speed, f"{left} left"
+            log.info("  ".join(filter(None, parts)))
+            self.line_time, self.done_at_line = time.monotonic(), self.done
+
+    def close(self) -> None:
+        if self.own_bar is not None:
+            self.own_bar.close()
+            self.own_bar = Progress.bar = None

@@ -1,0 +1,42 @@
+"""A folder, moxing or S3, behind one small interface."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from common.errors import UserError
+from common.storage.base import Entry, Store, downloaded
+from common.storage.folder import FolderStore
+from common.storage.mox import MoxingStore, real_moxing
+from common.storage.s3 import S3Store
+
+__all__ = ["Entry", "FolderStore", "Store", "downloaded", "is_url", "open_store", "split_url"]
+
+
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
+def split_url(url: str) -> tuple[str, str, str]:
+    """Scheme, bucket and key. An error never repeats the URL, which may hold a secret."""
+    scheme, _, rest = url.partition("://")
+    bucket, _, key = rest.lstrip("/").partition("/")
+    if scheme.lower() not in ("obs", "s3"):
+        raise UserError(f"{scheme}:// URLs are not supported: use a folder, obs:// or s3://.")
+    if "@" in bucket or ":" in bucket:
+        raise UserError("a URL cannot hold keys or a port: use the AWS_* environment variables.")
+    if not bucket:
+        raise UserError(f"a URL names no bucket: write {scheme}://BUCKET/FOLDER.")
+    return scheme.lower(), bucket, "/".join(filter(None, key.split("/")))
+
+
+def open_store(location: str | Path, timeout: float = 30) -> Store:
+    """The store at a folder or URL. A request that is silent for `timeout` seconds is retried."""
+    if not is_url(str(location)):
+        return FolderStore(Path(location).expanduser())
+    scheme, bucket, key = split_url(str(location))
+    # On the platforms only moxing has credentials, unless the user chose another server.
+    if not os.environ.get("AWS_ENDPOINT_URL") and (moxing := real_moxing()):
+        return MoxingStore(moxing, f"{scheme}://{bucket}/{key}".rstrip("/"), timeout)
+    return S3Store(scheme, bucket, key, timeout)

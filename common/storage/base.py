@@ -1,0 +1,96 @@
+"""The interface of a store, and the retries that the remote ones share."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple, Protocol, TypeVar
+
+from common import files
+from common.errors import StoreError
+
+T = TypeVar("T")
+
+PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.0, 1.0, 1.0, 1.0)
+
+
+class Entry(NamedTuple):
+    size: int
+    stamp: str  # changes when the content does
+
+
+class Store(Protocol):
+    """Files under one root, by keys such as `a/b.txt`. Every failure is a StoreError."""
+
+    url: str
+
+    def list(self, folder: str = "") -> dict[str, Entry]:
+        """Every file under a folder, at any depth. A folder that does not exist is empty."""
+
+    def stat(self, key: str) -> Entry | None:
+        """One file's entry, or None if there is no such file."""
+
+    def digest(self, key: str) -> str:
+        """A file's SHA-256."""
+
+    def get(self, key: str, target: Path) -> None:
+        """Download a file. `target` appears only when it is whole."""
+
+    def put(self, source: Path, key: str) -> None:
+        """Upload a file, and check that all of it arrived."""
+
+    def delete(self, key: str) -> None:
+        """Remove a file, if it exists."""
+
+
+def retried(
+    action: str,
+    call: Callable[[], T],
+    patience: float,
+    is_final: Callable[[Exception], bool] = lambda _: False,
+) -> T:
+    """Call with backoff until it works, or fails in a final way, or twice beyond `patience`."""
+    deadline = time.monotonic() + patience
+    attempt = 0
+    while True:
+        try:
+            return call()
+        except StoreError:
+            raise  # an inner call has had its retries
+        except Exception as error:
+            if is_final(error) or attempt == len(PAUSES) or (attempt and time.monotonic() > deadline):
+                reason = _without_secrets(str(error) or type(error).__name__)
+                raise StoreError(f"cannot {action} ({reason})") from None
+        time.sleep(PAUSES[attempt])
+        attempt += 1
+
+
+@contextmanager
+def downloaded(store: Store, key: str) -> Iterator[Path]:
+    """A temporary copy of one file."""
+    with tempfile.TemporaryDirectory() as folder:
+        store.get(key, Path(folder, "file"))
+        yield Path(folder, "file")
+
+
+def downloaded_digest(store: Store, key: str) -> str:
+    with downloaded(store, key) as path:
+        return files.digest(path)
+
+
+def check_size(found: int | None, expected: int) -> None:
+    if found != expected:
+        raise OSError(f"{found or 0} of {expected} bytes arrived")
+
+
+def _without_secrets(text: str) -> str:
+    for name, value in os.environ.items():
+        if len(value) > 3 and re.search(r"KEY|SECRET|TOKEN|PASSWORD|(^|_)[AS]K$", name):
+            text = text.replace(value, "***")
+    text = re.sub(r"(?i)(signature|credential|accesskeyid|token)(\W{1,3})[^\s&,]+", r"\1\2***", text)
+    return " ".join(re.sub(r"//[^/\s]*@", "//***@", text).split())[:300]

@@ -1,0 +1,88 @@
+"""A store in OBS, through the moxing that Qizhi and ModelArts preinstall."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from common import files
+from common.storage.base import Entry, check_size, downloaded_digest, retried
+from common.threads import in_background, in_parallel
+
+T = TypeVar("T")
+
+SLOWEST_BYTES_A_SECOND = files.MB  # moxing shows no progress, so a slower copy counts as hung
+
+
+@functools.cache
+def real_moxing() -> Any:
+    """Huawei's `moxing.file`, or None. The package of that name on PyPI is unrelated."""
+    try:
+        file = importlib.import_module("moxing").file
+    except Exception:
+        return None
+    return file if callable(getattr(file, "copy_parallel", None)) else None
+
+
+class MoxingStore:
+    """Uses single-file calls only: copy_parallel can hang, and hides what it skipped."""
+
+    def __init__(self, moxing: Any, url: str, timeout: float) -> None:
+        self.moxing, self.url, self.timeout = moxing, url, timeout
+
+    def list(self, folder: str = "") -> dict[str, Entry]:
+        def names(url: str) -> Any:
+            is_folder = self.moxing.exists(url) and self.moxing.is_directory(url)
+            return self.moxing.list_directory(url, recursive=True) if is_folder else []
+
+        keys = [f"{folder}/{name}".strip("/") for name in self._call("list", folder, names)]
+        return {key: entry for key, entry in zip(keys, in_parallel(self.stat, keys)) if entry}
+
+    def stat(self, key: str) -> Entry | None:
+        def look(url: str) -> Entry | None:
+            try:
+                found = self.moxing.stat(url)
+            except Exception as error:
+                if type(error).__name__ == "MoxFileNotExistsException":
+                    return None
+                raise
+            return None if found.is_directory else Entry(found.length, str(found.mtime_nsec))
+
+        return self._call("read", key, look)
+
+    def digest(self, key: str) -> str:
+        return downloaded_digest(self, key)  # moxing reports no checksum
+
+    def get(self, key: str, target: Path) -> None:
+        size = entry.size if (entry := self.stat(key)) else 0
+
+        def download(url: str) -> None:
+            # Each try has its own folder: one that hung may wake up and go on writing.
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as folder:
+                self.moxing.copy(url, str(Path(folder, "file")))
+                check_size(Path(folder, "file").stat().st_size, size)
+                Path(folder, "file").replace(target)
+
+        self._call("download", key, download, size)
+
+    def put(self, source: Path, key: str) -> None:
+        def upload(url: str) -> None:
+            size = source.stat().st_size
+            self.moxing.copy(str(source), url)
+            check_size(entry.size if (entry := self.stat(key)) else None, size)
+
+        self._call("write", key, upload, source.stat().st_size)
+
+    def delete(self, key: str) -> None:
+        if self.stat(key):
+            self._call("delete", key, lambda url: self.moxing.remove(url, recursive=False))
+
+    def _call(self, verb: str, key: str, call: Callable[[str], T], size: int = 0) -> T:
+        url = f"{self.url}/{key}"
+        limit = self.timeout + size / SLOWEST_BYTES_A_SECOND
+        return retried(f"{verb} {url}", lambda: in_background(lambda: call(url)).result(limit), limit)

@@ -1,0 +1,173 @@
+"""A store in S3, or in OBS through its S3 interface, by boto3."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from common import files
+from common.errors import StoreError, UserError
+from common.storage.base import Entry, check_size, downloaded_digest, retried
+from common.threads import in_parallel
+
+T = TypeVar("T")
+
+PART_BYTES = 16 * files.MB
+MAX_PARTS = 10_000
+PART_THREADS = 4
+
+
+def endpoint_url() -> str | None:
+    environment = os.environ.get
+    endpoint = (
+        environment("AWS_ENDPOINT_URL_S3") or environment("AWS_ENDPOINT_URL") or environment("S3_ENDPOINT")
+    )
+    if endpoint and "://" not in endpoint:
+        return f"{'http' if environment('S3_USE_HTTPS') == '0' else 'https'}://{endpoint}"
+    return endpoint
+
+
+def connect(scheme: str, timeout: float) -> Any:
+    try:
+        import boto3
+        from botocore.config import Config
+        from botocore.exceptions import BotoCoreError
+    except ImportError:
+        raise UserError(f"{scheme}:// needs the platform's moxing or boto3: pip install boto3.") from None
+    endpoint = endpoint_url()
+    if scheme == "obs" and not endpoint:
+        raise UserError("obs:// needs a server: set S3_ENDPOINT, such as obs.REGION.myhuaweicloud.com.")
+    # Without keys, boto3 would ask a metadata address that these platforms do not serve.
+    os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+    options: dict[str, Any] = {"connect_timeout": min(timeout, 5), "read_timeout": timeout}
+    options |= {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32}
+    # OBS rejects the checksums that newer botocore adds, and its public cloud rejects path style.
+    for name in {"request_checksum_calculation", "response_checksum_validation"} & set(
+        Config.OPTION_DEFAULTS
+    ):
+        options[name] = "when_required"
+    is_obs = re.search(r"//obs\.", endpoint or "")
+    if style := os.environ.get("S3_ADDRESSING_STYLE", "virtual" if is_obs else ""):
+        options["s3"] = {"addressing_style": style}
+    verify = False if os.environ.get("S3_VERIFY_SSL") == "0" else None
+    try:
+        return boto3.Session().client("s3", endpoint_url=endpoint, verify=verify, config=Config(**options))
+    except (BotoCoreError, ValueError) as error:
+        raise UserError(
+            f"cannot set up S3 ({type(error).__name__}): check the AWS_* and S3_* variables."
+        ) from None
+
+
+def _status(error: Exception) -> int:
+    return int((getattr(error, "response", None) or {}).get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
+
+
+def _is_final(error: Exception) -> bool:
+    is_setup = type(error).__name__ in ("NoCredentialsError", "ParamValidationError")
+    return is_setup or _status(error) in (401, 403, 404, 405)
+
+
+class S3Store:
+    def __init__(self, scheme: str, bucket: str, prefix: str, timeout: float) -> None:
+        self.client = connect(scheme, timeout)
+        self.bucket, self.timeout = bucket, timeout
+        self.prefix = f"{prefix}/" if prefix else ""
+        self.url = f"{scheme}://{bucket}/{prefix}".rstrip("/")
+
+    def list(self, folder: str = "") -> dict[str, Entry]:
+        entries = {}
+        query = {"Bucket": self.bucket, "Prefix": self.prefix + (f"{folder}/" if folder else "")}
+        while True:  # the first listing API, which every OBS edition has
+            page = self._call("list", folder, lambda: self.client.list_objects(**query))
+            for item in page.get("Contents", []):
+                if not item["Key"].endswith("/"):  # a console's folder marker
+                    entries[item["Key"][len(self.prefix) :]] = Entry(item["Size"], item["ETag"])
+            if not page.get("IsTruncated"):
+                return entries
+            query["Marker"] = page["Contents"][-1]["Key"]
+
+    def stat(self, key: str) -> Entry | None:
+        head = self._head(key)
+        return Entry(head["ContentLength"], head["ETag"]) if head else None
+
+    def digest(self, key: str) -> str:
+        noted = {name.lower(): value for name, value in (self._head(key) or {}).get("Metadata", {}).items()}
+        return str(noted.get("sha256") or downloaded_digest(self, key))
+
+    def get(self, key: str, target: Path) -> None:
+        def download() -> None:
+            response = self.client.get_object(**self._at(key))
+            with files.replacing(target) as temporary:
+                with temporary.open("wb") as file:
+                    file.writelines(response["Body"].iter_chunks(files.MB))
+                check_size(temporary.stat().st_size, response["ContentLength"])
+
+        self._call("download", key, download)
+
+    def put(self, source: Path, key: str) -> None:
+        def upload() -> None:
+            with source.open("rb") as file:  # one open file, though the path may be replaced meanwhile
+                size = os.fstat(file.fileno()).st_size
+                if size > PART_BYTES:
+                    self._put_parts(file.fileno(), size, key)
+                else:
+                    body = file.read(size)
+                    self.client.put_object(
+                        **self._at(key), Body=body, Metadata={"sha256": files.digest(body)}
+                    )
+            check_size(entry.size if (entry := self.stat(key)) else None, size)
+
+        self._call("write", key, upload)
+
+    def delete(self, key: str) -> None:
+        self._call("delete", key, lambda: self.client.delete_object(**self._at(key)))
+
+    def _put_parts(self, descriptor: int, size: int, key: str) -> None:
+        # boto3's own transfer threads are joined at exit, so a hung store would hang the job.
+        part_bytes = max(PART_BYTES, -(-size // MAX_PARTS))
+        hashed = hashlib.sha256()
+        for start in range(0, size, files.MB):
+            hashed.update(os.pread(descriptor, min(files.MB, size - start), start))
+        note = {"sha256": hashed.hexdigest()}
+        begun = self._call(
+            "write", key, lambda: self.client.create_multipart_upload(**self._at(key), Metadata=note)
+        )
+        upload = {**self._at(key), "UploadId": begun["UploadId"]}
+
+        def send(start: int) -> dict[str, Any]:
+            part = {"PartNumber": start // part_bytes + 1}
+            body = os.pread(descriptor, min(part_bytes, size - start), start)
+            sent = self._call("write", key, lambda: self.client.upload_part(**upload, **part, Body=body))
+            return {**part, "ETag": sent["ETag"]}
+
+        try:
+            parts = {"Parts": in_parallel(send, range(0, size, part_bytes), PART_THREADS)}
+            self._call(
+                "write", key, lambda: self.client.complete_multipart_upload(**upload, MultipartUpload=parts)
+            )
+        except StoreError:
+            with suppress(Exception):
+                self.client.abort_multipart_upload(**upload)
+            raise
+
+    def _head(self, key: str) -> Any:
+        def head() -> Any:
+            try:
+                return self.client.head_object(**self._at(key))
+            except Exception as error:
+                if _status(error) == 404:
+                    return None
+                raise
+
+        return self._call("read", key, head)
+
+    def _at(self, key: str) -> dict[str, str]:
+        return {"Bucket": self.bucket, "Key": self.prefix + key}
+
+    def _call(self, verb: str, key: str, call: Callable[[], T]) -> T:
+        return retried(f"{verb} {self.url}/{key}", call, self.timeout, _is_final)

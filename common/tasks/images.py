@@ -1,0 +1,62 @@
+"""Find and open images, whatever their mode, with an error that names the file."""
+
+from __future__ import annotations
+
+import io
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from common import files
+from common.errors import UserError
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+MAX_PIXELS = 80_000_000
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+def find(path: Path) -> dict[str, Path]:
+    """One image, or all under a folder, by their names relative to it."""
+    if path.is_file():
+        return {path.name: path}
+    found = {file.relative_to(path).as_posix(): file for file in files.visible_files(path) if is_image(file)}
+    if not found:
+        raise UserError(f"{path} holds no images: give a file or folder of {', '.join(SUFFIXES)}.")
+    return found
+
+
+def load(path: Path) -> Image.Image:
+    """The decoded image as it is stored, in its own mode."""
+    try:
+        with Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise UserError(f"{path} is over the limit of {MAX_PIXELS:,} pixels: scale it down.")
+            image.load()
+            return image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UserError(f"{path} is not a readable image ({error}): replace or remove it.") from None
+
+
+def to_rgb(image: Image.Image, background: str = "white") -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow would clip 16 bits, not scale them
+        values = np.asarray(image, np.float32)
+        image = Image.fromarray((values / (257 if values.max() > 255 else 1)).clip(0, 255).astype(np.uint8))
+    if "A" in image.mode or "transparency" in image.info:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, background), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def upright(path: Path) -> Image.Image:
+    """The image turned as a viewer shows it."""
+    image = load(path)
+    return ImageOps.exif_transpose(image) or image
+
+
+def save(image: Image.Image, path: Path) -> None:
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG" if path.suffix == ".jpg" else "PNG")
+    files.write(path, buffer.getvalue())

@@ -1,0 +1,164 @@
+"""MNIST from idx files, and pictures of digits made to look like it."""
+
+from __future__ import annotations
+
+import gzip
+import math
+import re
+import struct
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFilter
+
+from common import files
+from common.errors import UserError
+from common.tasks import images
+
+SAMPLE = Path(__file__).with_name("mnist_sample")
+MEAN, STD = 0.1307, 0.3081
+MAX_DIGITS = 1_000_000
+UNSIGNED_BYTES = 0x0800
+
+
+@dataclass
+class Digits:
+    pixels: np.ndarray  # uint8, n x 32 x 32
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, indices: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:
+        """Normalised images and their labels. Indices of any shape give batches of that shape."""
+        return normalise(self.pixels[indices]), self.labels[indices]
+
+    def fingerprint(self) -> str:
+        return files.digest(self.pixels.tobytes() + self.labels.tobytes())
+
+
+def load(folder: Path, split: str) -> Digits:
+    """Read the split "train" or "t10k" from anywhere under a folder."""
+    image_file, label_file = (
+        _find(folder, f"{split}-images-idx3-ubyte"),
+        _find(folder, f"{split}-labels-idx1-ubyte"),
+    )
+    pixels, labels = _read_idx(image_file, (28, 28)), _read_idx(label_file, ())
+    if len(pixels) != len(labels):
+        raise UserError(
+            f"{image_file} has {len(pixels)} images, but {label_file} has {len(labels)} labels: use a matching pair."
+        )
+    if labels.max() > 9:
+        raise UserError(f"{label_file} holds the label {labels.max()}: labels must be the digits 0 to 9.")
+    return Digits(enlarge(pixels), labels.astype(np.int32))
+
+
+def normalise(pixels: np.ndarray) -> np.ndarray:
+    return ((pixels / np.float32(255) - np.float32(MEAN)) / np.float32(STD))[..., None, :, :]
+
+
+def enlarge(pixels: np.ndarray) -> np.ndarray:
+    """28x28 to 32x32, with the rounding of MindSpore's bilinear Resize, so weights move both ways."""
+    sixteenths = np.clip(14 * np.arange(32) - 1, 0, 16 * 27)
+    low, high, share = (
+        sixteenths // 16,
+        np.minimum(sixteenths // 16 + 1, 27),
+        (sixteenths % 16).astype(np.uint16),
+    )
+    enlarged = np.empty((len(pixels), 32, 32), np.uint8)
+    for start in range(0, len(pixels), 512):
+        part = pixels[start : start + 512]
+        wide = part[:, :, low] * (16 - share) + part[:, :, high] * share
+        upper, lower = wide[:, low] * (16 - share[:, None]), wide[:, high] * share[:, None]
+        enlarged[start : start + 512] = ((upper >> 6) + (lower >> 6) + 2) >> 2
+    return enlarged
+
+
+def from_picture(path: Path) -> np.ndarray:
+    """A digit of any size, in dark or light ink, as MNIST has them: light, 20 pixels tall, centred."""
+    picture = images.upright(path)
+    is_light_ink = False
+    if "A" in picture.mode:  # on a transparent ground, choose the ground that shows the ink
+        grey, alpha = np.moveaxis(np.asarray(picture.convert("LA"), np.float32), -1, 0)
+        is_light_ink = (grey * alpha).sum() > 127 * alpha.sum()
+    picture = images.to_rgb(picture, "black" if is_light_ink else "white").convert("L")
+    picture.thumbnail((560, 560))
+    ink = np.asarray(picture, np.float32)
+    ink = ink - np.median(np.concatenate([ink[0], ink[-1], ink[:, 0], ink[:, -1]]))
+    ink = ink if ink.max() > -ink.min() else -ink
+    if ink.max() < 8:
+        raise UserError(f"{path} is blank: give a picture of one digit.")
+    ink = np.where(ink > 0.25 * ink.max(), ink * 255 / ink.max(), 0)  # drops the paper's grain
+    digit = Image.fromarray(ink.astype(np.uint8))
+    digit = digit.crop(digit.getbbox())
+    if (side := max(digit.size)) > 40 and (ink > 0).sum() < 0.12 * side * side:  # a pen line would fade away
+        reach = side // 30
+        digit = digit.crop((-reach, -reach, digit.width + reach, digit.height + reach))
+        digit = digit.filter(ImageFilter.MaxFilter(2 * reach + 1))
+    width, height = (max(1, round(20 * length / max(digit.size))) for length in digit.size)
+    digit = digit.resize((width, height), Image.Resampling.LANCZOS)
+    mass = np.asarray(digit, np.float32) + 1e-6
+    y, x = (float((mass * axis).sum() / mass.sum()) for axis in np.indices(mass.shape))
+    canvas = Image.new("L", (28, 28))
+    canvas.paste(digit, (round(14 - x), round(14 - y)))
+    return enlarge(np.asarray(canvas)[None])[0]  # type: ignore[no-any-return]
+
+
+def sheet(digits: Digits, predicted: np.ndarray) -> Image.Image:
+    """Fifty digits with their predictions, then up to ten mistakes, in red."""
+    wrong = np.flatnonzero(predicted != digits.labels[: len(predicted)])
+    shown = [*range(min(50, len(digits))), *wrong[wrong >= 50][:10]]
+    picture = Image.new("RGB", (640, 80 * math.ceil(len(shown) / 10)), "white")
+    for place, index in enumerate(shown):
+        x, y = 64 * (place % 10), 80 * (place // 10)
+        picture.paste(Image.fromarray(255 - digits.pixels[index]).resize((64, 64)), (x, y))
+        text = f"{predicted[index]}, is {digits.labels[index]}" if index in wrong else f"{predicted[index]}"
+        ImageDraw.Draw(picture).text(
+            (x + 32 - 2 * len(text), y + 64), text, "red" if index in wrong else "green"
+        )
+    return picture
+
+
+def _find(folder: Path, name: str) -> Path:
+    pattern = re.compile(name.replace("-idx", "[-.]idx") + r"(\.gz)?", re.IGNORECASE)
+    found = [path for path in files.visible_files(folder) if pattern.fullmatch(path.name)]
+    if not found:
+        raise UserError(
+            f"there is no {name}, raw or .gz, under {folder}: point --data_url at MNIST's four idx files."
+        )
+    if different := [path for path in found[1:] if _content(path) != _content(found[0])]:
+        raise UserError(
+            f"{found[0]} and {different[0]} differ: remove one, or point --data_url at one data set."
+        )
+    return found[0]
+
+
+def _content(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            is_packed = file.read(2) == b"\x1f\x8b"  # browsers unpack a download and keep its name
+        with gzip.open(path) if is_packed else path.open("rb") as file:
+            return file.read(17 + 784 * MAX_DIGITS)
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"{path} is damaged or cut short ({error}): download it again.") from None
+
+
+def _read_idx(path: Path, item_shape: tuple[int, ...]) -> np.ndarray:
+    content, header = _content(path), struct.Struct(f">{2 + len(item_shape)}I")
+    if len(content) < header.size:
+        raise UserError(f"{path} is empty or cut short: download it again.")
+    magic, count, *shape = header.unpack_from(content)
+    if magic != UNSIGNED_BYTES + 1 + len(item_shape) or tuple(shape) != item_shape:
+        wanted = "28x28 images" if item_shape else "labels"
+        raise UserError(
+            f"{path} is not an idx file of {wanted}: check that the files were not swapped or renamed."
+        )
+    if not 0 < count <= MAX_DIGITS:
+        raise UserError(f"{path} holds {count} items: use a set of 1 to {MAX_DIGITS:,} digits.")
+    if len(content) != (size := header.size + count * math.prod(shape)):
+        raise UserError(
+            f"{path} has {len(content)} bytes of the {size} that its header promises: download it again."
+        )
+    return np.frombuffer(content, np.uint8, offset=header.size).reshape(count, *shape)

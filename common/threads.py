@@ -1,0 +1,47 @@
+"""Background calls. The threads are daemons, so a request that hangs cannot keep the job alive."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def in_background(work: Callable[[], R]) -> Future[R]:
+    future: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def in_parallel(work: Callable[[T], R], items: Iterable[T], threads: int = 8) -> list[R]:
+    """`work` over `items`, results in order. After a failure no further item is begun."""
+    waiting = list(enumerate(items))[::-1]
+    results: dict[int, R] = {}
+    lock = threading.Lock()
+
+    def drain() -> None:
+        try:
+            while True:
+                with lock:
+                    if not waiting:
+                        return
+                    index, item = waiting.pop()
+                results[index] = work(item)
+        finally:
+            with lock:
+                waiting.clear()
+
+    for future in wait([in_background(drain) for _ in range(min(threads, len(waiting)))]).done:
+        future.result()
+    return [results[index] for index in sorted(results)]

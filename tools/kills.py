@@ -1,0 +1,148 @@
+"""Kill a training command at random moments, wipe its machine, and start it again."""
+
+from __future__ import annotations
+
+import random
+import re
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from common.checkpoint import MANIFEST, DamagedError, Manifest, Shelf, newest_first
+from common.errors import JobError, StoreError
+from common.storage import Store
+
+MOMENTS = ("mid-save", "mid-upload", "any moment")
+
+
+@dataclass
+class Kill:
+    moment: str
+    kept_step: int  # the newest whole checkpoint at the destination after the kill
+    resumed_step: int | None = None  # where the next start said that it continued
+
+
+@dataclass
+class Trial:
+    """A command, and what to wipe between its starts. The first of `disks` is rank 0's output folder."""
+
+    command: Callable[[int], Sequence[str]]  # by the number of the start
+    disks: Sequence[Path]
+    store: Store  # the destination
+    name: str = "checkpoint"
+    env: Mapping[str, str] | None = None
+    cwd: Path | None = None
+    timeout: float = 3600
+    kills: list[Kill] = field(default_factory=list)
+    output: str = ""  # of the latest start
+
+    def finish(self) -> Manifest:
+        """Run to the end, and return the last checkpoint."""
+        self._start(None, "", random.Random())
+        if not (last := self.newest()):
+            raise JobError(f"the command left no checkpoint in {self.store.url}: does it use Run?")
+        return last
+
+    def kill_after(self, step: int, moment: str, chance: random.Random) -> bool:
+        """Start, and SIGKILL once the destination holds `step`. False if the run finished first."""
+        if not self._start(step, moment, chance):
+            return False
+        newest = self.newest()
+        self.kills.append(Kill(moment, newest.record.step if newest else 0))
+        for disk in self.disks:
+            shutil.rmtree(disk, ignore_errors=True)
+        return True
+
+    def kill_repeatedly(self, kills: int, steps: int, seed: int) -> None:
+        """Kill at random steps in the first four fifths of a run, taking the moments in turn."""
+        chance = random.Random(seed)
+        for number, step in enumerate(sorted(chance.uniform(0, 0.8 * steps) for _ in range(kills))):
+            kept = self.kills[-1].kept_step if self.kills else 0
+            if not self.kill_after(max(int(step), kept + 1), MOMENTS[(seed + number) % len(MOMENTS)], chance):
+                return
+
+    def checkpoints(self, limit: int | None = None) -> list[Manifest]:
+        """The complete checkpoints at the destination, newest first."""
+        shelf = Shelf(self.store, self.name).scan()
+        found: list[Manifest] = []
+        for name in newest_first(shelf.sizes):
+            if len(found) != limit:
+                with suppress(DamagedError):
+                    found.append(shelf.complete(name))
+        return found
+
+    def newest(self) -> Manifest | None:
+        return next(iter(self.checkpoints(limit=1)), None)
+
+    def _start(self, step: int | None, moment: str, chance: random.Random) -> bool:
+        deadline = time.monotonic() + self.timeout
+        with tempfile.TemporaryFile("w+", errors="replace") as output:
+            command = self.command(len(self.kills))
+            process = psutil.Popen(
+                command, env=self.env, cwd=self.cwd, stdout=output, stderr=subprocess.STDOUT
+            )
+
+            def wait_for(is_so: Callable[[], object], pause: float, seconds: float = self.timeout) -> None:
+                until = min(deadline, time.monotonic() + seconds)
+                while process.poll() is None and time.monotonic() < until:
+                    with suppress(StoreError):  # pruning, under our eyes
+                        if is_so():
+                            return
+                    time.sleep(pause)
+
+            try:
+                wait_for(
+                    lambda: step is not None and (last := self.newest()) and last.record.step >= step, 0.05
+                )
+                family = process.children(recursive=True) if process.poll() is None else []
+                if moment == "mid-save":
+                    wait_for(self._is_saving, 0.0005, 1)
+                elif moment == "mid-upload":
+                    wait_for(self._is_uploading, 0.0005, 1)
+                else:
+                    wait_for(lambda: False, 0.005, chance.uniform(0, 0.2))
+                status = process.poll()
+                for member in [process, *family]:
+                    with suppress(psutil.Error):
+                        member.kill()
+            finally:
+                kill_tree(process)
+            output.seek(0)
+            self.output = output.read()
+        if status or time.monotonic() > deadline:
+            raise JobError(
+                f"the command {f'ended with status {status}' if status else 'hung'}:\n{self.output[-3000:]}"
+            )
+        log = self.disks[0] / self.name / "train.log"
+        said = re.findall(
+            r"^(?:\S+ \S+  )?(?:Starting '|Continuing .* from step (\d+))",
+            log.read_text() if log.exists() else "",
+            re.M,
+        )
+        if self.kills and said and "already finished" not in self.output:
+            self.kills[-1].resumed_step = int(said[-1] or 0)
+        return status is None
+
+    def _is_saving(self) -> bool:
+        folders = (self.disks[0] / self.name / "checkpoints").glob("*")
+        return any(not (folder / MANIFEST).exists() for folder in sorted(folders)[-1:])
+
+    def _is_uploading(self) -> bool:
+        sizes = Shelf(self.store, self.name).scan().sizes
+        return any(MANIFEST not in sizes[name] for name in newest_first(sizes)[:1])
+
+
+def kill_tree(process: psutil.Popen) -> None:
+    """SIGKILL a process and all that it started, as the end of a container does."""
+    with suppress(psutil.Error):
+        for member in [process, *process.children(recursive=True)]:
+            with suppress(psutil.Error):
+                member.kill()
+    process.wait()
