@@ -8,7 +8,6 @@ import hashlib
 import os
 import shutil
 import sys
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -99,8 +98,7 @@ def try_lock(path: Path) -> IO[bytes] | None:
     except OSError:
         pass  # this mount has no locks
     # Loader workers can outlive a killed job, and must not keep its lock.
-    held = weakref.ref(file)
-    os.register_at_fork(after_in_child=lambda: (lock := held()) and lock.close())
+    os.register_at_fork(after_in_child=file.close)
     return file
 
 

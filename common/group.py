@@ -47,7 +47,7 @@ class Group:
         """One rank's JSON value, on every rank."""
         if self.size == 1:
             return value
-        return json.loads(self._share_bytes(json.dumps(value).encode(), source))  # type: ignore[no-any-return]
+        return json.loads(self._share_bytes(json.dumps(value).encode(), source))
 
     def share_files(self, paths: Sequence[Path], folder: Path) -> None:
         """Copy rank 0's files into a folder on each other rank."""

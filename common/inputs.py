@@ -86,9 +86,8 @@ def local_folder(location: str, flag: str, timeout: float = 30) -> Path:
             log.info(f"Unpacking {archive.name}.")
             archives.unpack(archive, folder if path.is_file() else folder / archives.stem(archive.name))
 
-    return cached(
-        [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in packed], unpack
-    )
+    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in packed]
+    return cached((str(path.resolve()), stamps), unpack)
 
 
 def fingerprint(paths: Iterable[Path]) -> str:

@@ -21,6 +21,9 @@ class Command:
     data: str = ""
     shapes: dict[str, list[int]] = field(default_factory=dict)
 
+    def flags(self) -> dict[str, Any]:
+        return {**self.settings, "ckpt_load_name": self.load_name, "overwrite": self.overwrite}
+
 
 @dataclass
 class Record:

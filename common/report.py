@@ -33,15 +33,18 @@ class Journal(logging.Handler):
             encoding = stream.encoding or "utf-8"
             print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
         self.waiting.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {text}\n")
+        self.flush()
+
+    def flush(self) -> None:
         if self.path:
+            lines, self.waiting = self.waiting, []
             with suppress(OSError), self.path.open("a", encoding="utf-8", errors="replace") as file:
-                file.writelines(self.waiting)
-            self.waiting.clear()
+                file.writelines(lines)
 
     def write_to(self, path: Path | None) -> None:
-        if path is None:
-            self.waiting.clear()
         self.path = path
+        self.flush()
+        self.waiting.clear()
 
 
 journal = Journal()

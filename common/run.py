@@ -227,8 +227,8 @@ class Run:
                 yield item
                 progress.advance()
 
-    def epoch_done(self, is_last: bool = False, **metrics: float) -> None:
-        """Record an epoch's metrics, and save. `is_last` finishes the run early."""
+    def epoch_done(self, is_last: bool = False, /, **metrics: float) -> None:
+        """Record an epoch's metrics, and save. A first argument of True finishes the run early."""
         record = self.record
         self._progress.close()
         metrics = self.group.share({name: float(value) for name, value in metrics.items()})

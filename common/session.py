@@ -74,8 +74,13 @@ class Session:
 
         plan = group.together(lambda: None if group.rank else self._decide(data, shapes))
         source = plan and (plan.checkpoint or plan.weights)
-        told = plan and [asdict(plan.record), source and source.name, bool(plan.checkpoint), plan.partial]
-        stored, name, is_checkpoint, is_partial = group.share(told or [])
+        told: Any = plan and [
+            asdict(plan.record),
+            source and source.name,
+            bool(plan.checkpoint),
+            plan.partial,
+        ]
+        stored, name, is_checkpoint, is_partial = group.share(told)
         if name and group.size > 1:
             paths = [] if not source else sorted(source.iterdir()) if is_checkpoint else [source]
             group.share_files(paths, self.scratch)
@@ -87,7 +92,7 @@ class Session:
 
         self.is_training = self.cfg.mode == "train"
         if self.is_training:
-            group.together(lambda: plan and self._begin_saving(plan))
+            group.together(lambda: self._begin_saving(plan) if plan else None)
             self._saving_guess = (
                 12 * sum(np.prod(shape) for shape in shapes.values()) / ASSUMED_BYTES_A_SECOND
             )

@@ -96,7 +96,7 @@ class Settings:
         for owner in cls.__mro__:
             declared = getattr(owner, "__dataclass_fields__", {}).get(name)
             if declared and "about" in declared.metadata:
-                return declared.metadata["about"]  # type: ignore[no-any-return]
+                return declared.metadata["about"]
         return About()
 
     def of_kind(self, *kinds: Kind) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from common.lookup import Holding, names_in
 from common.record import Command, Record
 from common.report import describe, log
 from common.settings import WEIGHT_SUFFIXES, Settings
-from common.storage import is_url
+from common.storage import Store, is_url
 
 
 @dataclass
@@ -35,6 +35,8 @@ class Start:
 
     def __init__(self, cfg: Settings, job: Job, script: Path, scratch: Path) -> None:
         self.cfg, self.job, self.script, self.scratch = cfg, job, script, scratch
+        if cfg.mode != "train" and not cfg.ckpt_load_name:
+            raise _no_such_name(f"--mode {cfg.mode} needs a run", job.stores)
         self.own = Holding(
             cfg.ckpt_save_name if cfg.mode == "train" else cfg.ckpt_load_name, job.stores, scratch
         )
@@ -111,11 +113,7 @@ class Start:
                 if found.newest or found.bare_file():
                     break
             else:
-                wanted = f"there is no run or weights file named {name!r}" if name else "no run is named"
-                raise UserError(
-                    f"{wanted} in {', '.join(store.url for store in searched)}: set --ckpt_load_name to "
-                    f"one that exists ({', '.join(names_in(searched)) or 'there are none'})."
-                )
+                raise _no_such_name(f"there is no run or weights file named {name!r}", searched)
         self._source = found
         return found
 
@@ -145,8 +143,7 @@ class Start:
 
     def _differences(self, record: Record, now: Command) -> list[str]:
         then = record.command
-        found = _changes({**then.settings, "ckpt_load_name": then.load_name, "overwrite": then.overwrite},
-                         {**now.settings, "ckpt_load_name": now.load_name, "overwrite": now.overwrite})  # fmt: skip
+        found = _changes(then.flags(), now.flags())
         if then.data != now.data:
             found.append(f"the data differs (it used {record.settings.get('data_url') or 'other data'})")
         if then.shapes != now.shapes:
@@ -221,7 +218,8 @@ class Start:
 
     def _under_save_name(self, plan: Plan) -> Plan:
         record, own = plan.record, self.own
-        record.settings = self.cfg.of_kind("training", "model", "free")
+        if not record.finished:
+            record.settings = self.cfg.of_kind("training", "model", "free")
         record.sequence = max(record.sequence, own.sequence)
         record.damaged = [name for name in own.checkpoints if name in own.damaged + record.damaged]
         others = [head.record for head in (own.newest, *own.heads.values()) if head]
@@ -249,7 +247,7 @@ class Start:
         if misfits:
             raise UserError(
                 f"{self.cfg.ckpt_load_name!r} does not fit this model ({'; '.join(misfits)}): to take the "
-                f"weights that do fit, give {record.last_copy(self.cfg.ckpt_load_name)} to --pretrained instead of a load name."
+                f"weights that do fit, give {record.last_copy(self.source().name)} to --pretrained instead."
             )
 
     def _other_script(self, record: Record) -> UserError:
@@ -272,6 +270,13 @@ class Start:
             log.warning("the data has changed: the best so far was scored on the earlier data")
         if then.script_digest != now.script_digest:
             log.warning(f"{now.script} is not the text that {cfg.ckpt_load_name!r} was trained with")
+
+
+def _no_such_name(problem: str, stores: list[Store]) -> UserError:
+    return UserError(
+        f"{problem}: set --ckpt_load_name to a name in {' or '.join(store.url for store in stores)} "
+        f"({', '.join(names_in(stores)) or 'there are none'})."
+    )
 
 
 def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

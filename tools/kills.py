@@ -120,12 +120,9 @@ class Trial:
             raise JobError(
                 f"the command {f'ended with status {status}' if status else 'hung'}:\n{self.output[-3000:]}"
             )
-        log = self.disks[0] / self.name / "train.log"
-        said = re.findall(
-            r"^(?:\S+ \S+  )?(?:Starting '|Continuing .* from step (\d+))",
-            log.read_text() if log.exists() else "",
-            re.M,
-        )
+        log = self.disks[0] / self.name / "train.log"  # a launcher may keep the ranks' output to itself
+        text = (log.read_text(encoding="utf-8") if log.exists() else "") + self.output
+        said = re.findall(r"Starting '|Continuing '.*' from step (\d+)", text)
         if self.kills and said and "already finished" not in self.output:
             self.kills[-1].resumed_step = int(said[-1] or 0)
         return status is None

@@ -61,12 +61,8 @@ def normalise(pixels: np.ndarray) -> np.ndarray:
 
 def enlarge(pixels: np.ndarray) -> np.ndarray:
     """28x28 to 32x32, with the rounding of MindSpore's bilinear Resize, so weights move both ways."""
-    sixteenths = np.clip(14 * np.arange(32) - 1, 0, 16 * 27)
-    low, high, share = (
-        sixteenths // 16,
-        np.minimum(sixteenths // 16 + 1, 27),
-        (sixteenths % 16).astype(np.uint16),
-    )
+    below, sixteenths = np.divmod(14 * np.arange(32) - 1, 16)
+    low, high, share = below.clip(0, 27), (below + 1).clip(0, 27), sixteenths.astype(np.uint16)
     enlarged = np.empty((len(pixels), 32, 32), np.uint8)
     for start in range(0, len(pixels), 512):
         part = pixels[start : start + 512]
@@ -103,7 +99,7 @@ def from_picture(path: Path) -> np.ndarray:
     y, x = (float((mass * axis).sum() / mass.sum()) for axis in np.indices(mass.shape))
     canvas = Image.new("L", (28, 28))
     canvas.paste(digit, (round(14 - x), round(14 - y)))
-    return enlarge(np.asarray(canvas)[None])[0]  # type: ignore[no-any-return]
+    return enlarge(np.asarray(canvas)[None])[0]
 
 
 def sheet(digits: Digits, predicted: np.ndarray) -> Image.Image:

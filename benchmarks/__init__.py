@@ -1,0 +1,1 @@
+"""Speed, memory and quality measurements. docs/benchmarks.md has the results."""

@@ -1,0 +1,59 @@
+import gzip
+import shutil
+import struct
+
+import numpy as np
+import pytest
+
+from common.errors import UserError
+from common.tasks import mnist
+
+IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
+
+
+def unpack_sample(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in mnist.SAMPLE.glob("*.gz"):
+        (folder / path.stem).write_bytes(gzip.decompress(path.read_bytes()))
+    return folder
+
+
+def test_any_layout_is_the_same_data(tmp_path):
+    nested = unpack_sample(tmp_path / "a/b/train")
+    (nested / IMAGES).rename(nested / "train-images.idx3-ubyte")
+    (nested / LABELS).rename(nested / f"{LABELS}.gz")  # unpacked by a browser
+    shutil.copy(mnist.SAMPLE / f"{IMAGES}.gz", tmp_path)
+    assert mnist.load(tmp_path, "train").fingerprint() == mnist.load(mnist.SAMPLE, "train").fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "expected"),
+    [
+        (IMAGES, lambda raw: raw[:-5], "its header promises"),
+        (IMAGES, lambda raw: gzip.compress(raw, 1)[:-99], "cut short"),
+        (IMAGES, lambda raw: b"", "empty"),
+        (IMAGES, lambda raw: struct.pack(">II", 0x801, 8) + bytes(8), "not an idx file of 28x28 images"),
+        (IMAGES, lambda raw: struct.pack(">IIII", 0x803, 0, 28, 28), "holds 0 items"),
+        (IMAGES, lambda raw: struct.pack(">IIII", 0x803, 2**32 - 1, 28, 28), "1 to 1,000,000"),
+        (LABELS, lambda raw: struct.pack(">II", 0x801, 2) + bytes(2), "5000 images, but"),
+        (LABELS, lambda raw: raw[:-1] + b"\x0b", "label 11"),
+    ],
+)
+def test_bad_file_is_named(tmp_path, name, edit, expected):
+    path = unpack_sample(tmp_path) / name
+    path.write_bytes(edit(path.read_bytes()))
+    with pytest.raises(UserError, match=expected) as refusal:
+        mnist.load(tmp_path, "train")
+    assert str(path) in str(refusal.value)
+
+
+def test_missing_file_is_named(tmp_path):
+    with pytest.raises(UserError, match=IMAGES):
+        mnist.load(tmp_path, "train")
+
+
+def test_enlarging_equals_mindspores_resize():
+    from mindspore.dataset import vision
+
+    pixels = np.random.default_rng(0).integers(0, 256, (20, 28, 28), np.uint8)
+    assert np.array_equal(mnist.enlarge(pixels), [vision.Resize((32, 32))(image) for image in pixels])

@@ -1,0 +1,111 @@
+"""A linear model in NumPy. It starts in a moment, so the core's many cases can run as real commands."""
+
+import json
+import os
+import sys
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from common import state
+from common.args import parse
+from common.errors import NonFiniteError
+from common.run import Run
+from common.settings import Settings, setting
+
+
+@dataclass
+class ToyConfig(Settings):
+    SAMPLE_PRESET = {"noise": 0.2}
+
+    epoch_size: int = 3
+    batch_size: int = 4
+    noise: float = 0.1
+    width: int = setting(3, "inputs", "model")
+    num_workers: int = setting(0, "unused", "free")
+    # What the tests steer:
+    pause: float = setting(0.0, "seconds a step", "local")
+    die_at: int = setting(0, "SIGKILL before this step, once the uploader has had a moment", "local")
+    val_losses: tuple[float, ...] = setting((), "reported instead of the real ones", "local")
+    poison_at: int = setting(0, "make the momentum infinite at this step", "local")
+    ballast_kb: int = setting(0, "extra size of a checkpoint", "local")
+    note: str = setting("", "a file of the user's own to append to", "local")
+
+
+class Model:
+    weights_file = "weights.ckpt"
+    best_file = "best.ckpt"
+
+    def __init__(self, cfg):
+        self.w, self.velocity = np.zeros(cfg.width), np.zeros(cfg.width)
+        self.seen = []
+        self.ballast = np.zeros(1024 * cfg.ballast_kb, np.uint8)
+
+    def shapes(self):
+        return {"w": list(self.w.shape)}
+
+    def capture(self):
+        weights = {"w": self.w.tolist()}
+        rest = {"velocity": self.velocity.tolist(), "seen": list(self.seen)}
+
+        def write(folder):
+            if not np.isfinite(rest["velocity"]).all():
+                raise NonFiniteError("velocity")
+            (folder / "weights.ckpt").write_text(json.dumps(weights))
+            (folder / "rest.json").write_text(json.dumps(rest))
+            if len(self.ballast):
+                (folder / "ballast").write_bytes(self.ballast.tobytes())
+
+        return write
+
+    def restore(self, folder):
+        self.load_weights(folder / "weights.ckpt", partial=False)
+        rest = json.loads((folder / "rest.json").read_text())
+        self.velocity, self.seen = np.array(rest["velocity"]), rest["seen"]
+
+    def load_weights(self, path, partial):
+        found = json.loads(path.read_text())
+        state.fitting(path, self.shapes(), {name: [len(values)] for name, values in found.items()}, partial)
+        self.w = np.array(found["w"])
+
+
+def main(argv=None):
+    if "TOY_PLOTS" not in os.environ:
+        sys.modules["matplotlib"] = sys.modules["tensorboard"] = None  # they take a second to import
+    cfg = parse(ToyConfig, argv)
+    with Run(cfg) as run:
+        folder = run.data_dir
+        x = np.random.default_rng(int(next(folder.rglob("seed")).read_text()) if folder else 0).normal(
+            size=(40, cfg.width)
+        )
+        y = x.sum(1)
+        model = Model(cfg)
+        run.resume(model)
+        if cfg.mode == "eval":
+            run.report({"val_loss": np.mean((x @ model.w - y) ** 2)})
+            return
+        for epoch in run.epochs():
+            for indices in run.batches(len(x)):
+                if run.record.step + 1 == cfg.die_at:
+                    time.sleep(0.5)
+                    os.kill(os.getpid(), 9)
+                time.sleep(cfg.pause)
+                error = x[indices] @ model.w - y[indices] + cfg.noise * run.random("noise").normal()
+                model.velocity = 0.9 * model.velocity + error @ x[indices] / len(indices)
+                model.w = model.w - cfg.lr * (1 - run.fraction()) * model.velocity
+                model.seen += indices.tolist()
+                if run.record.step + 1 == cfg.poison_at:
+                    model.velocity[0] = np.inf
+                run.step_done(loss=np.mean(error**2))
+            if cfg.note:
+                (run.output_dir / cfg.note).parent.mkdir(parents=True, exist_ok=True)
+                with (run.output_dir / cfg.note).open("a") as file:
+                    file.write(f"{epoch}\n")
+            run.epoch_done(
+                val_loss=cfg.val_losses[epoch] if cfg.val_losses else np.mean((x @ model.w - y) ** 2)
+            )
+
+
+if __name__ == "__main__":
+    main()
