@@ -23,7 +23,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from common import archives, batches, files, inputs
+from common import archives, batches, files, inputs, loader
 from common.errors import JobError, UserError
 from common.group import Group
 from common.record import Record
@@ -88,6 +88,16 @@ class Run:
     @property
     def name(self) -> str:
         return self.cfg.ckpt_save_name if self.cfg.mode == "train" else self.cfg.ckpt_load_name
+
+    @property
+    def scratch(self) -> Path:
+        """A folder of this process's own, which is neither kept nor uploaded."""
+        return self._session.scratch
+
+    @property
+    def best(self) -> dict[str, Any]:
+        """The metrics of the best epoch so far, if any."""
+        return dict(self.record.result()["best"])
 
     @cached_property
     def data_dir(self) -> Path | None:
@@ -177,6 +187,14 @@ class Run:
             block, rows = np.split(rows, [steps if min(room, len(rows)) >= steps else 1])
             yield block
 
+    def load(
+        self, make_sample: loader.MakeSample, samples: int, size: int = 0, workers: int = 0
+    ) -> Iterator[loader.Batch]:
+        """As `batches`, but stacks `make_sample(index, random)` for each index, in worker processes."""
+        return loader.load(
+            make_sample, self.batches(samples, size), self.cfg.seed, self.record.epoch, workers
+        )
+
     def fraction(self, ahead: int = 0) -> float:
         """How much of the schedule is done before the next step, or the one `ahead` of it: 0 to 1."""
         record = self.record
@@ -251,6 +269,11 @@ class Run:
         self._save(is_ending=record.finished or should_stop, score=score)
         if should_stop and not record.finished:
             raise Stopped
+
+    def load_best(self, state: State) -> None:
+        """After the last epoch, load the best weights into a state with no optimizer, on rank 0."""
+        if self._session.saver and (path := self._session.saver.best_weights()):
+            state.load_weights(path, partial=False)
 
     def report(self, metrics: Mapping[str, float]) -> None:
         """Print the outcome of --mode eval: one JSON object, on the last line."""

@@ -75,6 +75,13 @@ class Saver:
             saving, self._saving = self._saving, None
             saving.result()
 
+    def best_weights(self) -> Path | None:
+        self.wait()
+        if not (self.saved and self.saved.ranking):
+            return None
+        published = self.folder / self.saved.best_copy
+        return published if published.exists() else self.own.best_weights()
+
     def publish_ending(self) -> None:
         """Publish the newest checkpoint as the outcome of this process."""
         self.wait()

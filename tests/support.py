@@ -63,7 +63,7 @@ class Machine:
     def command(self, *flags):
         return [str(word) for word in (*self.launcher, self.script, *self.places, *self.flags, *flags)]
 
-    def start(self, *flags, **options):
+    def start(self, *flags, env=(), **options):
         options = {
             "stdout": subprocess.PIPE,
             "stderr": subprocess.STDOUT,
@@ -71,7 +71,7 @@ class Machine:
             **options,
         }
         return subprocess.Popen(
-            self.command(*flags), cwd=self.folder, env=os.environ | self.env, text=True, **options
+            self.command(*flags), cwd=self.folder, env=os.environ | self.env | dict(env), text=True, **options
         )
 
     def run(self, *flags, status=0, **options):

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import io
+import os
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from common import files
 from common.errors import UserError
+
+T = TypeVar("T")
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 MAX_PIXELS = 80_000_000
@@ -27,6 +33,34 @@ def find(path: Path) -> dict[str, Path]:
     if not found:
         raise UserError(f"{path} holds no images: give a file or folder of {', '.join(SUFFIXES)}.")
     return found
+
+
+def by_stem(found: dict[str, Path]) -> dict[str, Path]:
+    """The same images, named without their suffixes unless two would then collide."""
+    stems = Counter(os.path.splitext(name)[0] for name in found)
+    return {
+        stem if stems[stem := os.path.splitext(name)[0]] == 1 else name: path for name, path in found.items()
+    }
+
+
+def grid(rows: list[list[Image.Image]], width: int = 400) -> Image.Image:
+    """Rows of pictures on one sheet, each picture scaled to the same width."""
+    scaled = [[ImageOps.contain(image, (width, 2 * width)) for image in row] for row in rows]
+    tops = np.cumsum([0, *(max(image.height for image in row) + 4 for row in scaled)]).tolist()
+    sheet = Image.new("RGB", ((width + 4) * max(map(len, rows)), tops[-1]), "white")
+    for top, row in zip(tops, scaled):
+        for column, image in enumerate(row):
+            sheet.paste(image, (column * (width + 4), top))
+    return sheet
+
+
+def hold_out(items: list[T], share: float, name: Callable[[T], str]) -> tuple[list[T], list[T]]:
+    """Split off a validation share. Names alone seed the choice, so every run of a data set agrees."""
+    shuffled = sorted(range(len(items)), key=lambda index: files.digest(os.fsencode(name(items[index]))))
+    count = min(max(1, round(share * len(items))), len(items) - 1)
+    return [items[index] for index in sorted(shuffled[count:])], [
+        items[index] for index in sorted(shuffled[:count])
+    ]
 
 
 def load(path: Path) -> Image.Image:

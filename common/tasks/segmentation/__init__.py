@@ -1,0 +1,1 @@
+"""Semantic segmentation: layouts, masks, augmentation, scores, the sample and the model package."""

@@ -1,0 +1,104 @@
+"""Read a mask's values, whether it is grey, has a palette, or is in colours that a table explains."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from common import files
+from common.errors import UserError
+from common.tasks import images
+
+IGNORE = 255  # what the loss and the scores skip, whatever the files call it
+TABLE_NAMES = ("class_dict.csv", "label_colors.txt", "labelmap.txt", "colors.csv", "colors.txt")
+VOID_NAMES = ("void", "ignore", "unlabeled", "unlabelled")
+
+
+@dataclass
+class ColorTable:
+    path: Path
+    names: list[str]
+    classes: dict[int, int]  # 0xRRGGBB: class, or IGNORE
+
+
+def read_color_table(path: Path) -> ColorTable:
+    """One class on each line: its name and R, G, B, in either order, with an optional header."""
+    table = ColorTable(path, [], {})
+    rgb, gap = r"(\d{1,3})[\s,;]+(\d{1,3})[\s,;]+(\d{1,3})", r"[\s,;:]"
+    is_first = True
+    for number, line in enumerate(files.read_text(path, limit_mb=1).replace('"', "").split("\n"), 1):
+        line = " ".join(line.split()).strip(",;: ")
+        if not line or line.startswith("#"):
+            continue
+        if len(line) < 300 and (match := re.fullmatch(rf"(.*?){gap}+{rgb}", line)):
+            name, *color = match.groups()
+        elif len(line) < 300 and (match := re.fullmatch(rf"{rgb}(?:{gap}+(.*))?", line)):
+            *color, name = match.groups()
+        elif is_first and not re.search(r"\d", line):
+            is_first = False
+            continue
+        is_first = False
+        if len(line) >= 300 or not match or max(map(int, color)) > 255:
+            raise UserError(f"{path}, line {number} is not a class: write a name and R,G,B from 0 to 255.")
+        code, name = int.from_bytes(bytes(map(int, color)), "big"), name or str(len(table.names))
+        if code in table.classes or len(table.names) == IGNORE:
+            raise UserError(f"{path}, line {number}: give each colour once, and at most {IGNORE} classes.")
+        table.classes[code] = IGNORE if name.lower() in VOID_NAMES else len(table.names)
+        table.names += [] if name.lower() in VOID_NAMES else [name]
+    if not table.names:
+        raise UserError(f"{path} holds no classes: write a name and R,G,B on each line.")
+    return table
+
+
+def read(path: Path, table: ColorTable | None) -> np.ndarray:
+    """A mask's values, from 0 to 255."""
+    mask = images.load(path)
+    if mask.format == "JPEG":  # compression blurs the values, and only black and white survive that
+        grey = np.asarray(mask.convert("L"))
+        if table or 0 < grey.max() < 128 or np.mean((grey > 40) & (grey < 215)) > 0.05:
+            raise UserError(f"{path} is a JPEG, which changes class numbers: save the masks as PNG.")
+        return (grey > 127).astype(np.uint8) * 255
+    if mask.mode in ("RGB", "RGBA") or (mask.mode == "P" and table):
+        rgb = np.asarray(mask.convert("RGB")).astype(np.int32)
+        codes = rgb[..., 0] << 16 | rgb[..., 1] << 8 | rgb[..., 2]
+        if table:
+            known = np.array(sorted(table.classes))
+            places = np.searchsorted(known, codes).clip(max=len(known) - 1)
+            unknown = known[places] != codes
+            if not unknown.any():
+                return np.array([table.classes[code] for code in known.tolist()], np.uint8)[places]
+            if mask.mode != "P":
+                raise UserError(f"{path} has the colour {rgb[unknown][0].tolist()}: add it to {table.path}.")
+        elif (codes != rgb[..., 0] * 0x010101).any():
+            raise UserError(
+                f"{path} is in colour: give --color_table a file with a name and R,G,B on each line."
+            )
+    # A palette's indices are the classes. Converting it to grey would destroy them.
+    values = np.asarray(mask.convert("L") if mask.mode == "1" else mask)
+    values = values[..., 0] if values.ndim == 3 else values
+    if values.min() < 0 or values.max() > 255:
+        raise UserError(f"{path} holds the class {values.max()}: number the classes from 0 to {IGNORE - 1}.")
+    return values.astype(np.uint8)
+
+
+def palette() -> np.ndarray:
+    """Pascal VOC's colours for 256 classes."""
+    index = np.arange(256)[:, None]
+    return sum((index >> (3 * level + np.arange(3)) & 1) << (7 - level) for level in range(3)).astype(
+        np.uint8
+    )
+
+
+def to_image(classes: np.ndarray) -> Image.Image:
+    """A palette image: it shows as colours, and reads back as class numbers."""
+    image = Image.fromarray(classes.astype(np.uint8))
+    image.putpalette(palette().tobytes())
+    return image
+
+
+def overlay(picture: Image.Image, classes: np.ndarray) -> Image.Image:
+    return Image.blend(picture, to_image(classes).convert("RGB"), 0.55)

@@ -1,0 +1,181 @@
+import base64
+import io
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from PIL import Image
+
+import train_torch_seg
+from common import imagenet
+from common.errors import UserError
+from common.tasks.segmentation import sample
+from config import SegmentationConfig
+from tests.launchers import with_two_ranks
+from tests.support import ROOT, Machine, assert_survives_kills, free_port, outcome, wait_until
+
+SCRIPT = ROOT / "train_torch_seg.py"
+RECIPE = "--epoch_size 2 --batch_size 2 --accumulate 2 --cutmix 0.5 --dice 0.5 --clip_norm 5 --crop_size 64"
+RECIPE += " --scale 0.75 --decoder_channels 16,16 --imagenet false"
+
+pytestmark = pytest.mark.xdist_group("segmentation")
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = sample.write(tmp_path_factory.mktemp("data"), 27)  # 24 to train, and an odd 3 to validate
+    for name, mode in (("0000.png", "L"), ("0001.png", "RGBA")):
+        for kind in ("images", "masks"):
+            with Image.open(folder / kind / name) as image:
+                (image.convert(mode) if kind == "images" else image).crop((0, 0, 71, 45)).save(folder / kind / name)
+    return folder
+
+
+def machine(folder, data):
+    made = Machine(folder, SCRIPT, ["--data_url", data, *RECIPE.split()])
+    made.env["OMP_NUM_THREADS"] = "1"
+    return made
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, data):
+    straight = machine(tmp_path_factory.mktemp("segmentation"), data)
+    straight.run("--num_workers", 0, "--deliver_package", "true")
+    return straight
+
+
+@pytest.fixture
+def segmenter(tmp_path, data):
+    yield machine(tmp_path, data)
+    shutil.rmtree(tmp_path)  # checkpoints of 140 MB
+
+
+def test_sample_needs_no_flags_and_no_download(tmp_path):
+    user = Machine(tmp_path, SCRIPT)
+    user.places, user.store, user.env["HF_HUB_OFFLINE"] = [], tmp_path / "output/train_torch_seg", "1"
+    user.env |= {"HF_HOME": str(tmp_path / "hub"), "OMP_NUM_THREADS": "1"}
+    user.run()
+    assert user.result()["best"]["miou"] > 0.7 and (user.store / "checkpoint/predictions.jpg").exists()
+
+
+def test_kills_with_a_changing_worker_count(segmenter, trained):
+    segmenter.flags += ["--save_every_steps", 2]
+    trial = segmenter.trial(flags=lambda start: ["--num_workers", (2, 0, 1)[start]])
+    assert_survives_kills(trial, trained.outcome(), kills=2)
+
+
+def test_signal_to_the_whole_group_saves_and_leaves_no_workers(segmenter, trained):
+    process = segmenter.start("--num_workers", 2)
+    wait_until(lambda: len(psutil.Process(process.pid).children()) == 2)
+    workers = psutil.Process(process.pid).children()
+    os.killpg(process.pid, signal.SIGTERM)
+    segmenter.end(process, status=143)
+    assert not any(worker.is_running() for worker in workers) and segmenter.result()["step"] > 0
+    segmenter.wipe()
+    segmenter.run()
+    assert segmenter.outcome() == trained.outcome()
+
+
+def test_two_ranks(tmp_path, data, segmenter):
+    straight = machine(tmp_path / "straight", data)
+    straight.flags += ["--num_workers", 0]
+    port = free_port()
+    nodes = [  # as ModelArts starts them
+        straight.start(f"--init_method=tcp://127.0.0.1:{port}", "--world_size=2", f"--rank={rank}", env={"GLOO_SOCKET_IFNAME": "lo"})
+        for rank in range(2)
+    ]
+    for node in nodes:
+        straight.end(node)
+    # One process scores the same, so the ranks saw each validation image exactly once.
+    alone = json.loads(straight.run("--mode", "eval", "--ckpt_load_name", "checkpoint", "--weights", "last").splitlines()[-1])
+    assert {name: alone[name] for name in ("miou", "pixel_accuracy")}.items() <= straight.result()["metrics"].items()
+
+    segmenter.flags += ["--save_every_steps", 1, "--num_workers", 0]
+    disks = with_two_ranks(segmenter, "torchrun")
+    assert_survives_kills(segmenter.trial(disks=disks), straight.outcome(), kills=1, seed=1)
+    assert outcome(segmenter.trial().newest())[1][-1]["step"] == 6
+
+
+def test_modelarts_node_with_two_cards_starts_a_rank_for_each(segmenter):
+    segmenter.env |= {"MA_NUM_GPUS": "2", "GLOO_SOCKET_IFNAME": "lo"}
+    segmenter.run(f"--init_method=tcp://127.0.0.1:{free_port()}", "--rank=0", "--world_size=1", "--epoch_size=1")
+    assert segmenter.result()["step"] == 3
+
+
+def test_every_file_loads_in_restricted_mode(trained):
+    paths = list(trained.store.rglob("*.pth"))
+    assert len(paths) >= 6 and all(torch.load(path, weights_only=True) for path in paths)
+    assert "head.weight" in torch.load(trained.store / "checkpoint.pth", weights_only=True)["state_dict"]
+
+
+SERVE = """
+import json, sys, types
+base = sys.modules["model_service.pytorch_model_service"] = types.ModuleType("base")  # ModelArts supplies this
+base.PTServingBaseService = object
+sys.modules["common"] = sys.modules["train_torch_seg"] = None
+sys.path.insert(0, sys.argv[1])
+from customize_service import SegmentationService
+service = SegmentationService("model", sys.argv[1] + "/model.pt")
+request = {"input_img": {"photo.png": open(sys.argv[2], "rb")}}
+print(json.dumps(service._postprocess(service._inference(service._preprocess(request)))))
+"""
+
+
+def test_predict_onnx_and_the_package_agree_with_the_model(trained, data, tmp_path):
+    import onnxruntime
+
+    user = Machine(tmp_path, SCRIPT, ["--ckpt_load_name", "checkpoint", "--train_url", trained.store])
+    photo = data / "images/0001.png"
+    user.run("--mode", "predict", "--input", photo)
+    user.run("--mode", "export")
+    with Image.open(trained.store / "checkpoint-predictions/0001_mask.png") as mask:
+        predicted = np.asarray(mask)
+    assert predicted.shape == (45, 71) and (user.local / "checkpoint-predictions/0001_overlay.jpg").exists()
+
+    net = train_torch_seg.UNet(SegmentationConfig(num_classes=4, decoder_channels=(16, 16), scale=0.75)).eval()
+    net.load_state_dict(torch.load(trained.store / "checkpoint/model_best.pth")["state_dict"])
+    pixels = np.random.default_rng(0).uniform(0, 255, (2, 3, 77, 101)).astype(np.float32)
+    (logits,) = onnxruntime.InferenceSession(user.local / "checkpoint.onnx").run(None, {"pixels": pixels})
+    assert np.allclose(logits, net(torch.from_numpy(pixels)).detach(), atol=1e-3)
+
+    for package in (user.local / "checkpoint-package/model", trained.store / "checkpoint/model"):
+        assert json.loads((package / "config.json").read_text())["model_type"] == "PyTorch"
+        reply = json.loads(subprocess.check_output([sys.executable, "-I", "-c", SERVE, package, photo], cwd=tmp_path))
+        served = np.asarray(Image.open(io.BytesIO(base64.b64decode(reply["mask_png"]))))
+        assert np.mean(served == predicted) > 0.999
+
+
+def test_loss_equals_the_plain_formulas():
+    torch.manual_seed(0)
+    logits, targets, weights = torch.randn(2, 3, 5, 5), torch.randint(4, (2, 5, 5)), torch.rand(3)
+    truth = torch.nn.functional.one_hot(targets).permute(0, 3, 1, 2)[:, :3]
+    chances = logits.softmax(1) * (targets != 3)[:, None]
+    dice = 1 - (2 * (chances * truth).sum((0, 2, 3)) + 1) / ((chances + truth).sum((0, 2, 3)) + 1)
+    expected = torch.nn.functional.cross_entropy(logits, targets, weights, ignore_index=3) + 0.5 * dice.mean()
+    assert torch.allclose(train_torch_seg.criterion(logits, targets.where(targets != 3, 255), weights, 0.5), expected)
+    assert train_torch_seg.criterion(logits, torch.full_like(targets, 255), weights, 0.5) == 0
+
+
+def test_imagenet_weights_from_the_hub_or_a_file_are_needed_once(segmenter, tmp_path):
+    from safetensors.numpy import save_file
+
+    try:
+        arrays = imagenet.resnet("resnet18")
+    except UserError as error:
+        pytest.skip(str(error))
+    save_file(arrays, tmp_path / "model.safetensors")
+    segmenter.env |= {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+    segmenter.flags += ["--imagenet", "true", "--lr", 0, "--stop_after_steps", 1]
+    assert "--imagenet_file" in segmenter.run(status=2)
+    segmenter.run("--imagenet_file", "model.safetensors")
+    segmenter.wipe()
+    assert "from step 1" in segmenter.run()
+    weights = torch.load(segmenter.store / "checkpoint.pth")["state_dict"]
+    assert np.array_equal(weights["encoder.layer4.1.conv2.weight"], arrays["layer4.1.conv2.weight"])
