@@ -72,13 +72,17 @@ def save_stall(folder: Path) -> None:
         run.batches(100_000)
         for _ in range(5):
             stalls.append(seconds(run.step_done))
-            while not (saved := run._session.saver and run._session.saver.saved) or saved.step < run.record.step:
+            while (
+                not (saved := run._session.saver and run._session.saver.saved) or saved.step < run.record.step
+            ):
                 peak = max(peak, psutil.Process().memory_info().rss)
                 time.sleep(0.02)
             time.sleep(1)
     median = statistics.median(stalls)
     print(f"500 MB: torch.save with fsync {plain:.3f} s; our stall {median:.3f} s, {median / plain:.2f}x")
-    print(f"the first stall, which allocates: {stalls[0] / plain:.2f}x; extra memory {(peak - before) / 1e6:.0f} MB")
+    print(
+        f"the first stall, which allocates: {stalls[0] / plain:.2f}x; extra memory {(peak - before) / 1e6:.0f} MB"
+    )
 
 
 def memory(folder: Path) -> None:

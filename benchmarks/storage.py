@@ -69,9 +69,8 @@ def bytes_moved(folder: Path, url: str) -> None:
         moved.update({"up": source.stat().st_size, "files up": 1})
 
     S3Store.get, S3Store.put = counted_get, counted_put  # type: ignore[assignment]
-    print(
-        f"stored: {sum(key.endswith('manifest.json') for key in stored)} checkpoints; copying everything is {total:,} bytes"
-    )
+    count = sum(key.endswith("manifest.json") for key in stored)
+    print(f"stored: {count} checkpoints; copying everything is {total:,} bytes")
     for title in ("continuing on an empty machine", "the finished command on an empty machine"):
         shutil.rmtree(folder / "local")
         moved.clear()

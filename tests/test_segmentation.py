@@ -34,7 +34,9 @@ def data(tmp_path_factory):
     for name, mode in (("0000.png", "L"), ("0001.png", "RGBA")):
         for kind in ("images", "masks"):
             with Image.open(folder / kind / name) as image:
-                (image.convert(mode) if kind == "images" else image).crop((0, 0, 71, 45)).save(folder / kind / name)
+                (image.convert(mode) if kind == "images" else image).crop((0, 0, 71, 45)).save(
+                    folder / kind / name
+                )
     return folder
 
 
@@ -88,14 +90,23 @@ def test_two_ranks(tmp_path, data, segmenter):
     straight.flags += ["--num_workers", 0]
     port = free_port()
     nodes = [  # as ModelArts starts them
-        straight.start(f"--init_method=tcp://127.0.0.1:{port}", "--world_size=2", f"--rank={rank}", env={"GLOO_SOCKET_IFNAME": "lo"})
+        straight.start(
+            f"--init_method=tcp://127.0.0.1:{port}",
+            "--world_size=2",
+            f"--rank={rank}",
+            env={"GLOO_SOCKET_IFNAME": "lo"},
+        )
         for rank in range(2)
     ]
     for node in nodes:
         straight.end(node)
     # One process scores the same, so the ranks saw each validation image exactly once.
-    alone = json.loads(straight.run("--mode", "eval", "--ckpt_load_name", "checkpoint", "--weights", "last").splitlines()[-1])
-    assert {name: alone[name] for name in ("miou", "pixel_accuracy")}.items() <= straight.result()["metrics"].items()
+    alone = json.loads(
+        straight.run("--mode", "eval", "--ckpt_load_name", "checkpoint", "--weights", "last").splitlines()[-1]
+    )
+    assert {name: alone[name] for name in ("miou", "pixel_accuracy")}.items() <= straight.result()[
+        "metrics"
+    ].items()
 
     segmenter.flags += ["--save_every_steps", 1, "--num_workers", 0]
     disks = with_two_ranks(segmenter, "torchrun")
@@ -105,7 +116,9 @@ def test_two_ranks(tmp_path, data, segmenter):
 
 def test_modelarts_node_with_two_cards_starts_a_rank_for_each(segmenter):
     segmenter.env |= {"MA_NUM_GPUS": "2", "GLOO_SOCKET_IFNAME": "lo"}
-    segmenter.run(f"--init_method=tcp://127.0.0.1:{free_port()}", "--rank=0", "--world_size=1", "--epoch_size=1")
+    segmenter.run(
+        f"--init_method=tcp://127.0.0.1:{free_port()}", "--rank=0", "--world_size=1", "--epoch_size=1"
+    )
     assert segmenter.result()["step"] == 3
 
 
@@ -139,7 +152,9 @@ def test_predict_onnx_and_the_package_agree_with_the_model(trained, data, tmp_pa
         predicted = np.asarray(mask)
     assert predicted.shape == (45, 71) and (user.local / "checkpoint-predictions/0001_overlay.jpg").exists()
 
-    net = train_torch_seg.UNet(SegmentationConfig(num_classes=4, decoder_channels=(16, 16), scale=0.75)).eval()
+    net = train_torch_seg.UNet(
+        SegmentationConfig(num_classes=4, decoder_channels=(16, 16), scale=0.75)
+    ).eval()
     net.load_state_dict(torch.load(trained.store / "checkpoint/model_best.pth")["state_dict"])
     pixels = np.random.default_rng(0).uniform(0, 255, (2, 3, 77, 101)).astype(np.float32)
     (logits,) = onnxruntime.InferenceSession(user.local / "checkpoint.onnx").run(None, {"pixels": pixels})
@@ -147,7 +162,9 @@ def test_predict_onnx_and_the_package_agree_with_the_model(trained, data, tmp_pa
 
     for package in (user.local / "checkpoint-package/model", trained.store / "checkpoint/model"):
         assert json.loads((package / "config.json").read_text())["model_type"] == "PyTorch"
-        reply = json.loads(subprocess.check_output([sys.executable, "-I", "-c", SERVE, package, photo], cwd=tmp_path))
+        reply = json.loads(
+            subprocess.check_output([sys.executable, "-I", "-c", SERVE, package, photo], cwd=tmp_path)
+        )
         served = np.asarray(Image.open(io.BytesIO(base64.b64decode(reply["mask_png"]))))
         assert np.mean(served == predicted) > 0.999
 
@@ -159,7 +176,9 @@ def test_loss_equals_the_plain_formulas():
     chances = logits.softmax(1) * (targets != 3)[:, None]
     dice = 1 - (2 * (chances * truth).sum((0, 2, 3)) + 1) / ((chances + truth).sum((0, 2, 3)) + 1)
     expected = torch.nn.functional.cross_entropy(logits, targets, weights, ignore_index=3) + 0.5 * dice.mean()
-    assert torch.allclose(train_torch_seg.criterion(logits, targets.where(targets != 3, 255), weights, 0.5), expected)
+    assert torch.allclose(
+        train_torch_seg.criterion(logits, targets.where(targets != 3, 255), weights, 0.5), expected
+    )
     assert train_torch_seg.criterion(logits, torch.full_like(targets, 255), weights, 0.5) == 0
 
 
@@ -171,7 +190,11 @@ def test_imagenet_weights_from_the_hub_or_a_file_are_needed_once(segmenter, tmp_
     except UserError as error:
         pytest.skip(str(error))
     save_file(arrays, tmp_path / "model.safetensors")
-    segmenter.env |= {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+    segmenter.env |= {
+        "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}",
+        "HF_HOME": str(tmp_path / "hub"),
+        "HF_HUB_OFFLINE": "1",
+    }
     segmenter.flags += ["--imagenet", "true", "--lr", 0, "--stop_after_steps", 1]
     assert "--imagenet_file" in segmenter.run(status=2)
     segmenter.run("--imagenet_file", "model.safetensors")

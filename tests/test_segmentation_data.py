@@ -53,7 +53,12 @@ def test_layouts(tmp_path, image_name, mask_name):
 
 
 def test_voc_lists_and_images_without_masks(tmp_path):
-    lay_out(tmp_path, masks.to_image(np.where(LABELS == 2, 15, LABELS)), "JPEGImages/{}.jpg", "SegmentationClass/{}.png")
+    lay_out(
+        tmp_path,
+        masks.to_image(np.where(LABELS == 2, 15, LABELS)),
+        "JPEGImages/{}.jpg",
+        "SegmentationClass/{}.png",
+    )
     put(tmp_path, "JPEGImages/only_for_detection.jpg")
     put(tmp_path, "SegmentationObject/a.png")
     lists = tmp_path / "ImageSets/Segmentation"
@@ -61,14 +66,19 @@ def test_voc_lists_and_images_without_masks(tmp_path):
     (lists / "train.txt").write_bytes(b"\xef\xbb\xbfa\r\nb \r\n\r\n")
     (lists / "val.txt").write_text("c")
     data = read(tmp_path)
-    assert [[pair.image.stem for pair in data.splits[split]] for split in ("train", "val")] == [["a", "b"], ["c"]]
+    assert [[pair.image.stem for pair in data.splits[split]] for split in ("train", "val")] == [
+        ["a", "b"],
+        ["c"],
+    ]
     assert (len(data.class_names), data.ignore_index) == (21, 255)
     (lists / "val.txt").write_text("c\nz")
     with pytest.raises(UserError, match=r"val\.txt, line 2"):
         read(tmp_path)
 
 
-@pytest.mark.parametrize("mask", [LABELS, masks.to_image(LABELS), np.dstack([LABELS] * 3), LABELS.astype(np.uint16)])
+@pytest.mark.parametrize(
+    "mask", [LABELS, masks.to_image(LABELS), np.dstack([LABELS] * 3), LABELS.astype(np.uint16)]
+)
 def test_grey_and_palette_masks_agree(tmp_path, mask):
     lay_out(tmp_path, mask)
     data = read(tmp_path)
@@ -84,9 +94,15 @@ def test_black_and_white_masks_are_two_classes(tmp_path, mask):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("class_dict.csv", '\ufeffname,r,g,b\r\nground,0,0,0\r\n"红 1", 128, 0, 0\r\nVoid,96,96,0\r\ngreen,0,128,0\r\n'),
+        (
+            "class_dict.csv",
+            '\ufeffname,r,g,b\r\nground,0,0,0\r\n"红 1", 128, 0, 0\r\nVoid,96,96,0\r\ngreen,0,128,0\r\n',
+        ),
         ("label_colors.txt", "0 0 0\tground\n128 0 0\t红 1\n0 128 0 green\n\n96 96 0 void"),
-        ("labelmap.txt", "# label:color_rgb:parts:actions\nground:0,0,0::\n红 1:128,0,0::\ngreen:0,128,0::\nignore:96,96,0::"),
+        (
+            "labelmap.txt",
+            "# label:color_rgb:parts:actions\nground:0,0,0::\n红 1:128,0,0::\ngreen:0,128,0::\nignore:96,96,0::",
+        ),
     ],
 )
 def test_colour_masks(tmp_path, name, text):
@@ -123,7 +139,11 @@ def test_bad_file_is_named(tmp_path, spoil, expected, num_classes):
 
 def test_camvid_needs_no_flags():
     data = read(real_data("camvid"))
-    assert {split: len(pairs) for split, pairs in data.splits.items()} == {"train": 367, "val": 101, "test": 233}
+    assert {split: len(pairs) for split, pairs in data.splits.items()} == {
+        "train": 367,
+        "val": 101,
+        "test": 233,
+    }
     assert (len(data.class_names), data.ignore_index) == (11, 11)
 
 
@@ -132,7 +152,9 @@ def test_a_crop_keeps_image_and_mask_aligned(seed):
     random = np.random.default_rng(seed)
     mask = random.integers(0, 5, random.integers(1, 6, 2), np.uint8).repeat(25, 0).repeat(25, 1)
     spot = augment.spot_of_any_class(mask, random) if seed % 2 else None
-    image, labels = augment.scaled_crop(Image.fromarray(mask * 50).convert("RGB"), mask, random, random.uniform(0.6, 2), 64, spot)
+    image, labels = augment.scaled_crop(
+        Image.fromarray(mask * 50).convert("RGB"), mask, random, random.uniform(0.6, 2), 64, spot
+    )
     labelled = labels != masks.IGNORE
     assert image.size == labels.shape == (64, 64)
     assert np.mean(np.round(np.asarray(image)[..., 0] / 50)[labelled] == labels[labelled]) > 0.85
@@ -145,7 +167,14 @@ def test_scores_equal_torchmetrics():
     random = np.random.default_rng(0)
     truth, predicted = random.choice([0, 1, 2, 255], (5, 30, 30)), random.choice([0, 1, 3], (5, 30, 30))
     matrix = sum(scores.confusion(*pair, 5) for pair in zip(truth, predicted))  # class 4 is nowhere
-    given = {"preds": torch.tensor(predicted), "target": torch.tensor(truth), "num_classes": 5, "ignore_index": 255}
+    given = {
+        "preds": torch.tensor(predicted),
+        "target": torch.tensor(truth),
+        "num_classes": 5,
+        "ignore_index": 255,
+    }
     theirs = multiclass_jaccard_index(**given).item(), multiclass_accuracy(**given, average="micro").item()
     assert list(scores.summary(matrix).values()) == pytest.approx(theirs, abs=1e-6)
-    assert list(scores.per_class(matrix, "abcde").values()) == pytest.approx(multiclass_jaccard_index(**given, average=None)[:4].tolist())
+    assert list(scores.per_class(matrix, "abcde").values()) == pytest.approx(
+        multiclass_jaccard_index(**given, average=None)[:4].tolist()
+    )

@@ -1,5 +1,7 @@
 import argparse
 import copy
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from common.errors import NonFiniteError, UserError
 from common.frameworks import torch as backend
 from common.solver import Solver, cutmix
 from common.storage import open_store
+from tests.support import ROOT
 
 CROSS_ENTROPY = nn.CrossEntropyLoss()
 
@@ -27,7 +30,9 @@ def batch(model):
 
 def fit(solver, batches):
     optimizer = torch.optim.SGD(solver.model.parameters(), 1.0)
-    return [solver.backword(optimizer, solver.cal_loss(solver.forward(x), y, CROSS_ENTROPY)) for x, y in batches]
+    return [
+        solver.backword(optimizer, solver.cal_loss(solver.forward(x), y, CROSS_ENTROPY)) for x, y in batches
+    ]
 
 
 def test_accumulated_halves_equal_the_whole_batch(model, batch):
@@ -46,7 +51,11 @@ def test_clipping_bounds_the_step(model, batch):
 
 def test_mixed_precision_computes_in_low_precision_and_answers_in_full(model, batch):
     mixed, full = Solver(model, "cpu", amp=True).forward(batch[0]), model(batch[0])
-    assert mixed.dtype == torch.float32 and torch.allclose(mixed, full, atol=0.05) and not torch.equal(mixed, full)
+    assert (
+        mixed.dtype == torch.float32
+        and torch.allclose(mixed, full, atol=0.05)
+        and not torch.equal(mixed, full)
+    )
 
 
 def test_loss_scale_skips_an_overflow_and_survives_a_restart(model, batch):
@@ -72,7 +81,9 @@ def test_cutmix(seed):
 def test_cutmix_loss(model, batch):
     logits, a = model(batch[0]), batch[1]
     expected = 0.3 * CROSS_ENTROPY(logits, a) + 0.7 * CROSS_ENTROPY(logits, a.flip(0))
-    assert torch.allclose(Solver(model, "cpu").cal_loss_cutmix(logits, a, a.flip(0), 0.3, CROSS_ENTROPY), expected)
+    assert torch.allclose(
+        Solver(model, "cpu").cal_loss_cutmix(logits, a, a.flip(0), 0.3, CROSS_ENTROPY), expected
+    )
 
 
 def test_checkpoint_files(model, tmp_path):
@@ -82,9 +93,13 @@ def test_checkpoint_files(model, tmp_path):
     solver.save_checkpoint(tmp_path / "new/last.pth", {**state, "score": 0.25}, is_best=False)
     with pytest.raises(TypeError, match="args is a Namespace"):
         solver.save_checkpoint(tmp_path / "new/last.pth", {"args": argparse.Namespace()}, is_best=True)
-    scores = {path.name: torch.load(path, weights_only=True)["score"] for path in (tmp_path / "new").iterdir()}
+    scores = {
+        path.name: torch.load(path, weights_only=True)["score"] for path in (tmp_path / "new").iterdir()
+    }
     assert scores == {"last.pth": 0.25, "model_best.pth": 0.5}
-    assert torch.equal(Solver(nn.Linear(4, 3), "cpu").load_checkpoint(tmp_path / "new/last.pth").weight, model.weight)
+    assert torch.equal(
+        Solver(nn.Linear(4, 3), "cpu").load_checkpoint(tmp_path / "new/last.pth").weight, model.weight
+    )
 
 
 def test_foreign_files(model, tmp_path):
@@ -110,10 +125,14 @@ def test_save_online(model, tmp_path, bucket, capsys):
     store = open_store(f"s3://{bucket.name}/snap")
     solver.save_checkpoint_online(logs / "last.pth", state, False, bucket.name, "snap")
     assert sorted(store.list()) == ["last.pth", "model/events.out.1"]
-    solver.save_checkpoint_online(logs / "last.pth", state, True, f"s3://{bucket.name}", "snap", tmp_path / "serving")
+    solver.save_checkpoint_online(
+        logs / "last.pth", state, True, f"s3://{bucket.name}", "snap", tmp_path / "serving"
+    )
     assert sorted(store.list("model")) == ["model/config.json", "model/events.out.1", "model/model_best.pth"]
     for _ in range(2):
-        solver.save_checkpoint_online(logs / "last.pth", state, True, tmp_path / "out", "snap", tmp_path / "absent")
+        solver.save_checkpoint_online(
+            logs / "last.pth", state, True, tmp_path / "out", "snap", tmp_path / "absent"
+        )
     assert capsys.readouterr().err.count("no serving folder") == 1
     assert (tmp_path / "out/snap/model/model_best.pth").exists()
 
@@ -143,3 +162,10 @@ def test_capture_is_a_copy_and_refuses_non_finite_weights(model, tmp_path):
     assert backend.read(tmp_path / "weights.pth")["state_dict"]["bias"].isfinite().all()
     with pytest.raises(NonFiniteError, match="bias"):
         state.capture()(tmp_path)
+
+
+def test_the_example_in_the_manual_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("example.py").write_text((ROOT / "docs/solver.md").read_text().split("```python")[1].split("```")[0])
+    runpy.run_path("example.py")
+    assert Path("output/model_best.pth").exists()
