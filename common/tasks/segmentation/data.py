@@ -92,7 +92,8 @@ def _survey(
             )
         return np.bincount(values.ravel(), minlength=256)
 
-    counts, examples = np.zeros(256), {}
+    counts = np.zeros(256)
+    examples: dict[int, Path] = {}
     with closing(Progress("checking", sum(map(len, splits.values())), "image")) as progress:
         for split, pairs in splits.items():
             for start in range(0, len(pairs), 64):

@@ -88,9 +88,8 @@ def read(path: Path, table: ColorTable | None) -> np.ndarray:
 def palette() -> np.ndarray:
     """Pascal VOC's colours for 256 classes."""
     index = np.arange(256)[:, None]
-    return sum((index >> (3 * level + np.arange(3)) & 1) << (7 - level) for level in range(3)).astype(
-        np.uint8
-    )
+    bits = [(index >> (3 * level + np.arange(3)) & 1) << (7 - level) for level in range(3)]
+    return np.sum(bits, 0).astype(np.uint8)
 
 
 def to_image(classes: np.ndarray) -> Image.Image:
