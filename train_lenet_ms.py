@@ -21,6 +21,7 @@ from common import files
 from common.args import parse
 from common.frameworks import mindspore as backend
 from common.frameworks.mindspore_layers import ConvPool
+from common.report import log
 from common.run import Run
 from common.tasks import images, mnist
 from config import LeNetConfig
@@ -110,7 +111,7 @@ def predict(run: Run, net: nn.Cell) -> None:
     confidences = np.exp(logits.max(1) - np.logaddexp.reduce(logits, axis=1))
     answers = {}
     for name, digit, confidence in zip(paths, logits.argmax(1).tolist(), confidences.tolist()):
-        print(f"{name}: {digit} ({confidence:.1%})")
+        log.info(f"{name}: {digit} ({confidence:.1%})")
         answers[name] = {"digit": digit, "confidence": confidence}
     files.write(run.output_dir / f"{run.name}-predictions.json", json.dumps(answers, indent=2).encode())
 

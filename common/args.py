@@ -7,15 +7,14 @@ import difflib
 import json
 import math
 import re
-import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from common import files
 from common.errors import UserError
-from common.report import log
+from common.report import exit_on_error, log
 from common.settings import WEIGHT_SUFFIXES, Settings
 
 S = TypeVar("S", bound=Settings)
@@ -33,13 +32,13 @@ BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 def parse(config: type[S], argv: Sequence[str] | None = None, description: str | None = None) -> S:
     """Read the command line, and the YAML file that it names. Bad input exits with status 2."""
     names = [declared.name for declared in fields(config)]
-    try:
+    with exit_on_error():
         known, unknown = _parser(config, description).parse_known_args(argv)
         _check_unknown(unknown, names)
         flags = vars(known)
         texts = {name: (f"--{name}", text) for name, text in flags.items() if name in names}
         if flags.get("config_path"):
-            texts = {**_read_yaml(Path(flags["config_path"]).expanduser(), names), **texts}
+            texts = {**_read_yaml(files.at(flags["config_path"]), names, config.YAML_KEYS), **texts}
         hints = get_type_hints(config)
         values = {
             name: _convert(config, name, hints[name], text, where)
@@ -47,13 +46,10 @@ def parse(config: type[S], argv: Sequence[str] | None = None, description: str |
             if text.strip() or hints[name] is str  # platforms send a blank field as --name=
         }
         cfg = config(**values)
-        cfg.given = {name for name, value in values.items() if value != "" or name != "data_url"}
+        cfg.given |= {name for name, value in values.items() if value != "" or name != "data_url"}
         cfg.platform_flags = {name: text for name, text in flags.items() if name not in names and text}
         cfg.ckpt_save_name = _run_name("ckpt_save_name", cfg.ckpt_save_name or config.ckpt_save_name)
         cfg.ckpt_load_name = _run_name("ckpt_load_name", cfg.ckpt_load_name)
-    except UserError as error:
-        log.error(error)
-        sys.exit(error.status)
     return cfg
 
 
@@ -120,7 +116,7 @@ def _check_unknown(words: Sequence[str], names: Sequence[str]) -> None:
         after_flag = "=" not in word
 
 
-def _read_yaml(path: Path, names: Sequence[str]) -> dict[str, tuple[str, str]]:
+def _read_yaml(path: Path, names: Sequence[str], other_keys: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
     """Each setting's place in the file and its text, to be converted just as a flag is."""
     try:
         import yaml
@@ -137,22 +133,43 @@ def _read_yaml(path: Path, names: Sequence[str]) -> dict[str, tuple[str, str]]:
         return {}
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} holds no settings: write one 'name: value' on each line.")
-    texts = {}
-    for key, node in root.value:
-        name = key.value if isinstance(key, yaml.ScalarNode) else "?"
-        where = f"{path}, line {key.start_mark.line + 1}: {name}"
-        if name not in names:
-            meant = _nearest(name, names, 0.6)
+    texts, unused = {}, []
+    for key, line, node in _leaves(root, "", other_keys):
+        where, meaning = f"{path}, line {line}: {key}", other_keys.get(key, key)
+        if key not in names and key not in other_keys:
+            meant = _nearest(key, [*names, *other_keys], 0.6)
             raise UserError(
                 f"{where} is no setting: " + (f"did you mean {meant}?" if meant else "see --help.")
             )
-        if name in texts:
-            raise UserError(f"{where} is set twice: keep one.")
-        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        if not all(isinstance(item, yaml.ScalarNode) for item in items):
+        items = node.value if node.id == "sequence" else [node]
+        if any(item.id != "scalar" for item in items):
             raise UserError(f"{where} is nested: give it a plain value.")
-        texts[name] = where, ",".join("" if item.tag.endswith(":null") else item.value for item in items)
+        is_null = node.tag.endswith(":null") or (node.value == "None" and not node.style)
+        text = "" if is_null else ",".join(item.value for item in items)
+        if meaning is None:
+            unused.append(key)
+        elif isinstance(meaning, tuple):
+            if text and text.lower() not in meaning:
+                raise UserError(
+                    f"{where} is {text!r}, which is not supported: make it {' or '.join(meaning)}."
+                )
+        elif meaning in texts:
+            raise UserError(f"{where} is set twice: keep one.")
+        else:
+            texts[meaning] = where, text
+    if unused:
+        log.info(f"These keys of {path} change nothing here: {', '.join(unused)}.")
     return texts
+
+
+def _leaves(mapping: Any, prefix: str, known: Iterable[str]) -> Iterator[tuple[str, int, Any]]:
+    """Each dotted key, its line and its node. Only known sections are entered, so aliases cannot loop."""
+    for key, node in mapping.value:
+        name = prefix + (key.value if key.id == "scalar" else "?")
+        if node.id == "mapping" and any(other.startswith(f"{name}.") for other in known):
+            yield from _leaves(node, f"{name}.", known)
+        else:
+            yield name, key.start_mark.line + 1, node
 
 
 def _convert(config: type[Settings], name: str, hint: Any, text: str, where: str) -> Any:

@@ -19,6 +19,11 @@ MB = 1 << 20
 PARTIAL = ".partial"
 
 
+def at(location: str | Path) -> Path:
+    """The path that a user typed. Unlike Path.expanduser, an unknown ~name is no error."""
+    return Path(os.path.expanduser(location))
+
+
 def fsync(path: Path) -> None:
     """Flush a file or folder to disk, where the mount can."""
     try:

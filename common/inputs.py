@@ -54,7 +54,7 @@ def cached(identity: object, fill: Callable[[Path], None]) -> Path:
 
 def local_path(location: str, flag: str, timeout: float = 30) -> Path:
     """The file or folder at a path or URL."""
-    path = _download(location, timeout) if is_url(location) else Path(location).expanduser()
+    path = _download(location, timeout) if is_url(location) else files.at(location)
     if not path or not path.exists():
         raise UserError(f"there is nothing at {location}: check {flag}.")
     return path
@@ -94,11 +94,14 @@ def fingerprint(paths: Iterable[Path]) -> str:
     """Identify data files by name, size, and both ends of their content, wherever they lie."""
     hashed = hashlib.sha256()
     for path in paths:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            hashed.update(os.fsencode(f"{path.name}:{size}:") + file.read(SAMPLED_BYTES))
-            file.seek(max(size - SAMPLED_BYTES, file.tell()))
-            hashed.update(file.read())
+        try:
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                hashed.update(os.fsencode(f"{path.name}:{size}:") + file.read(SAMPLED_BYTES))
+                file.seek(max(size - SAMPLED_BYTES, file.tell()))
+                hashed.update(file.read())
+        except OSError as error:
+            raise UserError(f"cannot read {path} ({error.strerror}): mend or remove it.") from None
     return hashed.hexdigest()
 
 

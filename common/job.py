@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -43,8 +43,8 @@ class Job:
 
         folder = None if is_url(destination) else destination
         output = Path(cfg.output_dir or platform_output or folder or Path("output", script.stem))
-        self.local = FolderStore(output.expanduser().resolve())
-        self.destination = str(Path(folder).expanduser().resolve()) if folder else destination
+        self.local = FolderStore(files.at(output).resolve())
+        self.destination = str(files.at(folder).resolve()) if folder else destination
         is_elsewhere = self.destination not in ("", self.local.url)
         self.remote = (
             open_store(self.destination, cfg.store_timeout_seconds)
@@ -73,6 +73,15 @@ class Job:
             data if data in ("", SAMPLE) or is_url(data) else os.path.abspath(os.path.expanduser(data))
         )
         cfg.inherit(stored, on_sample=data == SAMPLE)
+
+    def is_data(self, folder: Path) -> Callable[[Path], bool]:
+        """Tells the files of a data folder from results, which may be written inside it."""
+        real, name = folder.resolve(), self.cfg.ckpt_save_name
+        roots = self.local.root, Path(self.destination)
+        results = {folder / root.relative_to(real) for root in roots if real in root.parents}
+        if real in roots:
+            results |= {folder / (name + suffix) for suffix in ("", *WEIGHT_SUFFIXES)}
+        return lambda path: path not in results and results.isdisjoint(path.parents)
 
     def check_reachable(self) -> None:
         if self.remote:  # with little patience, so that a wrong address costs seconds

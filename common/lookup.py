@@ -62,6 +62,16 @@ class Holding:
         keys = [] if self.newest else [self.name + suffix for suffix in suffixes]
         return next(((store, key) for key in keys for store in self.stores if store.stat(key)), None)
 
+    def refuse_foreign(self, suffix: str) -> None:
+        """Refuse to write the last weights over a file in a store that has nothing else of this run."""
+        for shelf in self.shelves:
+            is_ours = shelf.sizes or (self.newest and shelf.other_files)
+            if not is_ours and shelf.store.stat(self.name + suffix):
+                raise UserError(
+                    f"{shelf.url}{suffix} belongs to no run and is never replaced: choose another "
+                    f"--ckpt_save_name, move the file, or start from it with --ckpt_load_name {self.name}."
+                )
+
     def best_digest(self) -> str | None:
         assert self.newest
         best = self.newest.record.ranking[0]

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 import importlib
+import json
 import logging
 import sys
 import time
-from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
+
+from common.errors import JobError
 
 LINE_EVERY_SECONDS = 10
 
@@ -62,6 +65,20 @@ def optional(module: str, output: str) -> Any:
     except ImportError:
         log.info(f"No {output}: {module.partition('.')[0]} is not installed.")
         return None
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    """End the process with a JobError's sentence and status. Inside a Run, that is already done."""
+    try:
+        yield
+    except JobError as error:
+        log.error(error)
+        sys.exit(error.status)
+
+
+def print_metrics(metrics: Mapping[str, float]) -> None:
+    print(json.dumps({name: float(value) for name, value in metrics.items()}), flush=True)
 
 
 def describe(values: Mapping[str, Any]) -> str:

@@ -10,7 +10,6 @@ with Run(cfg) as run:
 
 from __future__ import annotations
 
-import json
 import math
 import sys
 import time
@@ -27,7 +26,7 @@ from common import archives, batches, files, inputs, loader
 from common.errors import JobError, UserError
 from common.group import Group
 from common.record import Record
-from common.report import Progress, describe, log
+from common.report import Progress, describe, log, print_metrics
 from common.session import Session
 from common.settings import SAMPLE, Settings
 from common.state import State
@@ -128,10 +127,7 @@ class Run:
         `data` identifies the data set. It defaults to a fingerprint of `data_dir`, if that was used.
         """
         if not data and (folder := self.__dict__.get("data_dir")):
-            own = {self.output_dir, Path(self._session.job.destination)}
-            data = inputs.fingerprint(
-                path for path in files.visible_files(folder) if own.isdisjoint(path.parents)
-            )
+            data = inputs.fingerprint(filter(self._session.job.is_data(folder), files.visible_files(folder)))
         self.record, has_loaded = self._session.resume(state, data)
         self._saved_at = time.monotonic()
         return has_loaded
@@ -278,7 +274,7 @@ class Run:
     def report(self, metrics: Mapping[str, float]) -> None:
         """Print the outcome of --mode eval: one JSON object, on the last line."""
         if self.group.rank == 0:
-            print(json.dumps({name: float(value) for name, value in metrics.items()}), flush=True)
+            print_metrics(metrics)
 
     def _means(self) -> dict[str, float]:
         return {name: total / count for name, (total, count) in self.record.sums.items()}

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from common import checkpoint, files, outputs
@@ -40,11 +41,14 @@ class Saver:
         self._committed: dict[str, float] = {}
         self._leftovers: dict[str, object] = {}
 
-        if plan.continues_own:
-            self._take_over()
-        elif plan.record.replaces or own.is_lost:
-            self._leftovers = {key: job.local.stat(key) for shelf in own.shelves for key in shelf.other_files}
-        self.folder.mkdir(parents=True, exist_ok=True)
+        with self._explaining_failure(plan.record):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if plan.continues_own:
+                self._take_over()
+            elif plan.record.replaces or own.is_lost:
+                keys = {key for shelf in own.shelves for key in shelf.other_files}
+                keys |= {own.newest.record.last_copy(own.name)} if own.newest else set()
+                self._leftovers = {key: job.local.stat(key) for key in keys}
         if not self._leftovers and not plan.record.finished:
             journal.write_to(self.folder / "train.log")
         if plan.continues_own:
@@ -86,17 +90,17 @@ class Saver:
         """Publish the newest checkpoint as the outcome of this process."""
         self.wait()
         if self.saved:
-            self._publish(self.saved, is_ending=True)
-            self._plot(self.saved)
+            with self._explaining_failure(self.saved):
+                self._publish(self.saved, is_ending=True)
+                self._plot(self.saved)
 
     def deliver(self, patience: float, is_late: Callable[[], bool]) -> None:
         """Wait until the destination has everything."""
-        if self.uploader and (self.saved or not self._leftovers):
+        if self.uploader and not self._leftovers:
             self._request_upload()
             self.uploader.wait(patience, is_late)
-            if self.saved and self._tidy(self.saved):
-                self._request_upload()
-                self.uploader.wait(patience, is_late)
+            if self.saved:
+                self._prune(self.saved)
 
     def _commit(self, name: str, write: Writer, record: Record, is_ending: bool, began: float) -> None:
         folder = self.folder / "checkpoints" / name
@@ -106,20 +110,25 @@ class Saver:
             for file, source in self.plan.carried.items() if self.saved is None else ():
                 files.copy(source, folder / file)
 
-        try:
+        with self._explaining_failure(record):
             checkpoint.commit(folder, fill, record)
-            if self._leftovers and self.saved is None:  # the name passes to this run
-                (self.folder / "train.log").unlink(missing_ok=True)
-                journal.write_to(self.folder / "train.log")
             self.saved, self._weights = record, folder / record.weights
             self._committed[name] = time.monotonic()
+            if self._leftovers:
+                self._drop_leftovers()
             if record.ranking and record.ranking[0]["checkpoint"] == name:
                 files.copy(folder / record.ranking[0]["file"], self.folder / record.best_copy)
             self._publish(record, is_ending)
-            self._tidy(record)
+            self._prune(record)
             self._request_upload()
             if is_ending or time.monotonic() - self._plotted > PLOT_EVERY_SECONDS:
                 self._plot(record)
+        self.longest_save = max(self.longest_save, time.monotonic() - began)
+
+    @contextmanager
+    def _explaining_failure(self, record: Record) -> Iterator[None]:
+        try:
+            yield
         except NonFiniteError as error:
             raise JobError(
                 f"training diverged by step {record.step}: {error} is not finite. Lower --lr."
@@ -130,41 +139,38 @@ class Saver:
                 f"cannot save step {record.step} in {self.folder} ({reason}). Earlier checkpoints are "
                 "intact: free some disk space, then run the same command."
             ) from None
-        self.longest_save = max(self.longest_save, time.monotonic() - began)
 
     def _publish(self, record: Record, is_ending: bool) -> None:
         assert self._weights
-        last = self.job.local.root / record.last_copy(self.own.name)
-        if (is_ending or self._leftovers) and not _is_copy(last, self._weights):
-            files.copy(self._weights, last)
-        outputs.write_tables(
-            self.folder, record, is_ending or f"{self.own.name}/result.json" in self._leftovers
-        )
+        last = record.last_copy(self.own.name)
+        if is_ending and not _is_copy(self.job.local.root / last, self._weights):
+            files.copy(self._weights, self.job.local.root / last)
+        outputs.write_tables(self.folder, record, is_ending)
+        if self.uploader:
+            self.uploader.published.update(f"{self.own.name}/{file}" for file in outputs.TABLES)
+            self.uploader.published.update([last] if is_ending else [])
 
     def _plot(self, record: Record) -> None:
         outputs.write_events(self.folder, record)
         outputs.draw_curves(self.folder, record)
         self._plotted = time.monotonic()
 
-    def _tidy(self, record: Record) -> bool:
-        """Prune the local folder. True if an overwritten run's other files went too."""
+    def _prune(self, record: Record) -> None:
         spare, uploader = self._not_yet_synced(), self.uploader
-        is_delivered = not uploader or uploader.has_checkpoint
-        if record.replaces and not is_delivered:
+        if record.replaces and uploader and not uploader.has_checkpoint:
             spare |= set(self.own.checkpoints)
         with uploader.pinning if uploader else nullcontext():
             self.shelf.prune(record, {*spare, *(uploader.pinned if uploader else ())})
-        if not self._leftovers or not is_delivered:
-            return False
-        tables = {f"{self.own.name}/{file}" for file in outputs.TABLES}
+
+    def _drop_leftovers(self) -> None:
+        """The name passes to this run. The destination's files go once it holds a checkpoint of it."""
         for key, entry in self._leftovers.items():
-            if key not in tables and self.job.local.stat(key) == entry:  # this run has not rewritten it
+            if self.job.local.stat(key) == entry:  # the script has not written it anew
                 self.job.local.delete(key)
-                if uploader:
-                    uploader.to_delete.add(key)
+        if self.uploader:
+            self.uploader.to_delete.update(self._leftovers)
         self._leftovers = {}
-        self._plot(record)
-        return True
+        journal.write_to(self.folder / "train.log")
 
     def _request_upload(self) -> None:
         if self.uploader:
@@ -183,21 +189,25 @@ class Saver:
 
     def _take_over(self) -> None:
         """Bring the local folder, and through it the destination, in line with the checkpoint."""
-        own, record = self.own, copy.deepcopy(self.plan.record)
+        own, plan, local = self.own, self.plan.record, self.job.local
+        assert own.newest
+        # The plan may change settings, but none of that is true until it has a checkpoint.
+        record = replace(own.newest.record, damaged=list(plan.damaged), replaces=plan.replaces)
         self.saved, self._weights = record, own.path / record.weights
+        best = f"{own.name}/{record.best_copy}"
+        if record.ranking:
+            digest = own.best_digest()
+            held = [store.stat(best) and store.digest(best) == digest for store in self.job.stores]
+            # A local copy that is merely absent is not worth a second download.
+            is_wanted_here = local.stat(best) or record.ranking[0]["checkpoint"] == own.path.name
+            if (not held[-1] or (is_wanted_here and not held[0])) and (source := own.best_weights()):
+                files.copy(source, local.root / best)
+        elif record.replaces:  # any best is the overwritten run's
+            for store in self.job.stores:
+                store.delete(best)
         if self.uploader:
             self.uploader.trust_local = own.is_newest_local
-        if record.ranking:
-            key, digest = f"{own.name}/{record.best_copy}", own.best_digest()
-            held = [store.stat(key) and store.digest(key) == digest for store in self.job.stores]
-            # A local copy that is merely absent is not worth a second download.
-            is_wanted_here = self.job.local.stat(key) or record.ranking[0]["checkpoint"] == own.path.name
-            if digest and (not held[-1] or (is_wanted_here and not held[0])) and (best := own.best_weights()):
-                files.copy(best, self.job.local.root / key)
-        if self.uploader:
-            self._fetch_small_files(
-                self.uploader.remote, {record.last_copy(self.own.name), f"{own.name}/{record.best_copy}"}
-            )
+            self._fetch_small_files(self.uploader.remote, {record.last_copy(own.name), best})
         self._publish(record, is_ending=False)
 
     def _fetch_small_files(self, remote: Store, skip: set[str]) -> None:

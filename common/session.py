@@ -156,6 +156,8 @@ class Session:
 
     def _lock(self) -> None:
         folder, name = self.job.local.root, self.cfg.ckpt_save_name
+        if (folder / name).is_file():
+            raise UserError(f"{folder / name} is a file: move it, or choose another --ckpt_save_name.")
         try:
             lock = files.try_lock(folder / f".{name}.lock")
         except OSError as error:

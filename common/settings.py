@@ -50,6 +50,8 @@ class Settings:
 
     # Replaces the defaults when the data is the built-in sample.
     SAMPLE_PRESET: ClassVar[Mapping[str, Any]] = {}
+    # Other YAML keys, nested ones with dots: the setting meant, the only supported values, or None if unused.
+    YAML_KEYS: ClassVar[Mapping[str, Any]] = {}
 
     data_url: str = _path(
         "", "folder, archive, or obs:// or s3:// URL; default: the job's data set, else 'sample'", "free"

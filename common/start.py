@@ -51,33 +51,33 @@ class Start:
         command = replace(self._command(cfg), data=data, shapes=shapes)
         stored = own.newest or next(iter(own.heads.values()), None)
         differences = self._differences(stored.record, command) if stored else []
-        if stored and not differences:
-            own.refuse_lost()
+        if any(not self._differences(head.record, command) for head in own.heads.values()):
+            own.refuse_lost()  # even with --overwrite: the run at stake is this very command's
+            own.refuse_unrelated()
+        is_loaded = cfg.ckpt_load_name == name
+        is_last_inside = (
+            stored.record.is_last_inside if stored else is_loaded and bool(own.bare_file([suffix]))
+        )
+        if not is_last_inside:
+            own.refuse_foreign(suffix)
         if own.newest and not differences:
             return self._same_command(own.newest.record, command)
 
-        is_loaded = cfg.ckpt_load_name == name
         if own.newest and not is_loaded and not cfg.overwrite:
             raise UserError(
                 f"{own.where} holds another run: {'; '.join(differences)}. Choose another --ckpt_save_name, "
                 f"continue it with --ckpt_load_name {name}, or replace it with --overwrite true."
             )
-        foreign = own.bare_file([suffix])
-        if foreign and not is_loaded and not own.checkpoints:
-            raise UserError(
-                f"{foreign[0].url}/{foreign[1]} belongs to no run and is never replaced: choose another "
-                f"--ckpt_save_name, move the file, or start from it with --ckpt_load_name {name}."
-            )
-        if own.checkpoints and not own.newest and not own.is_lost:
+        if own.is_lost:
+            log.warning(f"{own.where} has no whole checkpoint left: replacing it, as --overwrite asks")
+        elif own.checkpoints and not own.newest:
             log.warning(f"the first checkpoint of {name!r} never became whole: beginning again")
+        if is_last_inside:
+            log.warning(f"{name}{suffix} stays as it is: the last weights go to {name}/last{suffix}")
 
         plan = self._from_load_name(command, suffix) if cfg.ckpt_load_name else self._fresh(command)
-        record = plan.record
-        record.command, record.inherited = command, self.inherited
-        if not plan.continues_own:
-            record.is_last_inside = bool(foreign) and is_loaded
-        if foreign and is_loaded:
-            log.warning(f"{foreign[1]} stays as it is: the last weights go to {name}/last{suffix}")
+        plan.record.command, plan.record.inherited = command, self.inherited
+        plan.record.is_last_inside = is_last_inside
         return self._under_save_name(plan)
 
     def for_inference(self, shapes: dict[str, list[int]], suffix: str) -> Plan:
@@ -160,7 +160,7 @@ class Start:
         if not self.cfg.pretrained or not record.command.pretrained:
             return bool(self.cfg.pretrained)
         # A restart must not need the file again, and the run itself may have replaced it.
-        path = Path(self.cfg.pretrained).expanduser()
+        path = files.at(self.cfg.pretrained)
         is_own = self.own.name in (path.stem, path.parent.name)
         return not is_own and path.is_file() and files.digest(path) != record.command.pretrained
 

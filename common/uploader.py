@@ -28,6 +28,7 @@ class Uploader:
         self.shelves = Shelf(local, run_name), Shelf(remote, run_name)
         self.at_start = self._plain_files()
         self.trust_local = False  # whether files from before this process beat the destination's
+        self.published: set[str] = set()  # files that the saver has checked against the checkpoint
         self.to_delete: set[str] = set()  # what --overwrite dropped
 
         self.pinning = threading.Lock()  # local pruning holds this, and spares `pinned`
@@ -36,11 +37,13 @@ class Uploader:
         self.longest_sync = 0.0
 
         self._held: dict[str, Entry] = {}  # local versions that the destination is known to hold
+        self._theirs: set[str] = set()
         self._record: Record | None = None
         self._spare: Collection[str] = ()
         self._changed = threading.Condition()
         self._asked = self._done = 0
         self._error: Exception | None = None
+        self._failed_at = 0.0
         self._closed = False
         threading.Thread(target=self._work, daemon=True).start()
 
@@ -56,7 +59,7 @@ class Uploader:
         give_up = time.monotonic() + patience
         with self._changed:
             while self._done < self._asked:
-                if is_late() or (self._error and time.monotonic() > give_up):
+                if is_late() or (self._error and self._failed_at > give_up):
                     raise JobError(
                         f"results did not reach {self.remote.url}: {self._error or 'time ran out'}. They are "
                         f"in {self.local.url}; run the same command on this machine to send them."
@@ -77,11 +80,13 @@ class Uploader:
                 return  # the name still belongs to the old run
         result = f"{self.run_name}/result.json"
         in_parallel(self._send_plain, [item for item in plain_files.items() if item[0] != result])
-        if result in plain_files:  # last, since it says that the rest is there
+        # Last, since it says that the rest is there. If it has changed, another sync is on its way.
+        if result in plain_files and self.local.stat(result) == plain_files[result]:
             self._send_plain((result, plain_files[result]))
         if record and self.has_checkpoint:
-            for key in self.to_delete - plain_files.keys():
-                self.remote.delete(key)
+            for key in list(self.to_delete):
+                if not self.local.stat(key):  # else this run has written it anew
+                    self.remote.delete(key)
                 self.to_delete.discard(key)
             self.shelves[1].prune(record, self._spare)
 
@@ -100,7 +105,7 @@ class Uploader:
                 if not self._error or began - warned > WARN_EVERY_SECONDS:
                     log.warning(f"upload failed, and will be tried again: {error}")
                     warned = began
-                self._error = error
+                self._error, self._failed_at = error, time.monotonic()
                 with self._changed:
                     self._changed.wait(pause)
                 pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
@@ -151,8 +156,11 @@ class Uploader:
         key, entry = item
         if self._held.get(key) == entry:
             return
-        if not self.trust_local and self.at_start.get(key) == entry and self.remote.stat(key):
-            self._held[key] = entry  # a leftover must not replace what another machine wrote since
+        # A file from before this process must not replace another machine's, nor anyone's weights.
+        is_doubtful = not self.trust_local or ("/" not in key and key.endswith(WEIGHT_SUFFIXES))
+        is_doubtful = is_doubtful and key not in self.published and self.at_start.get(key) == entry
+        if is_doubtful and (key in self._theirs or self.remote.stat(key)):
+            self._theirs.add(key)
         elif self.local.stat(key):  # it may be gone by now
             self._send(key, entry)
 

@@ -98,6 +98,10 @@ def test_black_and_white_masks_are_two_classes(tmp_path, mask):
             "class_dict.csv",
             '\ufeffname,r,g,b\r\nground,0,0,0\r\n"红 1", 128, 0, 0\r\nVoid,96,96,0\r\ngreen,0,128,0\r\n',
         ),
+        (
+            "colors.csv",
+            "id;name;r;g;b;x\n0;ground;0;0;0;\n1;红 1;128;0;0;\n2;green;0;128.0;0;\n3;void;96;96;0;",
+        ),
         ("label_colors.txt", "0 0 0\tground\n128 0 0\t红 1\n0 128 0 green\n\n96 96 0 void"),
         (
             "labelmap.txt",

@@ -294,3 +294,66 @@ def test_newer_format_is_refused_and_kept(toy):
     refusal = toy.run(status=2)
     assert str(manifest) in refusal and "format version 99" in refusal
     assert snapshot(toy.store) == before
+
+
+def test_rerun_sends_weights_that_are_right_here_and_stale_there(toy):
+    toy.run()
+    before = snapshot(toy.store)
+    (toy.store / "checkpoint.ckpt").write_text("from an earlier stop")
+    shutil.rmtree(toy.local / "checkpoint/checkpoints")  # as after a rerun whose upload failed
+    toy.run()
+    assert snapshot(toy.store) == before
+
+
+def test_weights_files_of_others_survive_restarts_and_overwrites(toy):
+    toy.run("--train_url=", "--stop_after_steps", 3)
+    toy.store.mkdir()
+    for path in (toy.store / "checkpoint.ckpt", toy.store / "prev.ckpt"):
+        path.write_text('{"w": [1, 1, 1]}')
+    assert "never replaced" in toy.run(status=2)
+    toy.wipe()
+    toy.run("--ckpt_load_name", "checkpoint", "--stop_after_steps", 3)
+    (toy.local / "prev.ckpt").write_text("another")
+    toy.run("--ckpt_load_name", "checkpoint")
+    toy.run("--overwrite", "true")
+    assert {path.read_text() for path in toy.store.glob("*.ckpt")} == {'{"w": [1, 1, 1]}'}
+
+
+def test_old_machine_never_moves_the_last_weights_back(toy):
+    toy.run("--stop_after_steps", 5)
+    toy.run("--output_dir", "elsewhere", "--stop_after_steps", 10)
+    newer = (toy.store / "checkpoint.ckpt").read_bytes()
+    for step in (22, 23):
+        toy.run("--die_at", step, status=-9)
+    assert (toy.store / "checkpoint.ckpt").read_bytes() == newer
+
+
+def test_continuation_that_saves_nothing_publishes_nothing(toy):
+    toy.run()
+    toy.run("--ckpt_load_name", "checkpoint", "--batch_size", 1000, status=2)
+    assert toy.result()["status"] == "finished"
+    assert "batch_size: 4" in (toy.store / "checkpoint/config.yaml").read_text()
+
+
+def test_overwrite_does_not_train_twice_on_a_machine_with_an_unrelated_run(toy):
+    toy.run("--train_url=", "--epoch_size", 6)
+    toy.run("--overwrite", "true", "--output_dir", "elsewhere")
+    assert "unrelated" in toy.run("--overwrite", "true", status=2)
+
+
+def test_overwrite_drops_the_old_results_with_its_first_checkpoint(toy):
+    toy.run("--note", "checkpoint/old.txt")
+    toy.run("--overwrite", "true", "--save_every_steps", 3, "--die_at", 5, status=-9)
+    left = {name for name in snapshot(toy.store) if "/checkpoints/" not in name}
+    assert left == {"checkpoint/config.yaml", "checkpoint/metrics.jsonl", "checkpoint/train.log"}
+
+
+@pytest.mark.parametrize("results", [".", "data", "data/out"])
+def test_data_is_told_from_results_in_a_shared_folder(toy, tmp_path, results):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/seed").write_text("1")
+    toy.places = ["--data_url", "data", "--train_url", results]
+    toy.run("--stop_after_steps", 3)
+    assert "from step 3" in toy.run()
+    (tmp_path / "data/seed").write_text("2")
+    assert "the data differs" in toy.run(status=2)

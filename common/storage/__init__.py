@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from common import files
 from common.errors import UserError
 from common.storage.base import Entry, Store, downloaded
 from common.storage.folder import FolderStore
@@ -34,7 +35,7 @@ def split_url(url: str) -> tuple[str, str, str]:
 def open_store(location: str | Path, timeout: float = 30) -> Store:
     """The store at a folder or URL. A request that is silent for `timeout` seconds is retried."""
     if not is_url(str(location)):
-        return FolderStore(Path(location).expanduser())
+        return FolderStore(files.at(location))
     scheme, bucket, key = split_url(str(location))
     # On the platforms only moxing has credentials, unless the user chose another server.
     if not os.environ.get("AWS_ENDPOINT_URL") and (moxing := real_moxing()):

@@ -26,25 +26,19 @@ class ColorTable:
 
 
 def read_color_table(path: Path) -> ColorTable:
-    """One class on each line: its name and R, G, B, in either order, with an optional header."""
+    """One class on each line: its name and R, G, B, in either order or in the columns that a header names."""
     table = ColorTable(path, [], {})
-    rgb, gap = r"(\d{1,3})[\s,;]+(\d{1,3})[\s,;]+(\d{1,3})", r"[\s,;:]"
-    is_first = True
-    for number, line in enumerate(files.read_text(path, limit_mb=1).replace('"', "").split("\n"), 1):
-        line = " ".join(line.split()).strip(",;: ")
-        if not line or line.startswith("#"):
+    header: list[str] = []
+    for number, line in enumerate(files.read_text(path, limit_mb=1).split("\n"), 1):
+        line = line.replace('"', "").strip()
+        if not line.strip(",; \t") or line.startswith("#"):
             continue
-        if len(line) < 300 and (match := re.fullmatch(rf"(.*?){gap}+{rgb}", line)):
-            name, *color = match.groups()
-        elif len(line) < 300 and (match := re.fullmatch(rf"{rgb}(?:{gap}+(.*))?", line)):
-            *color, name = match.groups()
-        elif is_first and not re.search(r"\d", line):
-            is_first = False
+        if not header and not table.classes and not re.search(r"\d", line):
+            header = [cell.strip().lower() for cell in re.split(r"[,;\t]", line)]
             continue
-        is_first = False
-        if len(line) >= 300 or not match or max(map(int, color)) > 255:
+        if not (row := _table_row(line, header)):
             raise UserError(f"{path}, line {number} is not a class: write a name and R,G,B from 0 to 255.")
-        code, name = int.from_bytes(bytes(map(int, color)), "big"), name or str(len(table.names))
+        name, code = row[0] or str(len(table.names)), int.from_bytes(bytes(row[1]), "big")
         if code in table.classes or len(table.names) == IGNORE:
             raise UserError(f"{path}, line {number}: give each colour once, and at most {IGNORE} classes.")
         table.classes[code] = IGNORE if name.lower() in VOID_NAMES else len(table.names)
@@ -52,6 +46,19 @@ def read_color_table(path: Path) -> ColorTable:
     if not table.names:
         raise UserError(f"{path} holds no classes: write a name and R,G,B on each line.")
     return table
+
+
+def _table_row(line: str, header: list[str]) -> tuple[str, list[int]] | None:
+    cells = dict(zip(header, re.split(r"[,;\t]", line)))
+    if len(cells) > 4 and {"name", "r", "g", "b"} <= cells.keys():
+        line = ",".join(cells[column] for column in ("name", "r", "g", "b"))
+    line = " ".join(line.split()).strip(",;: ")
+    rgb, gap = r"(?P<rgb>\d{1,3}(?:\.0+)?(?:[ ,;]+\d{1,3}(?:\.0+)?){2})", r"[ ,;:]+"
+    for pattern in (rf"(?P<name>.*?){gap}{rgb}", rf"{rgb}(?:{gap}(?P<name>.*))?"):
+        if len(line) < 300 and (match := re.fullmatch(pattern, line)):
+            color = [int(float(value)) for value in re.split(gap, match["rgb"])]
+            return (match["name"] or "", color) if max(color) <= 255 else None
+    return None
 
 
 def read(path: Path, table: ColorTable | None) -> np.ndarray:
