@@ -5,9 +5,12 @@ The settings that all scripts share are in common/settings.py. Naming one here c
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
+from typing import Literal
 
 from common.settings import Settings, setting
+from common.tasks.text import nested_yaml
 
 
 @dataclass
@@ -60,3 +63,82 @@ class SegmentationConfig(Settings):
     eval_every: int = setting(1, "epochs between validations; the last epoch always has one", low=1)
     num_workers: int = setting(2, "loader processes", "free", low=0, high=256)
     deliver_package: bool = setting(False, "write the ModelArts package at each new best", "free")
+
+
+@dataclass
+class DBNetConfig(Settings):
+    YAML_KEYS = nested_yaml.KEYS
+    SAMPLE_PRESET = {
+        **{"epoch_size": 8, "batch_size": 4, "optimizer": "adam", "lr": 0.001, "warmup_epochs": 0.5},
+        **{"imagenet": False, "inner_channels": 64, "crop_size": 128, "scale_range": (0.8, 1.25)},
+        **{"eval_size": (160, 256), "eval_every": 4, "num_workers": 0},
+    }
+
+    img_dir: str = setting("", "training images, if not in ICDAR's folders under --data_url", "free")
+    gt_dir: str = setting("", "their gt_*.txt folder or PaddleOCR file", "free")
+    test_img_dir: str = setting("", "test images, likewise", "free")
+    test_gt_dir: str = setting("", "their labels", "free")
+    val_share: float = setting(
+        0.1, "share held out if there is no validation split; 0: use test", low=0, high=1
+    )
+    detections: str = setting("", "with --mode eval and --gt_dir: res_*.txt files to score", "local")
+
+    net: Literal["DBnet", "DBnetPP"] = setting("DBnet", "DBnetPP adds adaptive scale fusion", "model")
+    backbone: Literal["resnet18", "resnet50"] = setting("resnet18", "the ResNet", "model")
+    imagenet: bool = setting(True, "start the backbone from ImageNet weights")
+    imagenet_file: str = setting("", "those weights as a file or URL, instead of the model hub", "free")
+    inner_channels: int = setting(256, "width of the feature pyramid", "model", low=16)
+    bias: bool = setting(False, "biases in the pyramid's convolutions", "model")
+    k: float = setting(50.0, "steepness of the differentiable binarisation", low=0)
+    bce_scale: float = setting(5.0, "weight of the shrink map's loss", low=0)
+    l1_scale: float = setting(10.0, "weight of the threshold map's loss", low=0)
+    eps: float = setting(1e-6, "keeps the losses' divisors above zero", low=1e-12)
+
+    epoch_size: int = 1200
+    batch_size: int = 16
+    lr: float = 0.007
+    optimizer: Literal["momentum", "sgd", "adam"] = setting("momentum", "sgd is momentum's other name")
+    momentum: float = setting(0.9, "Momentum's momentum", low=0, high=1)
+    weight_decay: float = setting(1e-4, "decay of all but bias, beta and gamma", low=0)
+    warmup_epochs: float = setting(3.0, "epochs over which the rate rises", low=0)
+    lr_power: float = setting(0.9, "power of the rate's polynomial decay", low=0)
+    target_lr: float = setting(0.0, "the rate that the decay aims at", low=0)
+
+    augment: bool = setting(True, "flip, rotate, scale and recolour before cropping")
+    angle_range: tuple[float, ...] = setting((-10.0, 10.0), "rotation, in degrees", low=-180, high=180)
+    scale_range: tuple[float, ...] = setting((0.5, 3.0), "scaling", low=0.05, high=10)
+    color_jitter: float = setting(0.2, "change of brightness and contrast", low=0, high=1)
+    crop_size: int = setting(640, "side of a training crop", low=64, high=4096)
+    text_crops: float = setting(0.875, "share of crops placed on a word", low=0, high=1)
+    shrink_ratio: float = setting(0.4, "how far words shrink in the target", low=0.01, high=0.99)
+    min_text_size: float = setting(8.0, "thinner words are ignored in training", low=0)
+    thresh_min: float = setting(0.3, "the threshold map far from a border", low=0, high=1)
+    thresh_max: float = setting(0.7, "the threshold map on a border", low=0, high=1)
+
+    run_eval: bool = setting(True, "validate while training, and keep the best")
+    eval_every: int = setting(20, "epochs between validations; the last epoch always has one", low=1)
+    eval_size: tuple[int, ...] = setting((736, 1280), "images are scaled to fit this", low=32, high=8192)
+    thresh: float = setting(0.3, "probability above which a pixel is text", low=0, high=1)
+    box_thresh: float = setting(0.55, "mean probability that a box needs", low=0, high=1)
+    unclip_ratio: float = setting(1.5, "how far a found core grows", low=0)
+    max_candidates: int = setting(1000, "most boxes in an image", low=1)
+    polygon: bool = setting(False, "find polygons instead of rotated rectangles")
+
+    context_mode: Literal["graph", "pynative"] = setting("graph", "MindSpore's mode")
+    mix_precision: bool = setting(True, "mixed precision and a loss scale of 1024, on a GPU or Ascend")
+    num_workers: int = setting(4, "loader processes", "free", low=0, high=256)
+    device_id: int = setting(-1, "the card of a one-card job; -1: the platform's choice", "local", low=-1)
+    device_num: int = setting(0, "cards that the job must have; 0: any number", "local", low=0)
+    all_reduce_fusion_config: tuple[int, ...] = setting((), "where to split gradient exchanges", "local")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        folders = ("img_dir", "gt_dir", "test_img_dir", "test_gt_dir")
+        for name in folders:  # any other path is taken to be under --data_url
+            if os.path.exists(getattr(self, name)):
+                setattr(self, name, os.path.abspath(getattr(self, name)))
+        if os.path.isabs(self.img_dir) and not self.data_url:  # real data, so no sample and no preset
+            self.data_url = self.img_dir
+            self.given.add("data_url")
+        if self.data_url:  # new data does not inherit the folders of the old
+            self.given.update(folders)

@@ -6,14 +6,13 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import psutil
 import torch
 
-from benchmarks.measure import python
+from benchmarks.measure import python, seconds
 from common.frameworks import torch as backend
 from common.run import Run
 from common.settings import Settings
@@ -21,12 +20,6 @@ from common.solver import Solver
 from common.tasks.segmentation import sample
 from config import SegmentationConfig
 from train_torch_seg import UNet, criterion
-
-
-def seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
 
 
 def step_cost(folder: Path) -> None:

@@ -7,7 +7,9 @@ import errno
 import hashlib
 import os
 import shutil
+import socket
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -51,6 +53,21 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder. Those that killed processes left on this machine are cleared first."""
+    prefix = f"resumable-{digest(socket.gethostname().encode())[:8]}-"
+    for folder in Path(tempfile.gettempdir()).glob(f"{prefix}*") if os.name == "posix" else ():
+        try:
+            os.kill(int(folder.name.split("-")[2]), 0)
+        except ProcessLookupError:
+            shutil.rmtree(folder, ignore_errors=True)
+        except (PermissionError, ValueError):
+            pass  # another user's
+    with tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-") as name:
+        yield Path(name)
 
 
 def write(path: Path, content: bytes) -> None:

@@ -33,7 +33,6 @@ class Group:
     size: int = 1
     all_gather: Callable[[np.ndarray], np.ndarray] = np.asarray  # every rank's vector, in rank order
     broadcast: Callable[[np.ndarray, int], np.ndarray] = lambda words, _: words  # one rank's vector
-    is_lost: bool = False
 
     def gather(self, values: Sequence[float] | np.ndarray) -> np.ndarray:
         """Every rank's numbers, exactly, stacked along a new first axis."""
@@ -100,7 +99,6 @@ class Group:
         try:
             return np.ascontiguousarray(call())
         except RuntimeError as error:
-            self.is_lost = True
             reason = str(error).strip().partition("\n")[0]
             raise JobError(
                 f"lost contact with another rank ({reason}): run the same command again."

@@ -53,8 +53,13 @@ def cached(identity: object, fill: Callable[[Path], None]) -> Path:
 
 
 def local_path(location: str, flag: str, timeout: float = 30) -> Path:
-    """The file or folder at a path or URL."""
+    """The file or folder at a path or URL. On Qizhi a file's name also finds it among the job's models."""
     path = _download(location, timeout) if is_url(location) else files.at(location)
+    if path and not path.exists() and (models := os.environ.get("LOCAL_PRETRAIN_MODEL_PATH")):
+        named = (
+            file for file in files.visible_files(Path(models)) if file.as_posix().endswith(f"/{location}")
+        )
+        path = next(named, None)
     if not path or not path.exists():
         raise UserError(f"there is nothing at {location}: check {flag}.")
     return path

@@ -37,7 +37,7 @@ class Saver:
         self.longest_save = 0.0
         self._weights: Path | None = None  # and its weights
         self._saving: Future[None] | None = None
-        self._began = self._plotted = time.monotonic()
+        self._plotted = time.monotonic()
         self._committed: dict[str, float] = {}
         self._leftovers: dict[str, object] = {}
 
@@ -65,9 +65,8 @@ class Saver:
             record.ranking.append(
                 {"checkpoint": "", "file": record.weights, "score": score, "row": record.history[-1]}
             )
-        record.ranking = sorted(record.ranking, key=lambda entry: -entry["score"])[
-            : record.settings["keep_best"]
-        ]
+        record.ranking.sort(key=lambda entry: -entry["score"])
+        del record.ranking[record.settings["keep_best"] :]
         for entry in record.ranking:
             entry["checkpoint"] = entry["checkpoint"] or name
         began, write, frozen = time.monotonic(), capture(), copy.deepcopy(record)

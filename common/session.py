@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
+import math
 import sys
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
@@ -26,7 +26,7 @@ from common.state import State
 from common.stopping import Stopped, Stopper
 from common.uploader import Uploader
 
-ASSUMED_BYTES_A_SECOND = 50e6  # for the time limit, until a save has been timed
+ASSUMED_WEIGHTS_A_SECOND = 4e6  # with their optimizer state; for the time limit, until a save has been timed
 
 
 class Session:
@@ -59,7 +59,7 @@ class Session:
         self.stopper.is_immediate = self.group.size == 1
         self.stopper.listen()
         self._cleanup.callback(self.stopper.close)
-        self.scratch = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="resumable-")))
+        self.scratch = self._cleanup.enter_context(files.scratch_folder())
         self.job = Job(cfg, self.script, self.group)
         self.job.settle(cfg, self.group.from_rank_0(self._look_up))
 
@@ -93,9 +93,7 @@ class Session:
         self.is_training = self.cfg.mode == "train"
         if self.is_training:
             group.together(lambda: self._begin_saving(plan) if plan else None)
-            self._saving_guess = (
-                12 * sum(np.prod(shape) for shape in shapes.values()) / ASSUMED_BYTES_A_SECOND
-            )
+            self._saving_guess = sum(map(math.prod, shapes.values())) / ASSUMED_WEIGHTS_A_SECOND
         return Record.from_json(stored), bool(source)
 
     def poll(self, values: np.ndarray) -> tuple[bool, np.ndarray]:
@@ -202,13 +200,11 @@ class Session:
             raise self._failure
         saver.publish_ending()
         if record := saver.saved:
-            result = record.result()
             outcome = "Finished" if record.finished else "Stopped and saved"
-            log.info(
-                f"{outcome} at epoch {record.epoch}, step {record.step}.  {describe(result['metrics'])}".strip()
-            )
-            if result["best"]:
-                log.info(f"Best: {describe(result['best'])}")
+            log.info(f"{outcome} at epoch {record.epoch}, step {record.step}.")
+            for title, key in (("Last", "metrics"), ("Best", "best")):
+                if metrics := record.result()[key]:
+                    log.info(f"{title}: {describe(metrics)}")
         journal.write_to(None)  # the log must not grow after its upload
         saver.deliver(patience, is_late)
         if record:

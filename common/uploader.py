@@ -16,6 +16,7 @@ from common.settings import WEIGHT_SUFFIXES
 from common.storage import Entry, FolderStore, Store
 from common.threads import in_parallel
 
+GRACE_SECONDS = 10  # a working upload may overrun the time limit by this, rather than lose the results
 LONGEST_PAUSE_SECONDS = 15
 WARN_EVERY_SECONDS = 60
 
@@ -56,10 +57,12 @@ class Uploader:
 
     def wait(self, patience: float, is_late: Callable[[], bool]) -> None:
         """Wait until all is sent: as long as it takes if it works, `patience` seconds if it fails."""
-        give_up = time.monotonic() + patience
+        began = time.monotonic()
+        give_up, grace = began + patience, began + max(GRACE_SECONDS, 2 * self.longest_sync)
         with self._changed:
             while self._done < self._asked:
-                if is_late() or (self._error and self._failed_at > give_up):
+                is_failing = self._error and (is_late() or self._failed_at > give_up)
+                if is_failing or (is_late() and time.monotonic() > grace):
                     raise JobError(
                         f"results did not reach {self.remote.url}: {self._error or 'time ran out'}. They are "
                         f"in {self.local.url}; run the same command on this machine to send them."

@@ -71,6 +71,13 @@ def test_file_given_as_ckpt_url(toy, moxing, data):
     assert toy.rows("a") == toy.rows("b")
 
 
+def test_selected_file_is_found_by_its_name(toy, tmp_path, moxing, data):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/w.ckpt").write_text('{"w": [1, 1, 1]}')
+    on_qizhi(toy, "MOUNT", moxing, data, tmp_path / "model")
+    assert "Loaded 1 of 1" in toy.run("--pretrained", "w.ckpt")
+
+
 def test_transfer_that_c2net_gave_up_on(toy, tmp_path, moxing, zipped, unbroken):
     on_qizhi(toy, "MOXING", moxing, zipped)
     toy.flags += ["--store_timeout_seconds", 1]

@@ -47,6 +47,20 @@ def test_time_limit_stops_cleanly(toy, unbroken):
     assert toy.outcome() == unbroken
 
 
+def test_limit_that_has_already_passed_still_delivers_a_step(toy):
+    toy.run("--max_minutes", 0.001)
+    assert toy.result()["step"] == 1
+
+
+def test_restart_clears_the_temporary_files_of_a_killed_job(toy, tmp_path):
+    (tmp_path / "tmp").mkdir()
+    toy.env["TMPDIR"] = str(tmp_path / "tmp")
+    toy.run("--die_at", 3, status=-9)
+    assert list((tmp_path / "tmp").iterdir())
+    toy.run()
+    assert not list((tmp_path / "tmp").iterdir())
+
+
 def test_saves_by_the_clock(toy):
     toy.run("--pause", 0.05, "--save_every_seconds", 0.01, "--die_at", 6, status=-9)
     toy.wipe()

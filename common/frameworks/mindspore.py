@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,12 +36,19 @@ mindspore.communication.init()
 """
 
 
-def setup(cfg: Settings) -> Group:
-    """Select the device in graph mode, and join the other ranks if there are any."""
+def setup(cfg: Settings, card: int = -1, cards: int = 0, fusion: Sequence[int] = ()) -> Group:
+    """Select the device in graph mode, and join the other ranks if there are any.
+
+    Optionally: the `card` of a one-card job, how many `cards` there must be, and all-reduce `fusion` splits.
+    """
     gc.freeze()  # the compiler often collects garbage, and need not search the imports each time
-    device = _select_device(cfg.device_target)
-    ms.set_context(mode=ms.GRAPH_MODE)
     size = int(os.environ.get("MS_WORKER_NUM") or os.environ.get("RANK_SIZE") or 1)
+    if cards not in (0, size):
+        raise UserError(
+            f"--device_num is {cards}, but the job has {size}: change it, or start {cards} with msrun."
+        )
+    device = _select_device(cfg.device_target, card if size == 1 else -1)
+    ms.set_context(mode=ms.GRAPH_MODE)
     if size == 1 and "MS_ROLE" not in os.environ:
         return Group()
     if "MS_ROLE" not in os.environ and not (device == "Ascend" and "RANK_TABLE_FILE" in os.environ):
@@ -50,6 +57,8 @@ def setup(cfg: Settings) -> Group:
     if os.environ.get("MS_ROLE") == "MS_SCHED":
         sys.exit(0)
     ms.set_auto_parallel_context(parallel_mode="data_parallel", gradients_mean=True)
+    if fusion:
+        ms.set_auto_parallel_context(all_reduce_fusion_config=list(fusion))
     return Group(
         communication.get_rank(),
         communication.get_group_size(),
@@ -62,14 +71,18 @@ def device() -> str:
     return str(ms.get_context("device_target"))
 
 
-def _select_device(wanted: str) -> str:
+def _select_device(wanted: str, wanted_card: int) -> str:
     found = device()  # MindSpore starts on the best device whose plug-in loaded
     if wanted not in ("auto", "CPU", found):
         raise UserError(
             f"--device_target is {wanted}, but MindSpore finds only a {found}: use --device_target auto."
         )
     chosen = found if wanted == "auto" else wanted
-    card = os.environ.get("ASCEND_DEVICE_ID") or os.environ.get("DEVICE_ID")
+    card = (
+        str(wanted_card)
+        if wanted_card >= 0
+        else os.environ.get("ASCEND_DEVICE_ID") or os.environ.get("DEVICE_ID")
+    )
     place = {"device_id": int(card)} if card and chosen != "CPU" else {}
     if hasattr(ms, "set_device"):
         ms.set_device(chosen, **place)
@@ -100,6 +113,47 @@ def export(net: nn.Cell, example: np.ndarray, path: Path) -> None:
         ms.export(net.set_train(False), ms.Tensor(example), file_name=f"{folder}/model", file_format="MINDIR")
         files.copy(Path(folder, "model.mindir"), path)
     log.info(f"Wrote {path}, for inputs of shape {list(example.shape)}.")
+
+
+class TrainStep:
+    """One optimizer step at a given rate. With a `loss_scale`, which needs a card, a step that overflows is skipped."""
+
+    def __init__(self, loss: nn.Cell, optimizer: nn.Optimizer, loss_scale: float = 0) -> None:
+        self.rate = optimizer.learning_rate
+        if loss_scale:
+            self.cell = nn.TrainOneStepWithLossScaleCell(loss, optimizer, ms.Tensor(loss_scale, ms.float32))
+        else:
+            self.cell = nn.TrainOneStepCell(loss, optimizer)
+
+    def __call__(self, rate: float, *batch: np.ndarray) -> float:
+        self.rate.set_data(ms.Tensor(rate, ms.float32))
+        result = self.cell.set_train()(*map(ms.Tensor, batch))
+        return float((result[0] if isinstance(result, tuple) else result).asnumpy())
+
+
+def share_statistics(net: nn.Cell, group: Group) -> None:
+    """Give every rank the batch statistics that rank 0 will save, before they all evaluate."""
+    statistics = {name: p for name, p in net.parameters_and_names() if not p.requires_grad}
+    if group.size > 1 and statistics:
+        first = group.gather(np.concatenate([p.asnumpy().ravel() for p in statistics.values()]))[0]
+        ends = np.cumsum([p.size for p in statistics.values()])
+        _assign(statistics, dict(zip(statistics, np.split(first, ends))))
+
+
+def load_timm(net: nn.Cell, arrays: Mapping[str, np.ndarray]) -> None:
+    """Fill every parameter from PyTorch's tensors, which differ only in BatchNorm's names."""
+    theirs = {
+        "gamma": "weight",
+        "beta": "bias",
+        "moving_mean": "running_mean",
+        "moving_variance": "running_var",
+    }
+    parameters = dict(net.parameters_and_names())
+    split = {name: name.rpartition(".") for name in parameters}
+    _assign(
+        parameters,
+        {name: arrays[f"{layer}.{theirs.get(kind, kind)}"] for name, (layer, _, kind) in split.items()},
+    )
 
 
 class State:

@@ -1,0 +1,1 @@
+"""Scene text detection: labels, augmentation, target maps, boxes, the ICDAR protocol and the sample."""

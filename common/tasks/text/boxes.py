@@ -1,0 +1,61 @@
+"""From a probability map to boxes or polygons, and those drawn on a picture."""
+
+from __future__ import annotations
+
+import cv2
+import numpy as np
+from PIL import Image, ImageDraw
+
+from common.tasks.text import maps
+
+MIN_SIDE = 2  # of a core, between the centres of its outermost pixels
+
+
+def find(
+    chances: np.ndarray,
+    threshold: float,
+    min_score: float,
+    unclip_ratio: float,
+    limit: int,
+    as_polygons: bool,
+) -> list[np.ndarray]:
+    """Grow each sure enough blob back to its word's size. The corners run clockwise."""
+    contours = cv2.findContours(
+        (chances > threshold).astype(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE
+    )[0]
+    # A contour of positive signed area is a hole.
+    blobs = [contour for contour in contours if cv2.contourArea(contour, oriented=True) < 0]
+    found = []
+    for contour in sorted(blobs, key=cv2.contourArea, reverse=True)[:limit]:
+        centre, (width, height), angle = cv2.minAreaRect(contour)
+        if min(width, height) < MIN_SIDE or _mean_inside(chances, contour) < min_score:
+            continue
+        if as_polygons:
+            core = contour[:, 0]
+            grown = max(
+                maps.offset(core, unclip_ratio * maps.area_over_length(core)),
+                key=cv2.contourArea,
+                default=core,
+            )
+            outline = cv2.approxPolyDP(grown, 1, closed=True)[:, 0]
+        if not as_polygons or len(outline) < 4:
+            growth = unclip_ratio * width * height / (width + height)
+            outline = cv2.boxPoints((centre, (width + growth, height + growth), angle))
+        outline = outline if cv2.contourArea(outline, oriented=True) > 0 else outline[::-1]
+        found.append(np.roll(outline, -outline.sum(1).argmin(), 0))
+    return found
+
+
+def draw(pixels: np.ndarray, polygons: list[np.ndarray]) -> Image.Image:
+    picture = Image.fromarray(pixels).copy()
+    for polygon in polygons:
+        outline = [*polygon.ravel().tolist(), *polygon[0].tolist()]
+        ImageDraw.Draw(picture).line(outline, "lime", max(1, picture.width // 400))
+    return picture
+
+
+def _mean_inside(chances: np.ndarray, contour: np.ndarray) -> float:
+    left, top, width, height = cv2.boundingRect(contour)
+    inside = np.zeros((height, width), np.uint8)
+    cv2.fillPoly(inside, [contour], 1, offset=(-left, -top))
+    return float(chances[top : top + height, left : left + width][inside > 0].mean())
