@@ -1,5 +1,6 @@
 """A linear model in NumPy. It starts in a moment, so the core's many cases can run as real commands."""
 
+import importlib
 import json
 import os
 import sys
@@ -74,7 +75,8 @@ def main(argv=None):
     if "TOY_PLOTS" not in os.environ:
         sys.modules["matplotlib"] = sys.modules["tensorboard"] = None  # they take a second to import
     cfg = parse(ToyConfig, argv)
-    with Run(cfg) as run:
+    setup = importlib.import_module("common.frameworks.torch").setup if "WORLD_SIZE" in os.environ else None
+    with Run(cfg, setup) as run:
         folder = run.data_dir
         x = np.random.default_rng(int(next(folder.rglob("seed")).read_text()) if folder else 0).normal(
             size=(40, cfg.width)
