@@ -305,7 +305,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         backend.setup, card=cfg.device_id, cards=cfg.device_num, fusion=cfg.all_reduce_fusion_config
     )
     with Run(cfg, setup, monitor="hmean") as run:
-        ms.set_context(mode=ms.GRAPH_MODE if cfg.context_mode == "graph" else ms.PYNATIVE_MODE)
+        if cfg.context_mode == "pynative":
+            backend.use_pynative()
         ms.set_seed(cfg.seed)
         net = DBNet(cfg)
         if cfg.mode == "train":

@@ -74,6 +74,16 @@ class Job:
         )
         cfg.inherit(stored, on_sample=data == SAMPLE)
 
+    def fetch_data(self) -> Path | None:
+        cfg = self.cfg
+        if cfg.data_url == SAMPLE:
+            log.info("Data: the small built-in sample. Give --data_url to use your own.")
+            return None
+        if not cfg.data_url:
+            raise UserError(f"this {self.platform} job has no data: select a data set, or set --data_url.")
+        log.info(f"Data: {cfg.data_url}")
+        return inputs.local_folder(cfg.data_url, "--data_url", cfg.store_timeout_seconds)
+
     def is_data(self, folder: Path) -> Callable[[Path], bool]:
         """Tells the files of a data folder from results, which may be written inside it."""
         real, name = folder.resolve(), self.cfg.ckpt_save_name

@@ -28,7 +28,7 @@ from common.group import Group
 from common.record import Record
 from common.report import Progress, describe, log, print_metrics
 from common.session import Session
-from common.settings import SAMPLE, Settings
+from common.settings import Settings
 from common.state import State
 from common.stopping import Stopped
 
@@ -101,19 +101,7 @@ class Run:
     @cached_property
     def data_dir(self) -> Path | None:
         """The data as a local folder, or None if the script should use its sample."""
-        cfg = self.cfg
-        if cfg.data_url == SAMPLE:
-            log.info("Data: the small built-in sample. Give --data_url to use your own.")
-            return None
-        if not cfg.data_url:
-            raise UserError(
-                f"this {self._session.job.platform} job has no data: select a data set, or set --data_url."
-            )
-        log.info(f"Data: {cfg.data_url}")
-        timeout = cfg.store_timeout_seconds
-        return self.group.together(
-            lambda: inputs.local_folder(cfg.data_url, "--data_url", timeout), cfg.prepare_minutes
-        )
+        return self.group.together(self._session.job.fetch_data, self.cfg.prepare_minutes)
 
     @cached_property
     def input(self) -> Path:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import gc
+import io
 import os
 import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +67,13 @@ def setup(cfg: Settings, card: int = -1, cards: int = 0, fusion: Sequence[int] =
         lambda words: ops.AllGather()(ms.Tensor(words)).asnumpy(),
         lambda words, source: ops.Broadcast(source)((ms.Tensor(words),))[0].asnumpy(),
     )
+
+
+def use_pynative() -> None:
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+    with redirect_stderr(io.StringIO()):  # under NumPy 2, the first operator prints a harmless traceback
+        one = ms.Tensor(np.ones(3, np.float32))
+        (one - one).asnumpy()
 
 
 def device() -> str:
