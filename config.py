@@ -69,9 +69,18 @@ class SegmentationConfig(Settings):
 class DBNetConfig(Settings):
     YAML_KEYS = nested_yaml.KEYS
     SAMPLE_PRESET = {
-        **{"epoch_size": 8, "batch_size": 4, "optimizer": "adam", "lr": 0.001, "warmup_epochs": 0.5},
-        **{"imagenet": False, "inner_channels": 64, "crop_size": 128, "scale_range": (0.8, 1.25)},
-        **{"eval_size": (160, 256), "eval_every": 4, "num_workers": 0},
+        "epoch_size": 8,
+        "batch_size": 4,
+        "optimizer": "adam",
+        "lr": 0.003,
+        "warmup_epochs": 0.5,
+        "imagenet": False,
+        "inner_channels": 64,
+        "crop_size": 128,
+        "scale_range": (0.8, 1.25),
+        "eval_size": (160, 256),
+        "eval_every": 4,
+        "num_workers": 0,
     }
 
     img_dir: str = setting("", "training images, if not in ICDAR's folders under --data_url", "free")

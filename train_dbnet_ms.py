@@ -251,7 +251,7 @@ def train(run: Run, cfg: DBNetConfig, net: DBNet) -> None:
 
     for epoch in run.epochs():
         for batch in run.load(sampler, len(splits["train"]), workers=cfg.num_workers):
-            run.step_done(loss=step(learning_rate(cfg, run.fraction()), *batch))
+            run.step_done(loss=step.take(learning_rate(cfg, run.fraction()), *batch))
         is_due = (epoch + 1) % cfg.eval_every == 0 or epoch + 1 == run.record.last_epoch
         run.epoch_done(**evaluate(run, cfg, net, splits["val"]) if cfg.run_eval and is_due else {})
 

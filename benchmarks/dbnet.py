@@ -53,7 +53,9 @@ def step(cfg: DBNetConfig, pages: list[data.Page]) -> None:
     backend.setup(cfg)
     net = script.DBNet(cfg)
     ours = partial(
-        backend.TrainStep(script.L1BalanceCELoss(net, cfg), script.make_optimizer(cfg, net)), cfg.lr, *batch
+        backend.TrainStep(script.L1BalanceCELoss(net, cfg), script.make_optimizer(cfg, net)).take,
+        cfg.lr,
+        *batch,
     )
     ours()
     ours()

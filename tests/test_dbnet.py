@@ -10,7 +10,7 @@ import train_dbnet_ms
 from common import imagenet
 from common.errors import UserError
 from common.frameworks import mindspore as backend
-from common.tasks.text import data, sample
+from common.tasks.text import data, labels, sample
 from config import DBNetConfig
 from tests.launchers import with_two_ranks
 from tests.support import ROOT, Machine, assert_survives_kills, outcome
@@ -77,7 +77,7 @@ def test_learns_the_sample_then_predicts_scores_and_exports(tmp_path):
     page, cfg = data.load(folder, ("", ""), ("", ""), 0)["val"][0], DBNetConfig(eval_size=(160, 256))
     found = train_dbnet_ms.detect(cfg, SimpleNamespace(set_train=lambda _: graph), page.pixels())
     rows = (user.store / f"checkpoint-predictions/res_{page.image.stem}.txt").read_text()
-    assert rows and train_dbnet_ms.labels.to_rows(found) == rows
+    assert rows and labels.to_rows(found) == rows
 
 
 @pytest.mark.parametrize("text_share", [0, 0.1, 0.6])
@@ -111,17 +111,18 @@ def test_loss_equals_numpy(text_share):
     assert loss.asnumpy() == pytest.approx(expected, rel=1e-4)
 
 
-def test_rate_and_weight_decay_reach_the_optimizer():
+@pytest.mark.parametrize("mode", [ms.GRAPH_MODE, ms.PYNATIVE_MODE])
+def test_rate_and_weight_decay_reach_the_optimizer(mode):
     cfg = DBNetConfig(weight_decay=0.5, momentum=0.0, epoch_size=9, lr=1.0, warmup_epochs=2)
     rates = [train_dbnet_ms.learning_rate(cfg, epoch / 9) for epoch in (1, 5)]
     assert rates == pytest.approx([0.51 * 0.9**0.9, 0.5**0.9])
-    ms.set_context(mode=ms.GRAPH_MODE)
+    ms.set_context(mode=mode)
     net = ms.nn.Dense(1, 1, "ones", "ones")
     step = backend.TrainStep(
         ms.nn.WithLossCell(net, ms.nn.MSELoss()), train_dbnet_ms.make_optimizer(cfg, net)
     )
     for rate in rates:
-        step(rate, *np.array([[[0]], [[1]]], np.float32))  # no error, so only the decay acts
+        step.take(rate, *np.array([[[0]], [[1]]], np.float32))  # no error, so only the decay acts
     assert net.weight.asnumpy().item() == pytest.approx((1 - rates[0] / 2) * (1 - rates[1] / 2))
     assert net.bias.asnumpy().item() == 1
 

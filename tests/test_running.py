@@ -86,9 +86,7 @@ def test_second_job_on_one_folder_and_name_is_refused(toy):
 
 def test_divergence_names_the_step_and_saves_nothing_bad(toy):
     assert "diverged at step 17" in toy.run("--poison_at", 15, status=1)
-    assert "diverged by step 15" in toy.run(
-        "--poison_at", 15, "--save_every_steps", 5, "--pause", 0.1, status=1
-    )
+    assert "diverged by step 15" in toy.run("--poison_at", 15, "--stop_after_steps", 5, status=1)
     assert len(toy.checkpoints()) == len(toy.checkpoints(root=toy.local)) == 1
 
 

@@ -27,7 +27,7 @@ class ToyConfig(Settings):
     num_workers: int = setting(0, "unused", "free")
     # What the tests steer:
     pause: float = setting(0.0, "seconds a step", "local")
-    die_at: int = setting(0, "SIGKILL before this step, once the uploader has had a moment", "local")
+    die_at: int = setting(0, "SIGKILL before this step, once what was saved is uploaded", "local")
     val_losses: tuple[float, ...] = setting((), "reported instead of the real ones", "local")
     poison_at: int = setting(0, "make the momentum infinite at this step", "local")
     ballast_kb: int = setting(0, "extra size of a checkpoint", "local")
@@ -90,7 +90,9 @@ def main(argv=None):
         for epoch in run.epochs():
             for indices in run.batches(len(x)):
                 if run.record.step + 1 == cfg.die_at:
-                    time.sleep(0.5)
+                    run._session.saver.wait()
+                    if run._session.uploader:
+                        run._session.uploader.wait(60, lambda: False)
                     os.kill(os.getpid(), 9)
                 time.sleep(cfg.pause)
                 error = x[indices] @ model.w - y[indices] + cfg.noise * run.random("noise").normal()

@@ -124,19 +124,24 @@ def export(net: nn.Cell, example: np.ndarray, path: Path) -> None:
     log.info(f"Wrote {path}, for inputs of shape {list(example.shape)}.")
 
 
-class TrainStep:
-    """One optimizer step at a given rate. With a `loss_scale`, which needs a card, a step that overflows is skipped."""
+class TrainStep(nn.Cell):
+    """One optimizer step at a given rate. A `loss_scale` needs a card, and skips steps that overflow."""
 
     def __init__(self, loss: nn.Cell, optimizer: nn.Optimizer, loss_scale: float = 0) -> None:
+        super().__init__(auto_prefix=False)
         self.rate = optimizer.learning_rate
         if loss_scale:
-            self.cell = nn.TrainOneStepWithLossScaleCell(loss, optimizer, ms.Tensor(loss_scale, ms.float32))
+            self.step = nn.TrainOneStepWithLossScaleCell(loss, optimizer, ms.Tensor(loss_scale, ms.float32))
         else:
-            self.cell = nn.TrainOneStepCell(loss, optimizer)
+            self.step = nn.TrainOneStepCell(loss, optimizer)
 
-    def __call__(self, rate: float, *batch: np.ndarray) -> float:
-        self.rate.set_data(ms.Tensor(rate, ms.float32))
-        result = self.cell.set_train()(*map(ms.Tensor, batch))
+    def construct(self, rate: ms.Tensor, *batch: ms.Tensor) -> Any:
+        ops.assign(self.rate, rate)  # in PyNative mode the optimizer would not notice set_data
+        return self.step(*batch)
+
+    def take(self, rate: float, *batch: np.ndarray) -> float:
+        """Step on a batch of arrays, and return the loss."""
+        result = self.set_train()(ms.Tensor(rate, ms.float32), *map(ms.Tensor, batch))
         return float((result[0] if isinstance(result, tuple) else result).asnumpy())
 
 
