@@ -59,7 +59,7 @@ def step(cfg: DBNetConfig, pages: list[data.Page]) -> None:
     )
     ours()
     ours()
-    print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f} GB")
+    print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB")
 
     from benchmarks.dbnet_torch import make_step
 

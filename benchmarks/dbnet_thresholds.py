@@ -21,7 +21,7 @@ from common.run import Run
 from common.tasks.text import boxes, scores
 from config import DBNetConfig
 
-GRID = list(itertools.product((0.2, 0.3, 0.4), (0.45, 0.5, 0.55, 0.6, 0.65, 0.7), (1.5, 2.0)))
+GRID = list(itertools.product((0.3, 0.4, 0.5, 0.6), (0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8), (1.5, 2.0)))
 
 
 def main() -> None:

@@ -11,5 +11,7 @@ scale_range: [0.75, 1.6]
 text_crops: 0.8
 val_share: 0.08
 eval_every: 1000
-box_thresh: 0.5
+thresh: 0.5
+box_thresh: 0.7
+unclip_ratio: 1.5
 num_workers: 0
