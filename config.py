@@ -151,3 +151,44 @@ class DBNetConfig(Settings):
             self.given.add("data_url")
         if self.data_url:  # new data does not inherit the folders of the old
             self.given.update(folders)
+
+
+@dataclass
+class CaptionConfig(Settings):
+    SAMPLE_PRESET = {
+        "epoch_size": 12,
+        "batch_size": 16,
+        "lr": 0.01,
+        "encoder": "resnet18",
+        "imagenet": False,
+        "image_size": 64,
+        "embedding_size": 64,
+        "hidden_size": 64,
+        "dropout": 0.1,
+    }
+
+    captions: str = setting("", "a caption file's name, or part of it, if the data has several", "free")
+    skip_bad: bool = setting(False, "leave out captions that are empty, malformed or have no image", "free")
+    val_share: float = setting(0.1, "share held out if the data has no validation split", low=0, high=1)
+    min_count: int = setting(3, "rarer words of the training split become unknown", "model", low=1)
+    max_vocabulary: int = setting(10000, "most words to know", "model", low=5)
+    max_words: int = setting(20, "longer captions are cut", low=1, high=1000)
+
+    encoder: Literal["resnet18", "resnet50"] = setting("resnet50", "the frozen ResNet", "model")
+    imagenet: bool = setting(True, "give the encoder ImageNet weights", "model")
+    imagenet_file: str = setting("", "those weights as a file or URL, instead of the model hub", "free")
+    image_size: int = setting(224, "images are scaled to a square of this side", "model", low=32, high=1024)
+    embedding_size: int = setting(256, "width of a word and of the image", "model", low=1)
+    hidden_size: int = setting(512, "width of the LSTM", "model", low=1)
+    dropout: float = setting(0.3, "share of features, inputs and outputs dropped", low=0, high=0.99)
+
+    epoch_size: int = 50
+    batch_size: int = 64
+    lr: float = 0.001
+    patience: int = setting(10, "flat epochs before stopping; a fifth of them cuts the rate", low=1)
+    steps_per_epoch: int = setting(0, "shorten an epoch to this many steps; 0: all", low=0)
+    validation_steps: int = setting(0, "batches of val_loss; 0: all", low=0)
+    cpu_devices: int = setting(1, "with no GPU, mirror over this many logical CPUs", "local", low=1, high=64)
+
+    beam_size: int = setting(3, "captions kept at each word of the search", "free", low=1, high=64)
+    length_power: float = setting(0.0, "above 0, the search favours longer captions", "free", low=0)

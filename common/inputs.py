@@ -6,7 +6,8 @@ import hashlib
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from common import archives, files
@@ -32,24 +33,31 @@ def cached(identity: object, fill: Callable[[Path], None]) -> Path:
     """A folder that `fill` makes once for this identity, however many processes ask."""
     folder = cache_dir() / files.digest(ascii(identity).encode())[:20]
     partial = folder.with_suffix(files.PARTIAL)
+    with holding(folder):
+        if not folder.exists():
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            try:
+                fill(partial)
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    return folder
+
+
+@contextmanager
+def holding(folder: Path) -> Iterator[None]:
+    """Be the only process that writes a folder of the cache."""
     try:
         while not (lock := files.try_lock(folder.with_suffix(".lock"))):
             time.sleep(0.2)
         with lock:
-            if not folder.exists():
-                shutil.rmtree(partial, ignore_errors=True)
-                partial.mkdir()
-                try:
-                    fill(partial)
-                    partial.rename(folder)
-                finally:
-                    shutil.rmtree(partial, ignore_errors=True)
+            yield
     except OSError as error:
         raise JobError(
             f"cannot write in {folder.parent} ({error.strerror}): free some disk space, "
             "or set RESUMABLE_TRAINING_CACHE to another folder."
         ) from None
-    return folder
 
 
 def local_path(location: str, flag: str, timeout: float = 30) -> Path:

@@ -29,8 +29,9 @@ from common.record import Record
 from common.report import Progress, describe, log, print_metrics
 from common.session import Session
 from common.settings import Settings
-from common.state import State
+from common.state import Weights
 from common.stopping import Stopped
+from common.storage import Store
 
 T = TypeVar("T")
 
@@ -85,6 +86,11 @@ class Run:
         return self._session.job.local.root
 
     @property
+    def destination(self) -> Store:
+        """The place that outlives this machine: --train_url, else the output folder."""
+        return self._session.job.stores[-1]
+
+    @property
     def name(self) -> str:
         return self.cfg.ckpt_save_name if self.cfg.mode == "train" else self.cfg.ckpt_load_name
 
@@ -109,7 +115,7 @@ class Run:
         path = inputs.local_path(self.cfg.input, "--input")
         return inputs.local_folder(str(path), "--input") if archives.is_archive(path) else path
 
-    def resume(self, state: State, data: str = "") -> bool:
+    def resume(self, state: Weights, data: str = "") -> bool:
         """Start or continue, loading `state`. False means that it still has its initial weights.
 
         `data` identifies the data set. It defaults to a fingerprint of `data_dir`, if that was used.
@@ -128,6 +134,15 @@ class Run:
             if self.record.epoch == epoch:
                 raise RuntimeError("end each epoch with run.epoch_done()")
 
+    def count_steps(self, samples: int, size: int = 0, max_steps: int = 0) -> int:
+        """How many rows `batches` gives for a whole epoch."""
+        per_step = (size or self.cfg.batch_size) * self.group.size
+        if per_step > samples:
+            raise UserError(
+                f"a step takes {per_step} samples, and the data has {samples}: lower --batch_size."
+            )
+        return min(samples // per_step, max_steps or samples)
+
     def batches(self, samples: int, size: int = 0, max_steps: int = 0) -> np.ndarray:
         """This rank's sample indices for the rest of the epoch, one row for each optimizer step.
 
@@ -136,10 +151,7 @@ class Run:
         record, group = self.record, self.group
         size = size or self.cfg.batch_size
         per_step = size * group.size
-        if per_step > samples:
-            raise UserError(
-                f"a step takes {per_step} samples, and the data has {samples}: lower --batch_size."
-            )
+        self.count_steps(samples, size)
         if record.samples_per_step not in (0, per_step):
             log.warning(
                 f"a step now takes {per_step} samples, not {record.samples_per_step}: continuing from the "
@@ -254,10 +266,17 @@ class Run:
         if should_stop and not record.finished:
             raise Stopped
 
-    def load_best(self, state: State) -> None:
+    def load_best(self, state: Weights) -> None:
         """After the last epoch, load the best weights into a state with no optimizer, on rank 0."""
         if self._session.saver and (path := self._session.saver.best_weights()):
             state.load_weights(path, partial=False)
+
+    def choose_split(self, splits: Mapping[str, T]) -> T:
+        """The split for --mode eval: --split if the data has it, else the one that it has."""
+        if not (name := next((name for name in (self.cfg.split, "val", "test") if name in splits), None)):
+            raise UserError("the data has no validation or test split: check --data_url.")
+        log.info(f"Scoring the {name} split.")
+        return splits[name]
 
     def report(self, metrics: Mapping[str, float]) -> None:
         """Print the outcome of --mode eval: one JSON object, on the last line."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from common.report import describe, journal, log
 from common.saver import Saver
 from common.settings import Settings
 from common.start import Plan, Start
-from common.state import State
+from common.state import State, Weights
 from common.stopping import Stopped, Stopper
 from common.uploader import Uploader
 
@@ -63,9 +63,10 @@ class Session:
         self.job = Job(cfg, self.script, self.group)
         self.job.settle(cfg, self.group.from_rank_0(self._look_up))
 
-    def resume(self, state: State, data: str) -> tuple[Record, bool]:
-        """Put every rank in the state that rank 0 chooses."""
-        self.state, group = state, self.group
+    def resume(self, weights: Weights, data: str) -> tuple[Record, bool]:
+        """Put every rank in the state that rank 0 chooses. To train, `weights` must be a whole State."""
+        state = self.state = cast(State, weights)
+        group = self.group
         self.stopper.is_immediate = False
         shapes = state.shapes()
         own = {"data": data, "model": shapes, "settings": self.cfg.of_kind("training", "model")}
@@ -205,6 +206,8 @@ class Session:
             for title, key in (("Last", "metrics"), ("Best", "best")):
                 if metrics := record.result()[key]:
                     log.info(f"{title}: {describe(metrics)}")
+        else:
+            log.info("Stopped before the first step. Run the same command to continue.")
         journal.write_to(None)  # the log must not grow after its upload
         saver.deliver(patience, is_late)
         if record:

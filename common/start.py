@@ -241,7 +241,7 @@ class Start:
     def _check_fit(self, record: Record, now: Command, suffix: str) -> None:
         then = record.command
         fixed = _changes(then.settings, self.cfg.of_kind("model"))
-        misfits = fixed or ([_misfit(then.shapes, now.shapes)] if then.shapes != now.shapes else [])
+        misfits = fixed or ([_misfit(then.shapes, now.shapes)] if now.shapes not in ({}, then.shapes) else [])
         if not record.weights.endswith(suffix) or (misfits and then.script != now.script):
             raise self._other_script(record)
         if misfits:

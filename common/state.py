@@ -10,21 +10,25 @@ from common.errors import UserError
 from common.report import log
 
 
-class State(Protocol):
+class Weights(Protocol):
+    """Enough for eval, predict and export."""
+
     weights_file: str  # the model alone, in the framework's own format, such as "weights.ckpt"
     best_file: str  # the name under which the best weights are published
 
     def shapes(self) -> dict[str, list[int]]:
-        """The model's parameters."""
+        """The model's parameters, or nothing if the file will bring the model."""
 
+    def load_weights(self, path: Path, partial: bool) -> None:
+        """Load anyone's file: all weights and any optimizer state, or if `partial` what fits."""
+
+
+class State(Weights, Protocol):
     def capture(self) -> Callable[[Path], None]:
         """Copy the state now. The result writes that copy into a folder, from another thread."""
 
     def restore(self, folder: Path) -> None:
         """Take back all that `capture` wrote."""
-
-    def load_weights(self, path: Path, partial: bool) -> None:
-        """Load anyone's file: all weights and any optimizer state, or if `partial` what fits."""
 
 
 def fitting(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +24,11 @@ MAX_PIXELS = 80_000_000
 
 def is_image(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
+
+
+def plain(name: str) -> str:
+    """A name as it compares: macOS stores accents apart from their letters."""
+    return unicodedata.normalize("NFC", name)
 
 
 def find(path: Path) -> dict[str, Path]:
@@ -88,6 +94,11 @@ def upright(path: Path) -> Image.Image:
     """The image turned as a viewer shows it."""
     image = load(path)
     return ImageOps.exif_transpose(image) or image
+
+
+def square(path: Path, size: int) -> np.ndarray:
+    """The whole image as RGB, squeezed into a square."""
+    return np.asarray(to_rgb(upright(path)).resize((size, size), Image.Resampling.BICUBIC))
 
 
 def save(image: Image.Image, path: Path) -> None:

@@ -1,0 +1,176 @@
+"""Keras on TensorFlow: select the devices, and make `model.fit` resumable with one more callback."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from common import files
+from common.errors import UserError
+from common.frameworks.keras_state import Saved, State
+from common.group import Group
+from common.report import log
+from common.run import Run
+from common.settings import Settings
+
+__all__ = ["Resumable", "Saved", "State", "dataset", "export", "load_timm", "setup", "strategy"]
+
+MakeBatch = Callable[[np.ndarray], Any]
+
+
+def setup(cfg: Settings, cpu_devices: int = 1) -> Group:
+    """Select the devices. One process drives them all; `cpu_devices` splits a CPU into several."""
+    if keras.backend.backend() != "tensorflow":
+        raise UserError(f"Keras is set to {keras.backend.backend()}: set KERAS_BACKEND=tensorflow.")
+    if any(os.environ.get(name, "1") not in ("", "1") for name in ("RANK_SIZE", "WORLD_SIZE")):
+        raise UserError("Keras uses all GPUs from one process: start this job as one, with no launcher.")
+    gpus = [] if cfg.device_target == "CPU" else tf.config.list_physical_devices("GPU")
+    if cfg.device_target not in ("auto", "GPU" if gpus else "CPU"):
+        raise UserError(
+            f"--device_target is {cfg.device_target}, but TensorFlow finds none: use --device_target auto."
+        )
+    tf.get_logger().setLevel("ERROR")
+    if not gpus:
+        tf.config.experimental.enable_op_determinism()
+        if tf.config.list_physical_devices("GPU"):
+            tf.config.set_visible_devices([], "GPU")
+        if cpu_devices > 1:
+            parts = [tf.config.LogicalDeviceConfiguration()] * cpu_devices
+            tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
+    return Group()
+
+
+def strategy() -> tf.distribute.Strategy:
+    """Build and compile a model in this strategy's scope, and it trains on every device."""
+    devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
+    return tf.distribute.MirroredStrategy(devices) if len(devices) > 1 else tf.distribute.get_strategy()
+
+
+def load_timm(model: keras.Model, arrays: Mapping[str, np.ndarray]) -> None:
+    """Fill convolutions and BatchNorms from PyTorch's tensors of the same layer names."""
+    for layer in model.layers:
+        if isinstance(layer, keras.layers.Conv2D):
+            layer.set_weights([arrays[f"{layer.name}.weight"].transpose(2, 3, 1, 0)])
+        elif isinstance(layer, keras.layers.BatchNormalization):
+            kinds = "weight", "bias", "running_mean", "running_var"
+            layer.set_weights([arrays[f"{layer.name}.{kind}"] for kind in kinds])
+
+
+def export(
+    serve: Callable[[Any], Any], takes: tf.TensorSpec, models: Sequence[keras.Model], path: Path
+) -> None:
+    """Write a SavedModel of a function that calls these models."""
+    archive = keras.export.ExportArchive()
+    for model in models:
+        archive.track(model)
+    archive.add_endpoint("serve", serve, [takes])
+    with tempfile.TemporaryDirectory() as folder:
+        archive.write_out(folder, verbose=False)
+        for file in files.visible_files(Path(folder)):
+            files.copy(file, path / file.relative_to(folder))
+    log.info(f"Wrote {path}, for inputs of shape {takes.shape}.")
+
+
+def dataset(make_batch: MakeBatch, rows: Callable[[], Sequence[np.ndarray]], steps: int) -> tf.data.Dataset:
+    """`make_batch` of each row of indices. An axis of an integer array, such as of words, may vary."""
+
+    def describe(example: np.ndarray) -> tf.TensorSpec:
+        is_sequence = example.ndim == 2 and example.dtype.kind in "ib"
+        return tf.TensorSpec([None, *([None] if is_sequence else example.shape[1:])], example.dtype)
+
+    def generate() -> Iterator[Any]:  # Keras prefetches past the end of an epoch that was cut short
+        return map(make_batch, islice(cycle(rows()), steps))
+
+    signature = tf.nest.map_structure(describe, next(generate()))
+    batches = tf.data.Dataset.from_generator(generate, output_signature=signature)
+    return batches.apply(tf.data.experimental.assert_cardinality(steps)).prefetch(2)
+
+
+class Resumable(keras.callbacks.Callback):
+    """Starts or continues the run. Give `fit` its `batches` and `epochs`, and list it after the `others`.
+
+    `published` is saved in place of the model, if that is part of a larger one. `data` is as in `Run.resume`.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        model: keras.Model,
+        others: Sequence[keras.callbacks.Callback] = (),
+        published: keras.Model | None = None,
+        data: str = "",
+    ) -> None:
+        super().__init__()
+        if not (model.built and model.compiled and model.steps_per_execution == 1):
+            raise ValueError("build the model and compile it, with steps_per_execution=1, before Resumable")
+        self.run, self.others, self.state = run, others, State(model, others, published)
+        run.monitor = run.monitor or "val_loss"
+        run.resume(self.state, data)
+        record = run.record
+        if record.epoch and record.epoch == record.first_epoch and not record.sample:
+            self.state.begin_new_schedule()
+        self.epochs = {
+            "initial_epoch": record.epoch,
+            "epochs": record.epoch if record.finished else record.last_epoch,
+        }
+        self._left = run.epochs()
+        self._plan: tuple[int, ...] = ()  # the arguments of `Run.batches`
+        self._skipped = 0
+
+    def batches(
+        self, make_batch: MakeBatch, samples: int, size: int = 0, max_steps: int = 0
+    ) -> tf.data.Dataset:
+        """The training data: `make_batch(indices)`, in the run's order, with `size` indices for each device."""
+        size = (size or self.run.cfg.batch_size) * self.state.model.distribute_strategy.num_replicas_in_sync
+        self._plan, self._steps = (samples, size, max_steps), self.run.count_steps(samples, size, max_steps)
+        self._rows: Any = ()
+        self._data = dataset(make_batch, lambda: list(self._rows) or [np.arange(size)], self._steps)
+        return self._data
+
+    def set_model(self, model: keras.Model) -> None:
+        super().set_model(model)
+        if any(other.model is None for other in self.others):
+            raise ValueError("list Resumable last among the callbacks: it saves what the others have counted")
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self.state.apply_counters()  # the others have just reset themselves
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if not self._plan or epoch != next(self._left, None):
+            raise ValueError(
+                "call fit(resumable.batches(...), **resumable.epochs), so that it follows the run"
+            )
+        self._rows = self.run.batches(*self._plan)
+        self._skipped = self._steps - len(self._rows)
+        if self.run.record.sample:
+            self._rejoin_epoch()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if batch >= self._skipped:
+            total, count = self.run.record.sums.get("loss", (0.0, 0))
+            # Keras reports the epoch's mean so far.
+            self.run.step_done(**{"loss": logs["loss"] * (count + 1) - total} if "loss" in logs else {})
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        metrics = {name: value for name, value in logs.items() if np.ndim(value) == 0}
+        self.run.epoch_done(self.model.stop_training, **metrics)
+
+    def _rejoin_epoch(self) -> None:
+        """`fit` can only begin an epoch at its first step, so let the steps that are done pass idle."""
+        model, step, idle = self.model, self.model.train_function, iter(range(self._skipped))
+        if not self.state.has_metrics():  # under a strategy, only a step creates them
+            model.evaluate(self._data.take(1), verbose=0)
+        self.state.apply_all()  # `fit` has cleared the metrics, and a scheduler may have set the rate again
+
+        def step_or_idle(iterator: Any) -> Any:
+            return step(iterator) if next(idle, None) is None else model.get_metrics_result()
+
+        model.train_function = step_or_idle

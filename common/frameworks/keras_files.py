@@ -1,0 +1,127 @@
+"""Keras's three kinds of file. Keras loads only the oldest by layer name, and in silence."""
+
+from __future__ import annotations
+
+import io
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+import keras
+import numpy as np
+
+from common import state
+from common.errors import UserError
+from common.report import log
+
+WEIGHTS_IN_ZIP = "model.weights.h5"
+
+
+def load_model(path: Path) -> keras.Model:
+    """A whole .keras file, in Keras's safe mode."""
+    if not zipfile.is_zipfile(path):
+        raise UserError(f"{path} is not a whole .keras file: to use bare weights, train with --pretrained.")
+    try:
+        return keras.saving.load_model(path, compile=False)
+    except (ValueError, TypeError, KeyError, OSError, zipfile.BadZipFile) as error:
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise UserError(f"Keras cannot open {path} ({reason}): check the name, or copy it again.") from None
+
+
+def load_by_name(model: keras.Model, path: Path, partial: bool) -> None:
+    """Fill each layer from the file's layer of that name. Unless `partial`, all, and the optimizer too."""
+    with _opened(path) as file, tempfile.TemporaryDirectory() as folder:
+        root = file.get("model_weights", file)
+        if "layer_names" in root.attrs:
+            _load_legacy(model, path, root, partial)
+            return
+        # Keras's layout follows its classes' insides. So let it write ours, change that, and have it read it.
+        own_path = Path(folder, "own.weights.h5")
+        model.save_weights(own_path)
+        with h5py.File(own_path, "r+") as own:
+            (wanted, own_optimizer), (found, optimizer) = _datasets(own), _datasets(file)
+            names = state.fitting(path, _shapes(wanted), _shapes(found), partial)
+            if not partial:
+                is_there = bool(optimizer) and _shapes(optimizer) == _shapes(own_optimizer)
+                log.info(
+                    "Its optimizer state is loaded too."
+                    if is_there
+                    else "It holds no state for this optimizer."
+                )
+                names += list(optimizer) if is_there else []
+            for name in names:
+                {**wanted, **own_optimizer}[name][...] = {**found, **optimizer}[name][...]
+        model.load_weights(own_path)
+
+
+def _load_legacy(model: keras.Model, path: Path, root: h5py.Group, partial: bool) -> None:
+    wanted = {
+        f"{layer.name}/{index}": variable
+        for layer in model.layers
+        for index, variable in enumerate([*layer.trainable_weights, *layer.non_trainable_weights])
+    }
+    found = {
+        f"{layer}/{index}": root[layer][weight]
+        for layer in map(_text, root.attrs["layer_names"])
+        for index, weight in enumerate(map(_text, root[layer].attrs["weight_names"]))
+    }
+    for name in state.fitting(path, _shapes(wanted), _shapes(found), partial):
+        wanted[name].assign(np.asarray(found[name]))
+
+
+def _datasets(file: h5py.File) -> tuple[dict[str, h5py.Dataset], dict[str, h5py.Dataset]]:
+    """The layers' arrays, under the layers' own names instead of their classes', and the optimizer's."""
+    layers: dict[str, h5py.Dataset] = {}
+    optimizer: dict[str, h5py.Dataset] = {}
+
+    def visit(key: str, item: Any) -> None:
+        if not isinstance(item, h5py.Dataset):
+            return
+        parts = key.split("/")
+        depth = 2 if parts[0] == "layers" else 1
+        if parts[0] == "optimizer":
+            optimizer[key] = item
+        elif "metrics" not in parts[0]:
+            own = file.get("/".join([*parts[:depth], "vars"]))
+            name = _text(own.attrs.get("name", parts[depth - 1])) if own is not None else parts[depth - 1]
+            layers["/".join([name, *(part for part in parts[depth:] if part != "vars")])] = item
+
+    file.visititems(visit)
+    return layers, optimizer
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[h5py.File]:
+    def reaches_outside(key: str, link: Any) -> bool | None:
+        item = file[key] if isinstance(link, h5py.HardLink) else None
+        return (
+            item is None
+            or (isinstance(item, h5py.Dataset) and bool(item.external or item.is_virtual))
+            or None
+        )
+
+    try:
+        source: Any = path
+        if not h5py.is_hdf5(path):
+            with zipfile.ZipFile(path) as archive:
+                source = io.BytesIO(archive.read(WEIGHTS_IN_ZIP))
+        with h5py.File(source, "r") as file:
+            if file.visititems_links(reaches_outside):
+                raise UserError(
+                    f"{path} points to other files: where you trust it, load it and save it again."
+                )
+            yield file
+    except (OSError, KeyError, RuntimeError, zipfile.BadZipFile):
+        raise UserError(f"{path} is not a whole Keras file: check the name, or copy it again.") from None
+
+
+def _shapes(arrays: dict[str, Any]) -> dict[str, list[int]]:
+    return {name: list(array.shape) for name, array in arrays.items()}
+
+
+def _text(name: str | bytes) -> str:
+    return name.decode() if isinstance(name, bytes) else name

@@ -1,0 +1,186 @@
+"""Keras: capture and restore a model, its optimizer and metrics, and its callbacks' counters."""
+
+from __future__ import annotations
+
+import json
+import re
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from common import files
+from common.errors import NonFiniteError, UserError
+from common.frameworks import keras_files
+
+VARIABLES_FILE = "variables.npz"
+COUNTERS_FILE = "counters.json"
+PATIENCE = ("wait", "cooldown_counter", "stopped_epoch")
+COUNTERS = ("best", "best_epoch", *PATIENCE)
+
+
+class State:
+    """A compiled model. A callback of your own is kept if it has `state_dict` and `load_state_dict`."""
+
+    weights_file = "weights.keras"
+    best_file = "best.keras"
+
+    def __init__(
+        self, model: keras.Model, callbacks: Sequence[Any] = (), published: keras.Model | None = None
+    ) -> None:
+        self.model, self.callbacks, self.published = model, callbacks, published or model
+        if not model.optimizer.built:
+            with model.distribute_strategy.scope():
+                model.optimizer.build(model.trainable_variables)
+        self.first_rate = float(model.optimizer.learning_rate)
+        self._arrays: dict[str, np.ndarray] = {}  # what was restored
+        self._counters: dict[str, Any] = {}
+        try:
+            self.published.to_json()
+        except (NotImplementedError, TypeError) as error:
+            reason = " ".join(str(error).split())[:200]
+            raise UserError(
+                f"Keras cannot save this model ({reason}): give its classes a get_config."
+            ) from None
+
+    def shapes(self) -> dict[str, list[int]]:
+        shapes = {
+            name: list(variable.shape) for name, variable in _named("model", self.model.variables).items()
+        }
+        for layer in self.published.layers:  # other words of the same number would fit, and mean nothing
+            if hasattr(layer, "get_vocabulary"):
+                words = [str(word) for word in layer.get_vocabulary()]
+                shapes[f"the vocabulary {files.digest(json.dumps(words).encode())[:8]}"] = [len(words)]
+        return shapes
+
+    def capture(self) -> Callable[[Path], None]:
+        arrays: dict[str, Any] = {
+            name: np.array(variable.numpy()) for name, variable in self._variables().items()
+        }
+        counters: dict[str, Any] = {"first_rate": self.first_rate}
+        for name, parts in self._metrics().items():
+            arrays[name] = np.stack([part.numpy() for part in parts])
+        for name, callback in self._callbacks().items():
+            counters[name] = {key: getattr(callback, key) for key in COUNTERS if hasattr(callback, key)}
+            if hasattr(callback, "state_dict"):
+                counters[name]["state_dict"] = callback.state_dict()
+            for index, array in enumerate(getattr(callback, "best_weights", None) or ()):
+                arrays[f"{name}/best_weights/{index}"] = array
+        text = json.dumps(counters, default=lambda value: np.asarray(value).tolist())
+        with tempfile.TemporaryDirectory() as folder:  # Keras can only save the live model
+            self.published.save(Path(folder, self.weights_file))
+            model_file = Path(folder, self.weights_file).read_bytes()
+
+        def write(folder: Path) -> None:
+            for name, array in arrays.items():
+                if (
+                    array.dtype.kind == "f"
+                    and not name.startswith("metrics")
+                    and not np.isfinite(array).all()
+                ):
+                    raise NonFiniteError(name)
+            np.savez(folder / VARIABLES_FILE, **arrays)
+            (folder / COUNTERS_FILE).write_text(text)
+            (folder / self.weights_file).write_bytes(model_file)
+
+        return write
+
+    def restore(self, folder: Path) -> None:
+        with np.load(folder / VARIABLES_FILE) as stored:
+            self._arrays = dict(stored)
+        self._counters = json.loads((folder / COUNTERS_FILE).read_text())
+        if {name for name in self._arrays if name.startswith(("model/", "optimizer/"))} != set(
+            self._variables()
+        ):
+            raise UserError(
+                "the stored optimizer is not this script's: start from the weights with --pretrained."
+            )
+        self._apply_variables()
+
+    def load_weights(self, path: Path, partial: bool) -> None:
+        keras_files.load_by_name(self.model, path, partial)
+        self._use_first_rate()
+
+    def begin_new_schedule(self) -> None:
+        """For training a finished run further: the full rate and patience again, and the same best."""
+        self._use_first_rate()
+        for name in self._callbacks().keys() & self._counters.keys():
+            self._counters[name].update({key: 0 for key in PATIENCE if key in self._counters[name]})
+
+    def has_metrics(self) -> bool:
+        return all(name in self._metrics() for name in self._arrays if name.startswith("metrics/"))
+
+    def apply_counters(self) -> None:
+        for name, callback in self._callbacks().items():
+            for key, value in self._counters.get(name, {}).items():
+                if key == "state_dict":
+                    callback.load_state_dict(value)
+                else:
+                    setattr(callback, key, value)
+            if best := [
+                array for key, array in self._arrays.items() if key.startswith(f"{name}/best_weights/")
+            ]:
+                callback.best_weights = best
+
+    def apply_all(self) -> None:
+        """Everything as it was in mid-epoch."""
+        self._apply_variables()
+        self.apply_counters()
+        for name, parts in self._metrics().items():
+            values = self._arrays.get(name, np.zeros((1, *parts[0].shape)))
+            if len(values) != len(parts):  # another number of devices
+                values = np.stack([values.sum(0), *np.zeros((len(parts) - 1, *values.shape[1:]))])
+            for part, value in zip(parts, values):
+                part.assign(value.astype(part.dtype.name))
+
+    def _apply_variables(self) -> None:
+        for name, variable in self._variables().items():
+            variable.assign(self._arrays[name])
+        if self._counters["first_rate"] != self.first_rate:  # a changed --lr
+            self._use_first_rate()
+
+    def _use_first_rate(self) -> None:
+        if isinstance(self.model.optimizer.learning_rate, keras.Variable):  # else it is a schedule's
+            self.model.optimizer.learning_rate = self.first_rate
+
+    def _variables(self) -> dict[str, keras.Variable]:
+        # `variables`, unlike `weights`, includes the state of dropout's seed generators.
+        return {
+            **_named("model", self.model.variables),
+            **_named("optimizer", self.model.optimizer.variables),
+        }
+
+    def _metrics(self) -> dict[str, Sequence[Any]]:
+        """Each device's own sums: adding them up and dividing again would round."""
+        parts_of = self.model.distribute_strategy.experimental_local_results
+        return {
+            name: parts_of(v.value) for name, v in _named("metrics", self.model.metrics_variables).items()
+        }
+
+    def _callbacks(self) -> dict[str, Any]:
+        kinds = [type(callback).__name__ for callback in self.callbacks]
+        return {f"{kind}.{kinds[:at].count(kind)}": self.callbacks[at] for at, kind in enumerate(kinds)}
+
+
+class Saved:
+    """For eval, predict and export: `Run.resume` fills `model` from the run's own file."""
+
+    weights_file, best_file = State.weights_file, State.best_file
+
+    def __init__(self, model: keras.Model = None) -> None:
+        self.model = model
+
+    def shapes(self) -> dict[str, list[int]]:
+        return {}
+
+    def load_weights(self, path: Path, partial: bool) -> None:
+        self.model = keras_files.load_model(path)
+
+
+def _named(kind: str, variables: Sequence[keras.Variable]) -> dict[str, keras.Variable]:
+    # By position: the number in "dense_3" only counts the layers that this process happens to have made.
+    paths = [re.sub(r"_\d+(?=[/_]|$)", "", variable.path) for variable in variables]
+    return {f"{kind}/{index}/{paths[index]}": variable for index, variable in enumerate(variables)}

@@ -1,0 +1,1 @@
+"""Image captioning: caption files, words, cached features and BLEU."""

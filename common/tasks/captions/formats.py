@@ -1,0 +1,142 @@
+"""Read one caption file: AI Challenger or COCO JSON, a Flickr token file, or CSV."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from common import files
+from common.errors import UserError
+from common.tasks import images
+
+LIMIT_MB = 512
+PEEK_BYTES = 64 * 1024
+TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".token")
+IMAGE_COLUMNS = ("image", "image_name", "image_path", "image_id", "file_name", "filename", "file")
+CAPTION_COLUMNS = ("caption", "comment", "text")
+IMAGE_SUFFIX = rf"(?i:{'|'.join(map(re.escape, images.SUFFIXES))})"
+TOKEN_ROW = re.compile(r"([^#\t]+)(?:#[a-z]+)?#\d+(?:\s(.*))?")
+
+
+class Row(NamedTuple):
+    place: str  # the file, and the line or record
+    image: str = ""  # empty if the record is malformed, and then `text` says what it should be
+    text: str = ""
+    split: str = ""
+
+
+def kind(path: Path) -> str:
+    """By a glance at a file: "captions", "list" for a list of images, or "" for anything else."""
+    if path.suffix.lower() not in (".json", *TEXT_SUFFIXES):
+        return ""
+    with path.open("rb") as file:
+        head = file.read(PEEK_BYTES).replace(b"\0", b"")  # which makes UTF-16 legible enough
+        file.seek(max(path.stat().st_size - PEEK_BYTES, 0))
+        tail = file.read().replace(b"\0", b"")
+    if path.suffix.lower() == ".json":  # COCO's captions come last
+        return "captions" if re.search(rb'"caption"\s*:', head + tail) else ""
+    lines = [line.strip() for line in head.decode("ascii", "ignore").splitlines() if line.strip()][:5]
+    if any(re.search(rf"{IMAGE_SUFFIX}(#\S+\s|\"?\s*[,;|\t]\W*\w*[^\W\d])", f"{line} ") for line in lines):
+        return "captions"
+    if lines and _header(lines[0]):
+        return "captions"
+    return "list" if any(re.search(rf"{IMAGE_SUFFIX}$", line) for line in lines) else ""
+
+
+def read(path: Path) -> Iterator[Row]:
+    text = files.read_text(path, LIMIT_MB)
+    if path.suffix.lower() == ".json":
+        return _json_rows(path, text)
+    is_token_file = re.search(rf"^[^,\n]*{IMAGE_SUFFIX}(#[a-z]+)?#\d+\s", text[:PEEK_BYTES], re.MULTILINE)
+    return _token_rows(path, text) if is_token_file else _csv_rows(path, text)
+
+
+def lines_of(path: Path, text: str = "") -> Iterator[tuple[str, str]]:
+    """The place and the text of each line that is not blank."""
+    for number, line in enumerate((text or files.read_text(path, LIMIT_MB)).split("\n"), 1):
+        if line := line.strip().lstrip("\ufeff"):  # files that were joined have a BOM inside
+            yield f"{path}, line {number}", line
+
+
+def _token_rows(path: Path, text: str) -> Iterator[Row]:
+    for place, line in lines_of(path, text):
+        match = TOKEN_ROW.fullmatch(line)
+        yield Row(place, match[1], match[2] or "") if match else Row(place, text="IMAGE#N and a caption")
+
+
+def _json_rows(path: Path, text: str) -> Iterator[Row]:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}): mend it.") from None
+    names = None
+    if isinstance(content, dict) and isinstance(content.get("images"), list):  # COCO
+        listed = [entry for entry in content["images"] if isinstance(entry, dict)]
+        names = {str(entry.get("id")): entry.get("file_name") for entry in listed}
+        content = content.get("annotations")
+    if not isinstance(content, list):
+        raise UserError(
+            f"{path} is neither a list of image_id and caption nor COCO captions: check --captions."
+        )
+    for number, record in enumerate(content, 1):
+        yield from _record_rows(f"{path}, record {number}", record if isinstance(record, dict) else {}, names)
+
+
+def _record_rows(place: str, record: dict[str, Any], names: dict[str, Any] | None) -> list[Row]:
+    image, texts = record.get("image_id"), record.get("caption")
+    image = image if names is None else names.get(str(image))
+    texts = texts if isinstance(texts, list) else [texts]
+    if not (image and isinstance(image, (str, int)) and all(isinstance(text, str) for text in texts)):
+        return [Row(place, text=f"a caption and an image_id{'' if names is None else ' that images lists'}")]
+    return [Row(place, str(image), text) for text in texts or [""]]
+
+
+def _header(line: str) -> tuple[str, list[str]] | None:
+    """The delimiter and the column names, if the line names an image and a caption column."""
+    for delimiter in ",;\t|":
+        names = [name.strip().strip('"').lower() for name in line.split(delimiter)]
+        if set(names) & set(IMAGE_COLUMNS) and set(names) & set(CAPTION_COLUMNS):
+            return delimiter, names
+    return None
+
+
+def _csv_rows(path: Path, text: str) -> Iterator[Row]:
+    first = next((line for _, line in lines_of(path, text[:PEEK_BYTES]) if not line.startswith("sep=")), "")
+    after_image = re.search(rf"{IMAGE_SUFFIX}\"? *([,;|\t])", first)
+    header = _header(first)
+    if not (header or after_image):
+        raise UserError(f"{path} holds no captions that can be read: begin it with the line image,caption.")
+    delimiter, names = header or (after_image[1] if after_image else "", ["image", "caption"])
+    image_at, caption_at = (
+        next(names.index(name) for name in choices if name in names)
+        for choices in (IMAGE_COLUMNS, CAPTION_COLUMNS)
+    )
+    reader, number = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), 0
+    try:
+        for cells in reader:
+            place, number = f"{path}, line {number + 1}", reader.line_num
+            line = delimiter.join(cells).strip()
+            if (
+                not line.strip(delimiter + " \x1a")
+                or line.startswith("sep=")
+                or _header(line.lstrip("\ufeff"))
+            ):
+                continue
+            while len(cells) > len(names) and not cells[-1].strip():
+                cells.pop()
+            if caption_at == len(names) - 1 and len(cells) > len(names):  # commas that were not quoted
+                cells[caption_at:] = [", ".join(cells[caption_at:])]
+            if re.search(rf"\n.*{IMAGE_SUFFIX}", line):
+                yield Row(place, text="a row whose quotes are closed")
+            elif len(cells) != len(names) or not cells[image_at].strip():
+                yield Row(place, text=delimiter.join(names))
+            else:
+                split = cells[names.index("split")].strip() if "split" in names else ""
+                yield Row(place, cells[image_at].strip(), cells[caption_at], split)
+    except csv.Error as error:
+        raise UserError(f"{path}, line {number + 1} is not valid CSV ({error}): close its quotes.") from None

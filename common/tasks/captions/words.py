@@ -1,0 +1,54 @@
+"""Captions as words, and words as the numbers that a decoder trains on."""
+
+from __future__ import annotations
+
+import logging
+import re
+import sys
+import unicodedata
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+SPECIAL = ("", "<unk>", "<start>", "<end>")
+PAD, UNKNOWN, START, END = range(len(SPECIAL))
+HAN = "\u3400-\u9fff"
+WORD = re.compile(rf"([{HAN}]+)|([^\W_{HAN}]+(?:['-][^\W_{HAN}]+)*)")
+
+
+def split(text: str) -> list[str]:
+    """Lower-case words without punctuation. Chinese is cut by jieba."""
+    words: list[str] = []
+    for chinese, other in WORD.findall(unicodedata.normalize("NFKC", text).lower().replace("\u2019", "'")):
+        words += _jieba().lcut(chinese) if chinese else [other]
+    return [sys.intern(word) for word in words]
+
+
+def vocabulary(captions: Iterable[Sequence[str]], min_count: int, max_size: int) -> list[str]:
+    """The special tokens, then the commonest words."""
+    counts = Counter(word for caption in captions for word in caption)
+    common = sorted((word for word in counts if counts[word] >= min_count), key=lambda w: (-counts[w], w))
+    return [*SPECIAL, *common][:max_size]
+
+
+def encode(captions: Sequence[Sequence[str]], known: Sequence[str], max_words: int) -> np.ndarray:
+    """One padded row for each caption. One that had to be cut has no END, so it teaches no early stop."""
+    numbers = {word: number for number, word in enumerate(known)}
+    rows = np.full((len(captions), max_words + 2), PAD, np.int32)
+    for row, caption in zip(rows, captions):
+        ids = [START, *(numbers.get(word, UNKNOWN) for word in caption), END][: len(row)]
+        row[: len(ids)] = ids
+    return rows
+
+
+@cache
+def _jieba() -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        import jieba
+    jieba.setLogLevel(logging.WARNING)
+    return jieba
