@@ -1,0 +1,221 @@
+"""Lightning: a ModelCheckpoint that delivers its logs, and resumes exactly from an epoch's end."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import random
+import secrets
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from common import files
+from common.batches import stream
+from common.errors import StoreError
+from common.frameworks.lightning_archive import LogArchive
+from common.report import log
+
+UNRANKED = "unranked.ckpt"
+PATH_KEYS = ("best_model_path", "kth_best_model_path", "last_model_path")
+
+
+def _installed() -> list[Any]:
+    """Lightning under both of its names, which have distinct classes. One that is in use comes first."""
+    names = [
+        name
+        for name in ("lightning.pytorch", "pytorch_lightning")
+        if importlib.util.find_spec(name.split(".")[0])
+    ]
+    names.sort(key=lambda name: name not in sys.modules)
+    return [importlib.import_module(name) for name in names or ["lightning.pytorch"]]
+
+
+PACKAGES = _installed()
+
+
+class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES)):  # type: ignore[misc]
+    """Keeps the top k epochs, and delivers the log folder to `path_final_save` as logs.zip at each new one.
+
+    Make it before the network, which it seeds. Training may go on past `max_epochs`.
+    With `save_last`, every epoch is also kept as last.ckpt and delivered. `more` goes to ModelCheckpoint.
+    """
+
+    def __init__(
+        self,
+        max_epochs: int,
+        seed: int | None = None,
+        every_n_epochs: int | None = None,
+        path_final_save: str | Path | None = None,
+        monitor: str | None = None,
+        save_top_k: int | None = None,
+        verbose: bool = False,
+        mode: str = "min",
+        no_save_before_epoch: int = 0,
+        *,
+        save_last: bool = False,
+        **more: Any,
+    ) -> None:
+        super().__init__(
+            monitor=monitor,
+            verbose=verbose,
+            save_top_k=1 if save_top_k is None else save_top_k,
+            mode=mode,
+            every_n_epochs=every_n_epochs,
+            save_on_train_epoch_end=True,
+            **more,
+        )
+        self.max_epochs, self.no_save_before_epoch = max_epochs, no_save_before_epoch
+        self.path_final_save, self.keeps_last = path_final_save, save_last
+        self.archive = LogArchive(path_final_save) if path_final_save else None
+        self.seed = secrets.randbits(32) if seed is None else seed
+        if seed is not None:
+            PACKAGES[0].seed_everything(seed)
+        self._newest = ""  # the file to resume from
+        self._ending: dict[str, Any] = {}  # what Lightning does after it has saved an epoch
+        self._restored: dict[str, Any] = {}
+        self._is_first_epoch = True
+        self._has_validated = False
+
+    def fetch_latest(self) -> str | None:
+        """For `trainer.fit(ckpt_path=...)`: the newest checkpoint in the delivered logs.zip, or None."""
+        return self.archive.fetch_latest() if self.archive else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "seed": self.seed, "ending": self._ending}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Lightning drops the ranking if the folder has changed. Here it moves along."""
+
+        def moved(path: str) -> str:
+            return path and os.path.join(self.dirpath, os.path.basename(path))
+
+        ranking = {moved(path): score for path, score in state_dict["best_k_models"].items()}
+        paths = {key: moved(state_dict[key]) for key in PATH_KEYS}
+        super().load_state_dict({**state_dict, **paths, "dirpath": self.dirpath, "best_k_models": ranking})
+        self.seed, self._restored = state_dict.get("seed", self.seed), state_dict
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        super().on_train_start(trainer, pl_module)
+        self._is_first_epoch = True
+        if restored := self._restored:
+            self._restored = {}
+            self._gather_ranked(trainer, Path(restored["dirpath"]))
+            trainer.should_stop = trainer.should_stop or restored.get("ending", {}).get("should_stop", False)
+            for config, value in zip(_plateaus(trainer), restored.get("ending", {}).get("plateaus", ())):
+                if value is not None:  # Lightning saves before this step, and does not make up for it
+                    pl_module.lr_scheduler_step(config.scheduler, value)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        seed = int(stream(self.seed, "epoch", trainer.current_epoch, trainer.global_rank).integers(2**63))
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.manual_seed(seed)
+        if generator := getattr(trainer.train_dataloader, "generator", None):
+            generator.manual_seed(seed)
+        if self._is_first_epoch:  # its loader was started before any hook could seed it
+            iter(trainer.fit_loop._data_fetcher)
+        self._is_first_epoch = self._has_validated = False
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._has_validated = True
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        is_stale = self.monitor and trainer.enable_validation and not self._has_validated
+        if trainer.fast_dev_run or trainer.current_epoch < self.no_save_before_epoch or is_stale:
+            return
+        metrics, epochs = trainer.callback_metrics, trainer.current_epoch + 1
+        plateaus = [metrics.get(c.monitor) if epochs % c.frequency == 0 else None for c in _plateaus(trainer)]
+        self._ending = {"should_stop": trainer.should_stop, "plateaus": plateaus}
+        is_due = bool(self.every_n_epochs) and epochs % self.every_n_epochs == 0
+        before, saved = (self.best_model_path, set(self.best_k_models)), ""
+        if self.monitor and self.monitor not in {"epoch", "step", *metrics}:
+            saved = self._save_unranked(trainer)
+        elif is_due:
+            super().on_train_epoch_end(trainer, pl_module)
+            if before != (self.best_model_path, set(self.best_k_models)):
+                saved = next(iter(set(self.best_k_models) - before[1]), self.best_model_path)
+            elif self.verbose and self.monitor in metrics and trainer.is_global_zero:
+                self._report_miss(trainer)
+        if self.keeps_last and not saved.endswith(UNRANKED):
+            saved = self._save_as_last(trainer)
+        self._ending, self._newest = {}, saved or self._newest
+        if saved or (self.archive and self.archive.is_behind):
+            self._deliver(trainer, is_final=False)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._newest:
+            self._deliver(trainer, is_final=True)
+
+    def _report_miss(self, trainer: Any) -> None:
+        scores = sorted(map(float, self.best_k_models.values()), reverse=self.mode == "max")
+        own, top = float(trainer.callback_metrics[self.monitor]), ", ".join(f"{s:.5g}" for s in scores)
+        log.info(f"Epoch {trainer.current_epoch}: {self.monitor} {own:.5g} is not among the top: {top}.")
+
+    def _save_unranked(self, trainer: Any) -> str:
+        path = os.path.join(self.dirpath, UNRANKED)
+        if trainer.is_global_zero and self._newest != path:
+            log.warning(
+                f"nothing is logged as {self.monitor!r}, so only the latest epoch is kept, as {UNRANKED}: "
+                f"set monitor to one of {', '.join(trainer.callback_metrics) or 'the names given to self.log'}"
+            )
+        trainer.save_checkpoint(path)
+        return path
+
+    def _save_as_last(self, trainer: Any) -> str:
+        self.last_model_path = os.path.join(self.dirpath, self.CHECKPOINT_NAME_LAST + self.FILE_EXTENSION)
+        trainer.save_checkpoint(self.last_model_path)
+        return str(self.last_model_path)
+
+    def _gather_ranked(self, trainer: Any, old_folder: Path) -> None:
+        """Bring the ranked files, and the earlier logs, from beside the checkpoint that was resumed."""
+        source, lost = Path(trainer.ckpt_path or old_folder / "any").resolve(), []
+        wanted = {*self.best_k_models, self.best_model_path, self.last_model_path} - {""}
+        for path in map(Path, sorted(wanted)) if trainer.is_global_zero else ():
+            found = [
+                f / path.name for f in (source.parent, old_folder, path.parent) if (f / path.name).is_file()
+            ]
+            if not found:
+                log.warning(f"{path.name} is not beside {source}, and leaves the ranking")
+                lost.append(str(path))
+            elif found[0] != path.resolve():
+                files.copy(found[0], path)
+        for name in trainer.strategy.broadcast(lost):
+            self.best_k_models.pop(name, None)
+        if ranked := sorted(self.best_k_models, key=self.best_k_models.get, reverse=self.mode == "max"):
+            self.best_model_path, self.kth_best_model_path = ranked[0], ranked[-1]
+            self.best_model_score, self.kth_value = (
+                self.best_k_models[ranked[0]],
+                self.best_k_models[ranked[-1]],
+            )
+        if self.archive:
+            self.archive.keep_logs_beside(source, _log_folder(trainer), trainer.current_epoch)
+
+    def _deliver(self, trainer: Any, is_final: bool) -> None:
+        if not (self.archive and trainer.is_global_zero):
+            return
+        for logger in trainer.loggers:
+            logger.save()
+        try:
+            self.archive.deliver(_log_folder(trainer), Path(self.dirpath), Path(self._newest).name)
+        except StoreError as error:
+            if is_final:
+                raise StoreError(
+                    f"logs.zip was not delivered: {error}. Everything is in {self.dirpath}."
+                ) from None
+            log.warning(f"logs.zip was not delivered, and will be tried again: {error}")
+
+
+def _plateaus(trainer: Any) -> list[Any]:
+    configs = trainer.lr_scheduler_configs if trainer.lightning_module.automatic_optimization else []
+    return [config for config in configs if config.reduce_on_plateau and config.interval == "epoch"]
+
+
+def _log_folder(trainer: Any) -> Path | None:
+    # Not `trainer.log_dir`: with no logger, that is the working directory, data and all.
+    folder = next((logger.log_dir for logger in trainer.loggers if logger.log_dir), None)
+    return Path(folder).resolve() if folder else None

@@ -1,0 +1,63 @@
+"""A user's own Lightning script, with shuffling, dropout and a plateau scheduler."""
+
+import importlib
+import json
+import sys
+
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from common.frameworks.lightning import SaveCheckpoint
+
+LOSSES = [0.9, 0.5, 0.6, 0.4, 0.7, 0.8, 0.45, 0.85]
+
+
+def train(folder, destination, epochs=8, package="lightning.pytorch", workers=0, trainer=(), **options):
+    """Resume from the destination if it holds anything. Returns the weights and the callback."""
+    pl = importlib.import_module(package)
+
+    class Net(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.Sequential(
+                torch.nn.Linear(3, 8), torch.nn.Dropout(0.3), torch.nn.Linear(8, 1)
+            )
+
+        def training_step(self, batch, _):
+            loss = (self.layers(batch[0]) - batch[0].sum(1, keepdim=True)).square().mean()
+            self.log("loss", loss)
+            return loss
+
+        def validation_step(self, batch, _):
+            self.log("val_loss", LOSSES[self.current_epoch], batch_size=1, sync_dist=True)
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters(), 0.01)
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, factor=0.5)
+            every = self.trainer.check_val_every_n_epoch
+            return [optimizer], [{"scheduler": plateau, "monitor": "val_loss", "frequency": every}]
+
+    options = {"seed": 1, "monitor": "val_loss", "save_top_k": 3, **options}
+    saver = SaveCheckpoint(6, path_final_save=destination, **options)
+    data = TensorDataset(torch.linspace(-1, 1, 96).reshape(32, 3))
+    settings = {
+        "logger": pl.loggers.CSVLogger(folder),
+        "log_every_n_steps": 1,
+        "accelerator": "cpu",
+        **dict(trainer),
+    }
+    callbacks = [saver, *settings.pop("callbacks", ())]
+    net = Net()
+    pl.Trainer(max_epochs=epochs, callbacks=callbacks, enable_progress_bar=False, **settings).fit(
+        net,
+        DataLoader(data, 4, shuffle=True, num_workers=workers),
+        DataLoader(data, 32),
+        ckpt_path=saver.fetch_latest(),
+    )
+    return {name: tensor.tolist() for name, tensor in net.state_dict().items()}, saver
+
+
+if __name__ == "__main__":
+    weights, _ = train(*sys.argv[1:3], int(sys.argv[3]), trainer={"devices": 2, "strategy": "ddp"})
+    if torch.distributed.get_rank() == 0:
+        print(json.dumps(weights))
