@@ -120,8 +120,8 @@ class DBNet(nn.Cell):
     def __init__(self, cfg: DBNetConfig) -> None:
         super().__init__()
         width = cfg.inner_channels // 4 * 4
-        self.mean = Tensor(np.array([123.675, 116.28, 103.53], np.float32).reshape(3, 1, 1))
-        self.std = Tensor(np.array([58.395, 57.12, 57.375], np.float32).reshape(3, 1, 1))
+        self.mean = Tensor(imagenet.MEAN.reshape(3, 1, 1))
+        self.std = Tensor(imagenet.STD.reshape(3, 1, 1))
         self.backbone = ResNet(is_deep=cfg.backbone == "resnet50")
         self.lateral = nn.CellList(
             [conv(channels, width, 1, bias=cfg.bias) for channels in self.backbone.channels]
@@ -241,19 +241,18 @@ def train(run: Run, cfg: DBNetConfig, net: DBNet) -> None:
     splits = load_data(run, cfg)
     optimizer = make_optimizer(cfg, net)
     if not run.resume(backend.State(net, optimizer), data.fingerprint(splits)) and cfg.imagenet:
-        backend.load_timm(
-            net.backbone, run.group.together(lambda: imagenet.resnet(cfg.backbone, cfg.imagenet_file))
-        )
+        arrays = run.group.together(lambda: imagenet.resnet(cfg.backbone, cfg.imagenet_file))
+        backend.load_timm(net.backbone, arrays)
     is_mixed = cfg.mix_precision and backend.device() != "CPU"
     loss = L1BalanceCELoss(ms.amp.auto_mixed_precision(net, "O2") if is_mixed else net, cfg)
     step = backend.TrainStep(loss, optimizer, loss_scale=1024 if is_mixed else 0)
     sampler = partial(make_sample, cfg, splits["train"])
 
-    for epoch in run.epochs():
+    for _ in run.epochs():
         for batch in run.load(sampler, len(splits["train"]), workers=cfg.num_workers):
             run.step_done(loss=step.take(learning_rate(cfg, run.fraction()), *batch))
-        is_due = (epoch + 1) % cfg.eval_every == 0 or epoch + 1 == run.record.last_epoch
-        run.epoch_done(**evaluate(run, cfg, net, splits["val"]) if cfg.run_eval and is_due else {})
+        is_due = cfg.run_eval and run.is_due(cfg.eval_every)
+        run.epoch_done(**evaluate(run, cfg, net, splits["val"]) if is_due else {})
 
     if run.group.rank == 0:
         run.load_best(backend.State(net))
@@ -315,9 +314,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         run.resume(backend.State(net))
         if cfg.mode == "eval":
             splits = load_data(run, cfg)
-            split = cfg.split if cfg.split in splits else "val"
-            log.info(f"Scoring the {split} split.")
-            run.report(evaluate(run, cfg, net, splits[split]))
+            run.report(evaluate(run, cfg, net, splits[run.choose_split(splits)]))
         elif cfg.mode == "predict":
             predict(run, cfg, net)
         else:

@@ -19,7 +19,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers
-from keras.initializers import RandomNormal
+from keras.initializers import Constant, RandomNormal
 
 from common import files, imagenet
 from common.args import parse
@@ -78,9 +78,10 @@ def networks(cfg: CaptionConfig, vocabulary: list[str]) -> tuple[keras.Model, ke
     lookup = layers.StringLookup(vocabulary=vocabulary, mask_token="", oov_token="<unk>", name="vocabulary")
     embed = layers.Embedding(len(vocabulary), cfg.embedding_size, RandomNormal(0, 1), name="word_embedding")
     see = [
-        layers.LayerNormalization(name="image_norm"),
+        layers.BatchNormalization(momentum=0.9, name="feature_norm"),
         layers.Dropout(cfg.dropout),
         layers.Dense(cfg.embedding_size, name="image_embedding"),
+        layers.LayerNormalization(gamma_initializer=Constant(0.5), name="image_norm"),
         layers.Reshape((1, cfg.embedding_size)),
     ]
     speak = [
@@ -147,6 +148,7 @@ def beam_search(cfg: CaptionConfig, model: keras.Model) -> Callable[[tf.Tensor],
             tf.autograph.experimental.set_loop_options(shape_invariants=[(ids, tf.TensorShape([None] * 3))])
             logits = model([repeated, tf.gather(vocabulary, tf.reshape(ids, [count * beams, -1]))])[:, -1]
             chances = tf.reshape(tf.nn.log_softmax(logits) + never, [count, beams, size])
+            chances -= cfg.repeat_penalty * tf.reduce_max(tf.one_hot(ids, size), 2)
             candidates = totals[..., None] + tf.where(has_ended[..., None], only_padding, chances)
             totals, chosen = tf.math.top_k(tf.reshape(candidates, [count, beams * size]), beams)
             ids = tf.concat([tf.gather(ids, chosen // size, batch_dims=1), chosen[..., None] % size], 2)
@@ -274,7 +276,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if [tuple(x.shape) for x in saved.model.inputs] != [(None, WIDTHS[cfg.encoder]), (None, None)]:
             raise UserError(f"{cfg.ckpt_load_name!r} is no captioner for {cfg.encoder}: check --encoder.")
         if cfg.mode == "eval":
-            run.report(evaluate(run, cfg, saved.model, run.choose_split(load_data(run, cfg))))
+            splits = load_data(run, cfg)
+            run.report(evaluate(run, cfg, saved.model, splits[run.choose_split(splits)]))
         elif cfg.mode == "predict":
             predict(run, cfg, saved.model)
         else:

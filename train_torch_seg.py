@@ -83,8 +83,8 @@ class UNet(nn.Module):
     def __init__(self, cfg: SegmentationConfig) -> None:
         super().__init__()
         self.scale = cfg.scale
-        self.register_buffer("mean", torch.tensor([123.675, 116.28, 103.53]).view(3, 1, 1), persistent=False)
-        self.register_buffer("std", torch.tensor([58.395, 57.12, 57.375]).view(3, 1, 1), persistent=False)
+        self.register_buffer("mean", torch.tensor(imagenet.MEAN).view(3, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(imagenet.STD).view(3, 1, 1), persistent=False)
         self.encoder, self.decoder, channels = ResNet18(), nn.ModuleList(), 512
         for skip, outputs in zip((256, 128, 64, 64), cfg.decoder_channels):
             self.decoder.append(nn.Sequential(*conv_bn(channels + skip, outputs, 3), nn.ReLU(inplace=True)))
@@ -105,9 +105,8 @@ def criterion(logits: Tensor, targets: Tensor, weights: Tensor, dice: float) -> 
     log_chances, labelled = logits.log_softmax(1), targets != masks.IGNORE
     classes = targets.long() * labelled
     log_truth, pixel_weights = log_chances.gather(1, classes[:, None])[:, 0], weights[classes] * labelled
-    loss = -(log_truth * pixel_weights).sum() / pixel_weights.sum().clamp(
-        min=1e-6
-    )  # a crop may be all unlabelled
+    total_weight = pixel_weights.sum().clamp(min=1e-6)  # a crop may be all unlabelled
+    loss = -(log_truth * pixel_weights).sum() / total_weight
     if dice:
         per_class = partial(torch.zeros_like(weights).index_add, 0, classes.flatten())
         hits, sizes = per_class((log_truth.exp() * labelled).flatten()), per_class(labelled.flatten().float())
@@ -151,10 +150,8 @@ def evaluate(run: Run, net: UNet, data: Data, split: str) -> np.ndarray:
 
 def train(run: Run, cfg: SegmentationConfig, net: UNet, data: Data) -> None:
     device = net.mean.device
-    decayed, plain = (
-        [p for p in net.parameters() if p.dim() > 1],
-        [p for p in net.parameters() if p.dim() == 1],
-    )
+    decayed = [p for p in net.parameters() if p.dim() > 1]
+    plain = [p for p in net.parameters() if p.dim() == 1]
     groups = [{"params": decayed, "weight_decay": cfg.weight_decay}, {"params": plain, "weight_decay": 0.0}]
     optimizer = torch.optim.AdamW(groups, cfg.lr, fused=backend.can_fuse(device))
     is_mixed = cfg.mix_precision and device.type != "cpu"
@@ -163,18 +160,16 @@ def train(run: Run, cfg: SegmentationConfig, net: UNet, data: Data) -> None:
     )
     if not run.resume(backend.State(net, optimizer, solver)) and cfg.imagenet:
         arrays = run.group.together(lambda: imagenet.resnet("resnet18", cfg.imagenet_file))
-        net.encoder.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
+        backend.load_timm(net.encoder, arrays)
     weights = torch.tensor(data.pixels / max(data.pixels.sum(), 1)).clamp(min=1e-3) ** -cfg.class_balance
     loss_of = partial(criterion, weights=weights.float().to(device), dice=cfg.dice)
     sampler, size = partial(make_sample, cfg, data), cfg.batch_size * cfg.accumulate
 
-    for epoch in run.epochs():
+    for _ in run.epochs():
         solver.model.train()
         for batch in run.load(sampler, len(data.splits["train"]), size, cfg.num_workers):
             random, total = run.random("step"), 0.0
-            backend.seed(random)
-            for group in optimizer.param_groups:
-                group["lr"] = learning_rate(cfg, run.fraction())
+            backend.set_rate(optimizer, learning_rate(cfg, run.fraction()))
             for pixels, targets in zip(*(torch.from_numpy(array).chunk(cfg.accumulate) for array in batch)):
                 pixels = pixels.permute(0, 3, 1, 2)
                 if random.random() < cfg.cutmix:
@@ -185,7 +180,7 @@ def train(run: Run, cfg: SegmentationConfig, net: UNet, data: Data) -> None:
             run.step_done(loss=total / cfg.accumulate)
 
         metrics = {}
-        if (epoch + 1) % cfg.eval_every == 0 or epoch + 1 == run.record.last_epoch:
+        if run.is_due(cfg.eval_every):
             matrix = evaluate(run, net, data, "val")
             metrics = scores.summary(matrix)
             log.info(describe(scores.per_class(matrix, cfg.class_names)))
@@ -259,9 +254,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             return
         run.resume(backend.State(net))
         if data:
-            split = cfg.split if cfg.split in data.splits else "val"
-            log.info(f"Scoring the {split} split.")
-            matrix = evaluate(run, net, data, split)
+            matrix = evaluate(run, net, data, run.choose_split(data.splits))
             run.report({**scores.summary(matrix), **scores.per_class(matrix, cfg.class_names)})
         elif cfg.mode == "predict":
             predict(run, net)

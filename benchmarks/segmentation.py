@@ -35,7 +35,7 @@ def step_cost(folder: Path) -> None:
         optimizer.zero_grad()
 
     def ours() -> None:
-        backend.seed(run.random("step"))
+        run.random("step")
         run.fraction()
         loss = solver.cal_loss(solver.forward(pixels), targets, loss_of)
         solver.backward(optimizer, loss)

@@ -9,5 +9,6 @@ if sys.version_info < (3, 9):  # noqa: UP036
 
 os.environ.setdefault("GLOG_v", "3")  # MindSpore: errors only
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # off by default on AMD, where it is faster too
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 os.environ.setdefault("MOX_SILENT_MODE", "1")

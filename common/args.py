@@ -8,7 +8,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, make_dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
@@ -51,6 +51,13 @@ def parse(config: type[S], argv: Sequence[str] | None = None, description: str |
         cfg.ckpt_save_name = _run_name("ckpt_save_name", cfg.ckpt_save_name or config.ckpt_save_name)
         cfg.ckpt_load_name = _run_name("ckpt_load_name", cfg.ckpt_load_name)
     return cfg
+
+
+def with_defaults(**defaults: Any) -> type[Settings]:
+    """The shared settings with other defaults. A new name becomes a new flag."""
+    hints = get_type_hints(Settings)
+    declared = [(name, hints.get(name, type(value)), value) for name, value in defaults.items()]
+    return make_dataclass("Config", declared, bases=(Settings,))
 
 
 def to_yaml(values: Mapping[str, Any]) -> str:

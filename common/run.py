@@ -23,6 +23,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from common import archives, batches, files, inputs, loader
+from common.args import parse, with_defaults
 from common.errors import JobError, UserError
 from common.group import Group
 from common.record import Record
@@ -39,6 +40,7 @@ T = TypeVar("T")
 class Run:
     """Saves, uploads, stops and continues a loop. Entering it fills inherited values into `cfg`.
 
+    With no `cfg` it reads the command line itself, and the keywords are the flags' `defaults`.
     `setup` is a framework's function that selects the device and joins the other ranks.
     `monitor` names the metric that chooses the best epoch, by default the first one given to
     `epoch_done`. Lower is better if its name ends in "loss", else higher.
@@ -46,7 +48,16 @@ class Run:
 
     record: Record  # the position and the history, from `resume` on
 
-    def __init__(self, cfg: Settings, setup: Callable[[Any], Group] | None = None, monitor: str = "") -> None:
+    def __init__(
+        self,
+        cfg: Settings | None = None,
+        setup: Callable[[Any], Group] | None = None,
+        monitor: str = "",
+        **defaults: Any,
+    ) -> None:
+        if cfg and defaults:
+            raise TypeError(f"set {', '.join(defaults)} in cfg: keywords are for a Run without one")
+        cfg = cfg or parse(with_defaults(**defaults))
         self.cfg, self.monitor = cfg, monitor
         self._session = Session(cfg, Path(sys._getframe(1).f_code.co_filename), setup)
         self._samples = 0  # in this epoch, and the steps that are left of it
@@ -166,6 +177,7 @@ class Run:
         self._progress = Progress(
             f"epoch {record.epoch + 1}/{record.last_epoch}", done + len(rows), "step", done
         )
+        self._seed_step()
         return rows
 
     def blocks(self, samples: int, steps: int) -> Iterator[np.ndarray]:
@@ -220,6 +232,7 @@ class Run:
         self._steps_left -= steps
         self._is_unsaved = True
         self._progress.advance(steps, **self._means())
+        self._seed_step()
 
         if should_stop or (self._steps_left and self._is_at_step_limit()):
             raise Stopped
@@ -240,6 +253,10 @@ class Run:
                     raise Stopped
                 yield item
                 progress.advance()
+
+    def is_due(self, every: int) -> bool:
+        """Whether this epoch is an `every`-th one, or the last."""
+        return (self.record.epoch + 1) % every == 0 or self.record.epoch + 1 == self.record.last_epoch
 
     def epoch_done(self, is_last: bool = False, /, **metrics: float) -> None:
         """Record an epoch's metrics, and save. A first argument of True finishes the run early."""
@@ -271,17 +288,21 @@ class Run:
         if self._session.saver and (path := self._session.saver.best_weights()):
             state.load_weights(path, partial=False)
 
-    def choose_split(self, splits: Mapping[str, T]) -> T:
+    def choose_split(self, splits: Collection[str]) -> str:
         """The split for --mode eval: --split if the data has it, else the one that it has."""
         if not (name := next((name for name in (self.cfg.split, "val", "test") if name in splits), None)):
             raise UserError("the data has no validation or test split: check --data_url.")
         log.info(f"Scoring the {name} split.")
-        return splits[name]
+        return name
 
     def report(self, metrics: Mapping[str, float]) -> None:
         """Print the outcome of --mode eval: one JSON object, on the last line."""
         if self.group.rank == 0:
             print_metrics(metrics)
+
+    def _seed_step(self) -> None:
+        if seed := getattr(self._session.state, "seed", None):
+            seed(self.random("framework"))
 
     def _means(self) -> dict[str, float]:
         return {name: total / count for name, (total, count) in self.record.sums.items()}

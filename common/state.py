@@ -24,6 +24,8 @@ class Weights(Protocol):
 
 
 class State(Weights, Protocol):
+    """If it also has `seed(generator)`, that is called before each step."""
+
     def capture(self) -> Callable[[Path], None]:
         """Copy the state now. The result writes that copy into a folder, from another thread."""
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from common.storage import FolderStore
+from tools.compare import outcome
 from tools.kills import Trial
 
 ROOT = Path(__file__).parent.parent
@@ -112,11 +113,6 @@ class Machine:
     def outcome(self, name="checkpoint"):
         """The digests of the last checkpoint's files, and the metrics: equal only for identical runs."""
         return outcome(Trial(list, [], FolderStore(self.store), name).newest())
-
-
-def outcome(manifest):
-    digests = {name: file["sha256"] for name, file in manifest.files.items() if not name.startswith("best")}
-    return digests, manifest.record.history
 
 
 def assert_survives_kills(trial, expected, kills=3, seed=0):

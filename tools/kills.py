@@ -43,6 +43,10 @@ class Trial:
     kills: list[Kill] = field(default_factory=list)
     output: str = ""  # of the latest start
 
+    @property
+    def kept_step(self) -> int:
+        return self.kills[-1].kept_step if self.kills else 0
+
     def finish(self) -> Manifest:
         """Run to the end, and return the last checkpoint."""
         self._start(None, "", random.Random())
@@ -50,22 +54,30 @@ class Trial:
             raise JobError(f"the command left no checkpoint in {self.store.url}: does it use Run?")
         return last
 
-    def kill_after(self, step: int, moment: str, chance: random.Random) -> bool:
-        """Start, and SIGKILL once the destination holds `step`. False if the run finished first."""
-        if not self._start(step, moment, chance):
+    def kill_after(self, step: int, moment: str, chance: random.Random, stop_at: int = 0) -> bool:
+        """Start, and SIGKILL once the destination holds `step`. False if the run finished first.
+
+        A run that is too quick to hit stops by itself at the step `stop_at`, if that is given.
+        """
+        flags = [f"--stop_after_steps={stop_at - self.kept_step}"] if stop_at else []
+        is_killed, newest = self._start(step, moment, chance, flags), self.newest()
+        if not is_killed and (not newest or newest.record.finished):
             return False
-        newest = self.newest()
+        moment = moment if is_killed else "a clean stop"
         self.kills.append(Kill(moment, newest.record.step if newest else 0))
         for disk in self.disks:
             shutil.rmtree(disk, ignore_errors=True)
         return True
 
-    def kill_repeatedly(self, kills: int, steps: int, seed: int) -> None:
+    def kill_repeatedly(self, kills: int, steps: int, seed: int, may_stop: bool = False) -> None:
         """Kill at random steps in the first four fifths of a run, taking the moments in turn."""
         chance = random.Random(seed)
         for number, step in enumerate(sorted(chance.uniform(0, 0.8 * steps) for _ in range(kills))):
-            kept = self.kills[-1].kept_step if self.kills else 0
-            if not self.kill_after(max(int(step), kept + 1), MOMENTS[(seed + number) % len(MOMENTS)], chance):
+            step = max(int(step), self.kept_step + 1)
+            stop_at = min(step + steps // 10 + 1, steps - 1) if may_stop else 0
+            if step >= steps or not self.kill_after(
+                step, MOMENTS[(seed + number) % len(MOMENTS)], chance, stop_at
+            ):
                 return
 
     def checkpoints(self, limit: int | None = None) -> list[Manifest]:
@@ -81,10 +93,10 @@ class Trial:
     def newest(self) -> Manifest | None:
         return next(iter(self.checkpoints(limit=1)), None)
 
-    def _start(self, step: int | None, moment: str, chance: random.Random) -> bool:
+    def _start(self, step: int | None, moment: str, chance: random.Random, flags: Sequence[str] = ()) -> bool:
         deadline = time.monotonic() + self.timeout
         with tempfile.TemporaryFile("w+", errors="replace") as output:
-            command = self.command(len(self.kills))
+            command = [*self.command(len(self.kills)), *flags]
             process = psutil.Popen(
                 command, env=self.env, cwd=self.cwd, stdout=output, stderr=subprocess.STDOUT
             )

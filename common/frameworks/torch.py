@@ -111,8 +111,18 @@ def share_buffers(model: nn.Module) -> None:
 
 
 def seed(random: np.random.Generator) -> None:
-    """Seed dropout and the like. Called with `run.random` at each step, it leaves nothing to store."""
+    """Seed dropout and the like. A run does this before each step, which leaves nothing to store."""
     torch.manual_seed(int(random.integers(2**63)))
+
+
+def set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = rate
+
+
+def load_timm(model: nn.Module, arrays: Mapping[str, np.ndarray]) -> None:
+    """Load every one of these tensors. The model may have more, such as a new head."""
+    model.load_state_dict({**model.state_dict(), **{name: torch.from_numpy(a) for name, a in arrays.items()}})
 
 
 def can_fuse(own: torch.device) -> bool:
@@ -148,6 +158,7 @@ class State:
 
     weights_file = "weights.pth"
     best_file = "model_best.pth"
+    seed = staticmethod(seed)
 
     def __init__(self, model: nn.Module, *others: Any) -> None:
         self.model, self.others = unwrap(model), others

@@ -131,7 +131,7 @@ def _csv_rows(path: Path, text: str) -> Iterator[Row]:
                 cells.pop()
             if caption_at == len(names) - 1 and len(cells) > len(names):  # commas that were not quoted
                 cells[caption_at:] = [", ".join(cells[caption_at:])]
-            if re.search(rf"\n.*{IMAGE_SUFFIX}", line):
+            if any(re.search(rf"\n.*{IMAGE_SUFFIX}", cell) for cell in cells):
                 yield Row(place, text="a row whose quotes are closed")
             elif len(cells) != len(names) or not cells[image_at].strip():
                 yield Row(place, text=delimiter.join(names))
