@@ -165,6 +165,7 @@ class CaptionConfig(Settings):
         "embedding_size": 64,
         "hidden_size": 64,
         "dropout": 0.1,
+        "repeat_penalty": 0.0,
     }
 
     captions: str = setting("", "a caption file's name, or part of it, if the data has several", "free")
@@ -191,5 +192,5 @@ class CaptionConfig(Settings):
     cpu_devices: int = setting(1, "with no GPU, mirror over this many logical CPUs", "local", low=1, high=64)
 
     beam_size: int = setting(3, "captions kept at each word of the search", "free", low=1, high=64)
-    repeat_penalty: float = setting(0.0, "log-probability that saying a word again costs", "free", low=0)
-    length_power: float = setting(0.0, "above 0, the search favours longer captions", "free", low=0)
+    repeat_penalty: float = setting(1.0, "log-probability that saying a word again costs", "free", low=0)
+    length_power: float = setting(0.7, "above 0, the search favours longer captions", "free", low=0)

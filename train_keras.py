@@ -121,7 +121,8 @@ def examples(
 
     def make_batch(indices: np.ndarray) -> tuple[object, ...]:
         ids = rows[indices, : np.count_nonzero(rows[indices].any(0))]
-        return (features[[keys[i] for i in indices]], ids[:, :-1]), ids[:, 1:], ids[:, 1:] != words.PAD
+        weights = np.int32(ids[:, 1:] != words.PAD)
+        return (features[[keys[i] for i in indices]], ids[:, :-1]), ids[:, 1:], weights
 
     return make_batch, len(rows)
 
@@ -213,7 +214,9 @@ def train(run: Run, cfg: CaptionConfig) -> None:
     callbacks = [
         keras.callbacks.TensorBoard(run.output_dir / run.name / "tensorboard", write_graph=False),
         keras.callbacks.EarlyStopping(patience=cfg.patience),
-        keras.callbacks.ReduceLROnPlateau(factor=0.1, patience=max(1, cfg.patience // 5)),
+        keras.callbacks.ReduceLROnPlateau(
+            factor=0.1, patience=max(1, cfg.patience // 5), min_lr=cfg.lr / 1000
+        ),
     ]
     resumable = backend.Resumable(
         run, decoder, callbacks, model, data.fingerprint(splits) + encoder_name(cfg)

@@ -14,6 +14,7 @@ from common import files, inputs
 from common.errors import StoreError
 from common.report import log
 from common.run import Run
+from common.storage import FolderStore
 from common.threads import in_parallel
 
 T = TypeVar("T")
@@ -32,8 +33,12 @@ class Features(Generic[T]):
     def __init__(
         self, run: Run, maker: str, items: Mapping[str, T], compute: Callable[[list[T]], np.ndarray]
     ) -> None:
-        self.prefix, self.store = f"{FOLDER}/{maker}", run.destination
-        self.folder = inputs.cache_dir() / self.prefix
+        is_passing = run.cfg.mode == "predict"  # a few new images are not worth the whole cache
+        self.prefix, self.store = (
+            f"{FOLDER}/{maker}",
+            FolderStore(run.scratch) if is_passing else run.destination,
+        )
+        self.folder = (run.scratch if is_passing else inputs.cache_dir()) / self.prefix
         self.is_training = run.cfg.mode == "train"
         self._places: dict[str, tuple[Path, int, int]] = {}  # key: file, offset, length
         self._stored: set[str] = set()  # the files that the destination holds

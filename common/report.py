@@ -82,7 +82,14 @@ def print_metrics(metrics: Mapping[str, float]) -> None:
 
 
 def describe(values: Mapping[str, Any]) -> str:
-    return "  ".join(f"{k} {v:.4f}" if isinstance(v, float) else f"{k} {v}" for k, v in values.items())
+    def spell(value: Any) -> str:
+        return (
+            format(value, ".1e" if 0 < abs(value) < 1e-4 else ".4f")
+            if isinstance(value, float)
+            else str(value)
+        )
+
+    return "  ".join(f"{name} {spell(value)}" for name, value in values.items())
 
 
 class Progress:

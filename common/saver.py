@@ -13,6 +13,7 @@ from pathlib import Path
 from common import checkpoint, files, outputs
 from common.errors import JobError, NonFiniteError
 from common.job import Job
+from common.leftovers import Leftovers
 from common.lookup import Holding
 from common.record import Record
 from common.report import journal
@@ -39,17 +40,18 @@ class Saver:
         self._saving: Future[None] | None = None
         self._plotted = time.monotonic()
         self._committed: dict[str, float] = {}
-        self._leftovers: dict[str, object] = {}
+        self._leftovers = [Leftovers(store, own.name, plan.record.run_id) for store in job.stores]
+        self._is_replacing = not plan.continues_own and bool(plan.record.replaces or own.is_lost)
 
         with self._explaining_failure(plan.record):
             self.folder.mkdir(parents=True, exist_ok=True)
             if plan.continues_own:
                 self._take_over()
-            elif plan.record.replaces or own.is_lost:
-                keys = {key for shelf in own.shelves for key in shelf.other_files}
-                keys |= {own.newest.record.last_copy(own.name)} if own.newest else set()
-                self._leftovers = {key: job.local.stat(key) for key in keys}
-        if not self._leftovers and not plan.record.finished:
+            elif self._is_replacing:
+                last = [own.newest.record.last_copy(own.name)] if own.newest else []
+                for leftovers, shelf in zip(self._leftovers, own.shelves):
+                    leftovers.note([*shelf.other_files, *last])
+        if not self._is_replacing and not plan.record.finished:
             journal.write_to(self.folder / "train.log")
         if plan.continues_own:
             self._request_upload()  # what the last process did not get to send
@@ -95,7 +97,7 @@ class Saver:
 
     def deliver(self, patience: float, is_late: Callable[[], bool]) -> None:
         """Wait until the destination has everything."""
-        if self.uploader and not self._leftovers:
+        if self.uploader and not self._is_replacing:
             self._request_upload()
             self.uploader.wait(patience, is_late)
             if self.saved:
@@ -113,8 +115,9 @@ class Saver:
             checkpoint.commit(folder, fill, record)
             self.saved, self._weights = record, folder / record.weights
             self._committed[name] = time.monotonic()
-            if self._leftovers:
+            if self._is_replacing:
                 self._drop_leftovers()
+                journal.write_to(self.folder / "train.log")
             if record.ranking and record.ranking[0]["checkpoint"] == name:
                 files.copy(folder / record.ranking[0]["file"], self.folder / record.best_copy)
             self._publish(record, is_ending)
@@ -163,13 +166,10 @@ class Saver:
 
     def _drop_leftovers(self) -> None:
         """The name passes to this run. The destination's files go once it holds a checkpoint of it."""
-        for key, entry in self._leftovers.items():
-            if self.job.local.stat(key) == entry:  # the script has not written it anew
-                self.job.local.delete(key)
+        self._leftovers[0].drop()
         if self.uploader:
-            self.uploader.to_delete.update(self._leftovers)
-        self._leftovers = {}
-        journal.write_to(self.folder / "train.log")
+            self.uploader.leftovers = self._leftovers[-1]
+        self._is_replacing = False
 
     def _request_upload(self) -> None:
         if self.uploader:
@@ -193,6 +193,9 @@ class Saver:
         # The plan may change settings, but none of that is true until it has a checkpoint.
         record = replace(own.newest.record, damaged=list(plan.damaged), replaces=plan.replaces)
         self.saved, self._weights = record, own.path / record.weights
+        for leftovers in self._leftovers:
+            leftovers.recall()
+        self._drop_leftovers()
         best = f"{own.name}/{record.best_copy}"
         if record.ranking:
             digest = own.best_digest()
@@ -206,7 +209,9 @@ class Saver:
                 store.delete(best)
         if self.uploader:
             self.uploader.trust_local = own.is_newest_local
-            self._fetch_small_files(self.uploader.remote, {record.last_copy(own.name), best})
+            self._fetch_small_files(
+                self.uploader.remote, {record.last_copy(own.name), best, *self._leftovers[-1].remaining()}
+            )
         self._publish(record, is_ending=False)
 
     def _fetch_small_files(self, remote: Store, skip: set[str]) -> None:

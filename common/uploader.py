@@ -10,6 +10,7 @@ from pathlib import Path
 from common import files
 from common.checkpoint import MANIFEST, Manifest, Shelf, retained
 from common.errors import JobError
+from common.leftovers import Leftovers
 from common.record import Record
 from common.report import log
 from common.settings import WEIGHT_SUFFIXES
@@ -17,7 +18,7 @@ from common.storage import Entry, FolderStore, Store
 from common.threads import in_parallel
 
 GRACE_SECONDS = 10  # a working upload may overrun the time limit by this, rather than lose the results
-LONGEST_PAUSE_SECONDS = 15
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 15
 WARN_EVERY_SECONDS = 60
 
 
@@ -30,7 +31,7 @@ class Uploader:
         self.at_start = self._plain_files()
         self.trust_local = False  # whether files from before this process beat the destination's
         self.published: set[str] = set()  # files that the saver has checked against the checkpoint
-        self.to_delete: set[str] = set()  # what --overwrite dropped
+        self.leftovers: Leftovers | None = None  # of the run that --overwrite replaces
 
         self.pinning = threading.Lock()  # local pruning holds this, and spares `pinned`
         self.pinned: Collection[str] = ()
@@ -87,14 +88,12 @@ class Uploader:
         if result in plain_files and self.local.stat(result) == plain_files[result]:
             self._send_plain((result, plain_files[result]))
         if record and self.has_checkpoint:
-            for key in list(self.to_delete):
-                if not self.local.stat(key):  # else this run has written it anew
-                    self.remote.delete(key)
-                self.to_delete.discard(key)
+            if self.leftovers:
+                self.leftovers.drop(is_wanted=self.local.stat)
             self.shelves[1].prune(record, self._spare)
 
     def _work(self) -> None:
-        pause, warned = 0.5, -float(WARN_EVERY_SECONDS)
+        pause, warned = FIRST_PAUSE_SECONDS, -float(WARN_EVERY_SECONDS)
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._closed or self._done < self._asked)
@@ -117,7 +116,7 @@ class Uploader:
                 log.info(f"{self.remote.url} works again, and has caught up.")
             self.longest_sync = max(self.longest_sync, time.monotonic() - began)
             with self._changed:
-                self._done, self._error, pause = asked, None, 0.5
+                self._done, self._error, pause = asked, None, FIRST_PAUSE_SECONDS
                 self._changed.notify_all()
 
     def _send_checkpoints(self, record: Record) -> None:

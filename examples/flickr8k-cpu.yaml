@@ -1,7 +1,9 @@
-# 900 Flickr8k images in English, in a few minutes on two cores.
+# 900 Flickr8k images in English, in a few minutes on two cores. Chosen on the validation split.
 captions: Flickr8k.token.txt
-epoch_size: 30
+min_count: 4
+max_words: 16
 batch_size: 32
 lr: 0.002
-hidden_size: 256
-dropout: 0.4
+dropout: 0.35
+epoch_size: 15
+patience: 3

@@ -33,13 +33,14 @@ from common.run import Run
 from common.settings import Settings, setting
 from common.solver import Solver, cutmix
 from common.tasks import images
+from common.tasks.splits import split_of
 
 Item = tuple[Path, int]
 
 
 @dataclass
 class Config(Settings):
-    SAMPLE_PRESET = {"imagenet": False, "size": 32, "epoch_size": 3}
+    SAMPLE_PRESET = {"imagenet": False, "size": 32, "epoch_size": 3, "batch_size": 8}
 
     epoch_size: int = 6
     batch_size: int = 16
@@ -167,7 +168,7 @@ def load_data(run: Run, cfg: Config) -> dict[str, list[Item]]:
     for path in paths:
         if path.parent.name not in cfg.classes or path.parent == folder:
             raise UserError(f"{path} is in no class's folder: move it, or check --classes.")
-        split = path.parent.parent.name if path.parent.parent.name in ("val", "test") else "train"
+        split = split_of(path.parent.parent, folder) or "train"
         splits.setdefault(split, []).append((path, cfg.classes.index(path.parent.name)))
     if cfg.mode == "train" and (len(cfg.classes) < 2 or "train" not in splits):
         raise UserError(f"{folder} needs a folder of training images for each of two classes or more.")
@@ -175,6 +176,7 @@ def load_data(run: Run, cfg: Config) -> dict[str, list[Item]]:
         splits["train"], splits["val"] = images.hold_out(
             splits["train"], cfg.val_share, lambda item: item[0].name
         )
+    log.info("Images: " + ", ".join(f"{len(items)} {split}" for split, items in splits.items()))
     return splits
 
 

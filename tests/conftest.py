@@ -11,6 +11,7 @@ for name in list(os.environ):
     if re.match(r"AWS_|S3_|MA_|RANK_|LOCAL_|DATA_DOWNLOAD", name):
         del os.environ[name]
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ["TF_NUM_INTEROP_THREADS"] = "1"  # two tests run at once
 os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
 
 

@@ -105,8 +105,36 @@ def test_splits_come_from_lists_names_or_a_column(folder):
     with pytest.raises(UserError, match="matches 'nothing'"):
         data.load(folder, "nothing")
     (folder / "testImages.txt").write_text("d.jpg\na.jpg\nnew.jpg\n")
-    with pytest.raises(UserError, match=r"(?s)a\.jpg is in both.*'new\.jpg' has no caption"):
+    with pytest.raises(UserError, match=r"(?s)a is in both.*'new' has no caption"):
         data.load(folder, "all.token")
+
+
+def test_splits_come_from_bare_ids_or_the_images_folders(folder):
+    (folder / "all.csv").write_text("image,caption\na.jpg,x\nb c.png,y\nd.jpg,z\n")
+    (folder / "Experts.txt").write_text("a.jpg\td.jpg#2\t1\n")
+    (folder / "val.txt").write_text("b c\n")
+    (folder / "photos/Test").mkdir()
+    (folder / "photos/d.jpg").rename(folder / "photos/Test/d.jpg")
+    assert {name: [photo.path.stem for photo in photos] for name, photos in data.load(folder).items()} == {
+        "train": ["a"],
+        "val": ["b c"],
+        "test": ["d"],
+    }
+
+
+def test_an_image_must_be_readable_and_in_its_own_folder(folder):
+    (folder / "dogs").mkdir()
+    (folder / "dogs/empty.jpg").touch()
+    (folder / "dogs/link.jpg").symlink_to("gone")
+    (folder / "c.csv").write_text(
+        "image,caption\nphotos/a.jpg,cat\ndogs/a.jpg,dog\nempty.jpg,x\nlink.jpg,y\n"
+    )
+    with pytest.raises(UserError, match=r"(?s)no image 'dogs/a\.jpg'.*empty\.jpg is not.*link\.jpg is not"):
+        data.load(folder)
+
+
+def test_words_keep_their_marks():
+    assert words.split("एक कुत्ता, T-shirt’s café 2只") == ["एक", "कुत्ता", "t-shirt's", "café", "2", "只"]
 
 
 def test_flickr8k_reads_alike_from_both_chinese_formats():

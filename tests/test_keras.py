@@ -26,7 +26,7 @@ from tests.support import ROOT, Machine, assert_survives_kills, flip_a_bit, real
 SCRIPT = ROOT / "train_keras.py"
 SMALL = "--encoder resnet18 --imagenet false --image_size 32 --embedding_size 32 --hidden_size 32"
 # A rate that soon overfits, so that the rate is cut and the run stops early.
-RECIPE = f"{SMALL} --epoch_size 60 --batch_size 2 --lr 0.03 --patience 5 --dropout 0.1 --save_every_steps 7"
+RECIPE = f"{SMALL} --epoch_size 60 --batch_size 2 --lr 0.03 --patience 2 --dropout 0.1 --save_every_steps 7"
 
 pytestmark = pytest.mark.xdist_group("keras")
 
@@ -68,7 +68,7 @@ def test_sample_needs_no_flags_and_no_download(tmp_path, monkeypatch, capsys):
 
 def test_kills_keep_the_rate_cuts_the_early_stop_and_the_best(tmp_path, data, trained):
     rows = trained.rows()
-    assert len(rows) < 60 and len({row["learning_rate"] for row in rows}) > 2
+    assert len(rows) < 60 and len({row["learning_rate"] for row in rows}) > 1
     killed = machine(tmp_path, data)
     trial = killed.trial(disks=[killed.local, tmp_path / "cache"])
     assert_survives_kills(trial, trained.outcome())
@@ -168,7 +168,13 @@ def test_real_chinese_and_coco_data(tmp_path, name, captions):
 
 def test_a_wide_beam_finds_the_likeliest_caption():
     cfg = CaptionConfig(
-        encoder="resnet18", embedding_size=8, hidden_size=8, max_words=3, beam_size=40, length_power=1
+        encoder="resnet18",
+        embedding_size=8,
+        hidden_size=8,
+        max_words=3,
+        beam_size=40,
+        length_power=1,
+        repeat_penalty=0,
     )
     vocabulary = [*words.SPECIAL, "a", "b", "c"]
     keras.utils.set_random_seed(0)

@@ -123,6 +123,29 @@ def test_pretrained_goes_by_layer_name(tmp_path, name, capsys):
         backend.State(model).load_weights(save(network(prefix="other_"), tmp_path / name), partial=True)
 
 
+@pytest.mark.parametrize("name", ["a.keras", "a.h5"])
+def test_nested_models_go_by_layer_name_too(tmp_path, name):
+    def nested(*names):
+        inner = [keras.layers.Dense(3, name=each) for each in names]
+        base = keras.Sequential(
+            [keras.Input([3]), keras.layers.BatchNormalization(name="n"), *inner], name="base"
+        )
+        model = keras.Sequential([keras.Input([3]), base])
+        model.set_weights(
+            [np.random.default_rng(len(names)).random(w.shape) + n for n, w in enumerate(model.weights)]
+        )
+        model.compile("sgd", "mse")
+        return model, base
+
+    (donor, theirs), (model, mine) = nested("a", "b"), nested("x", "a", "b")
+    theirs.trainable = False
+    backend.State(model).load_weights(save(donor, tmp_path / name), partial=True)
+    for each in "nab":
+        assert all(
+            map(np.array_equal, mine.get_layer(each).get_weights(), theirs.get_layer(each).get_weights())
+        )
+
+
 def test_a_bare_file_brings_its_optimizer(tmp_path):
     donor, model = network(), network()
     donor.train_on_batch(X, Y)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
+import torch
 
 from common.errors import StoreError, UserError
 from common.frameworks.lightning import SaveCheckpoint
@@ -61,6 +62,30 @@ def test_an_early_stop_stays_stopped(tmp_path):
         return train(tmp_path / name, tmp_path / "store", trainer=trainer, save_last=True)[0]
 
     assert stopping("first") == stopping("second") and "last.ckpt" in checkpoints(tmp_path / "store")
+
+
+@pytest.mark.parametrize("filename", ["best", "{epoch}/{val_loss}"])
+def test_file_names_of_ones_own(tmp_path, straight, filename):
+    options = {"filename": filename, "save_top_k": 1}
+    train(tmp_path / "first", tmp_path / "store", 5, **options)
+    assert torch.load(SaveCheckpoint(1, path_final_save=tmp_path / "store").fetch_latest())["epoch"] == 3
+    weights, saver = train(tmp_path / "second", tmp_path / "store", **options)
+    assert weights == straight and Path(saver.best_model_path).is_file()
+
+
+def test_a_finished_run_still_has_its_best_and_sends_nothing(tmp_path):
+    train(tmp_path / "first", tmp_path / "store", 4)
+    before = (tmp_path / "store/logs.zip").read_bytes()
+    assert Path(train(tmp_path / "second", tmp_path / "store", 4)[1].best_model_path).is_file()
+    assert (tmp_path / "store/logs.zip").read_bytes() == before
+
+
+def test_a_time_limit_and_another_monitor_lose_nothing(tmp_path, straight):
+    timer = pl.callbacks.Timer({"seconds": 0}, interval="epoch")
+    train(tmp_path / "first", tmp_path / "store", trainer={"callbacks": [timer]}, save_last=True)
+    assert train(tmp_path / "second", tmp_path / "store")[0] == straight
+    train(tmp_path / "third", tmp_path / "store", monitor="loss", save_top_k=1)
+    assert set(TOP) <= set(checkpoints(tmp_path / "store"))
 
 
 def test_late_start_cadence_and_misses(tmp_path, capsys):

@@ -43,9 +43,11 @@ def check(command: Sequence[str], folder: Path, kills: int = 3, seed: int = 0) -
 
     print("Training unbroken.", flush=True)
     straight = trial("unbroken")
-    steps = straight.finish().record.step
-    if steps < 2:
-        raise JobError("the run is too short to interrupt: train for more steps.")
+    record = straight.finish().record
+    if (steps := record.step) < 2 or not record.finished:
+        raise JobError(
+            "the run must finish, in two steps or more: set its length by --epoch_size, not a limit."
+        )
     print(f"Training its {steps} steps again, with kills.", flush=True)
     broken = trial("killed", f"--save_every_steps={max(1, steps // SAVES)}")
     broken.kill_repeatedly(kills, steps, seed, may_stop=True)

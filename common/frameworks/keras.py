@@ -80,10 +80,10 @@ def export(
 
 
 def dataset(make_batch: MakeBatch, rows: Callable[[], Sequence[np.ndarray]], steps: int) -> tf.data.Dataset:
-    """`make_batch` of each row of indices. An axis of an integer array, such as of words, may vary."""
+    """`make_batch` of each row of indices. Rows of integers, such as words, may vary in length."""
 
     def describe(example: np.ndarray) -> tf.TensorSpec:
-        is_sequence = example.ndim == 2 and example.dtype.kind in "ib"
+        is_sequence = example.ndim == 2 and example.dtype.kind == "i"
         return tf.TensorSpec([None, *([None] if is_sequence else example.shape[1:])], example.dtype)
 
     def generate() -> Iterator[Any]:  # Keras prefetches past the end of an epoch that was cut short
@@ -148,6 +148,8 @@ class Resumable(keras.callbacks.Callback):
             raise ValueError(
                 "call fit(resumable.batches(...), **resumable.epochs), so that it follows the run"
             )
+        if self.params["steps"] != self._steps:
+            raise ValueError("shorten an epoch with resumable.batches(max_steps=...), not steps_per_epoch")
         self._rows = self.run.batches(*self._plan)
         self._skipped = self._steps - len(self._rows)
         if self.run.record.sample:
@@ -158,6 +160,11 @@ class Resumable(keras.callbacks.Callback):
             total, count = self.run.record.sums.get("loss", (0.0, 0))
             # Keras reports the epoch's mean so far.
             self.run.step_done(**{"loss": logs["loss"] * (count + 1) - total} if "loss" in logs else {})
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self.model.distribute_strategy.num_replicas_in_sync > 1:
+            for variable in self.model.non_trainable_variables:  # each device has its own batch statistics
+                variable.assign(variable.numpy())  # and the first one's are what is saved
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         metrics = {name: value for name, value in logs.items() if np.ndim(value) == 0}

@@ -59,18 +59,29 @@ def load_by_name(model: keras.Model, path: Path, partial: bool) -> None:
 
 
 def _load_legacy(model: keras.Model, path: Path, root: h5py.Group, partial: bool) -> None:
-    wanted = {
-        f"{layer.name}/{index}": variable
-        for layer in model.layers
-        for index, variable in enumerate([*layer.trainable_weights, *layer.non_trainable_weights])
-    }
-    found = {
-        f"{layer}/{index}": root[layer][weight]
-        for layer in map(_text, root.attrs["layer_names"])
-        for index, weight in enumerate(map(_text, root[layer].attrs["weight_names"]))
-    }
+    wanted, found = {}, {}
+    stored = {name: root[name] for name in map(_text, root.attrs["layer_names"])}
+    for name, layer in _leaves(model):
+        wanted |= {
+            f"{name}/{n}": v for n, v in enumerate(layer.trainable_weights + layer.non_trainable_weights)
+        }
+        outer, *inner = name.split("/")
+        keys = map(_text, stored[outer].attrs["weight_names"]) if outer in stored else ()
+        keys = [
+            key for key in keys if not inner or inner[-1] in key.split("/")
+        ]  # a nested model is one group
+        found |= {f"{name}/{n}": stored[outer][key] for n, key in enumerate(keys)}
+    found = found or dict.fromkeys(stored, np.empty(0))  # for the message
     for name in state.fitting(path, _shapes(wanted), _shapes(found), partial):
         wanted[name].assign(np.asarray(found[name]))
+
+
+def _leaves(model: keras.Model) -> Iterator[tuple[str, keras.Layer]]:
+    for layer in model.layers:
+        if isinstance(layer, keras.Model):
+            yield from ((f"{layer.name}/{name}", leaf) for name, leaf in _leaves(layer))
+        else:
+            yield layer.name, layer
 
 
 def _datasets(file: h5py.File) -> tuple[dict[str, h5py.Dataset], dict[str, h5py.Dataset]]:
@@ -82,13 +93,13 @@ def _datasets(file: h5py.File) -> tuple[dict[str, h5py.Dataset], dict[str, h5py.
         if not isinstance(item, h5py.Dataset):
             return
         parts = key.split("/")
-        depth = 2 if parts[0] == "layers" else 1
         if parts[0] == "optimizer":
             optimizer[key] = item
-        elif "metrics" not in parts[0]:
-            own = file.get("/".join([*parts[:depth], "vars"]))
-            name = _text(own.attrs.get("name", parts[depth - 1])) if own is not None else parts[depth - 1]
-            layers["/".join([name, *(part for part in parts[depth:] if part != "vars")])] = item
+        elif not any("metrics" in part or part == "optimizer" for part in parts):
+            for at in [at for at in range(1, len(parts)) if parts[at - 1] == "layers"]:
+                if (own := file.get("/".join([*key.split("/")[: at + 1], "vars"]))) is not None:
+                    parts[at] = _text(own.attrs.get("name", parts[at]))
+            layers["/".join(part for part in parts if part not in ("layers", "vars"))] = item
 
     file.visititems(visit)
     return layers, optimizer

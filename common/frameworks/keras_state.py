@@ -35,7 +35,7 @@ class State:
         if not model.optimizer.built:
             with model.distribute_strategy.scope():
                 model.optimizer.build(model.trainable_variables)
-        self.first_rate = float(model.optimizer.learning_rate)
+        self.first_rate = float(keras.ops.convert_to_numpy(model.optimizer.learning_rate))
         self._arrays: dict[str, np.ndarray] = {}  # what was restored
         self._counters: dict[str, Any] = {}
         try:

@@ -60,6 +60,8 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         save_last: bool = False,
         **more: Any,
     ) -> None:
+        if more.get("every_n_train_steps") or more.get("train_time_interval"):
+            raise ValueError("SaveCheckpoint saves at an epoch's end: use every_n_epochs")
         super().__init__(
             monitor=monitor,
             verbose=verbose,
@@ -78,8 +80,13 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         self._newest = ""  # the file to resume from
         self._ending: dict[str, Any] = {}  # what Lightning does after it has saved an epoch
         self._restored: dict[str, Any] = {}
-        self._is_first_epoch = True
-        self._has_validated = False
+        self._resumed_epoch: int | None = None  # until its files have been brought here
+        self._is_first_epoch = self._is_delivered = True
+        self._has_validated = self._has_saved = False
+
+    @property
+    def state_key(self) -> str:
+        return f"SaveCheckpoint({self.monitor}, {self.mode})"  # another cadence keeps the ranking
 
     def fetch_latest(self) -> str | None:
         """For `trainer.fit(ckpt_path=...)`: the newest checkpoint in the delivered logs.zip, or None."""
@@ -92,64 +99,85 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         """Lightning drops the ranking if the folder has changed. Here it moves along."""
 
         def moved(path: str) -> str:
-            return path and os.path.join(self.dirpath, os.path.basename(path))
+            return path and os.path.join(self.dirpath, os.path.relpath(path, state_dict["dirpath"]))
 
         ranking = {moved(path): score for path, score in state_dict["best_k_models"].items()}
         paths = {key: moved(state_dict[key]) for key in PATH_KEYS}
         super().load_state_dict({**state_dict, **paths, "dirpath": self.dirpath, "best_k_models": ranking})
         self.seed, self._restored = state_dict.get("seed", self.seed), state_dict
 
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        self._has_saved = True
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        self._resumed_epoch = checkpoint["epoch"]
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._take_over(trainer)  # even if no epoch is left
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         super().on_train_start(trainer, pl_module)
-        self._is_first_epoch = True
-        if restored := self._restored:
-            self._restored = {}
-            self._gather_ranked(trainer, Path(restored["dirpath"]))
-            trainer.should_stop = trainer.should_stop or restored.get("ending", {}).get("should_stop", False)
-            for config, value in zip(_plateaus(trainer), restored.get("ending", {}).get("plateaus", ())):
-                if value is not None:  # Lightning saves before this step, and does not make up for it
-                    pl_module.lr_scheduler_step(config.scheduler, value)
+        self._take_over(trainer)  # some strategies restore this late
+        ending, self._restored, self._is_first_epoch = self._restored.get("ending", {}), {}, True
+        trainer.should_stop = trainer.should_stop or ending.get("stopped_early", False)
+        for config, value in zip(_plateaus(trainer), ending.get("plateaus", ())):
+            if value is not None:  # Lightning saves before this step, and does not make up for it
+                pl_module.lr_scheduler_step(config.scheduler, value)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         seed = int(stream(self.seed, "epoch", trainer.current_epoch, trainer.global_rank).integers(2**63))
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.manual_seed(seed)
-        if generator := getattr(trainer.train_dataloader, "generator", None):
+        for generator in _generators(trainer.train_dataloader):
             generator.manual_seed(seed)
         if self._is_first_epoch:  # its loader was started before any hook could seed it
             iter(trainer.fit_loop._data_fetcher)
-        self._is_first_epoch = self._has_validated = False
+        self._is_first_epoch = self._has_validated = self._is_delivered = False
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._has_validated = True
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        is_stale = self.monitor and trainer.enable_validation and not self._has_validated
-        if trainer.fast_dev_run or trainer.current_epoch < self.no_save_before_epoch or is_stale:
+        epoch, metrics = trainer.current_epoch, trainer.callback_metrics
+        if trainer.fast_dev_run or epoch < self.no_save_before_epoch:
             return
-        metrics, epochs = trainer.callback_metrics, trainer.current_epoch + 1
-        plateaus = [metrics.get(c.monitor) if epochs % c.frequency == 0 else None for c in _plateaus(trainer)]
-        self._ending = {"should_stop": trainer.should_stop, "plateaus": plateaus}
-        is_due = bool(self.every_n_epochs) and epochs % self.every_n_epochs == 0
-        before, saved = (self.best_model_path, set(self.best_k_models)), ""
-        if self.monitor and self.monitor not in {"epoch", "step", *metrics}:
-            saved = self._save_unranked(trainer)
-        elif is_due:
-            super().on_train_epoch_end(trainer, pl_module)
-            if before != (self.best_model_path, set(self.best_k_models)):
-                saved = next(iter(set(self.best_k_models) - before[1]), self.best_model_path)
-            elif self.verbose and self.monitor in metrics and trainer.is_global_zero:
-                self._report_miss(trainer)
-        if self.keeps_last and not saved.endswith(UNRANKED):
-            saved = self._save_as_last(trainer)
+        self._ending = {
+            "stopped_early": any(
+                getattr(each, "stopped_epoch", 0) == epoch > 0 for each in trainer.callbacks
+            ),
+            "plateaus": [
+                None if (epoch + 1) % c.frequency else metrics.get(c.monitor) for c in _plateaus(trainer)
+            ],
+        }
+        is_stale = self.monitor and trainer.enable_validation and not self._has_validated
+        saved = "" if is_stale else self._rank(trainer, pl_module)
+        if self.keeps_last:
+            saved = self.last_model_path = os.path.join(self.dirpath, "last.ckpt")
+            trainer.save_checkpoint(saved)
         self._ending, self._newest = {}, saved or self._newest
         if saved or (self.archive and self.archive.is_behind):
             self._deliver(trainer, is_final=False)
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._newest:
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._newest and not self._is_delivered:
             self._deliver(trainer, is_final=True)
+
+    def _rank(self, trainer: Any, pl_module: Any) -> str:
+        """Save this epoch if it is among the top, and return its file."""
+        if self.monitor and self.monitor not in {"epoch", "step", *trainer.callback_metrics}:
+            return self._save_unranked(trainer)
+        self._has_saved = False
+        super().on_train_epoch_end(trainer, pl_module)
+        if self._has_saved:
+            entries = self.best_k_models.items()
+            return next(
+                (path for path, score in entries if score is self.current_score), self.best_model_path
+            )
+        is_due = self.every_n_epochs and (trainer.current_epoch + 1) % self.every_n_epochs == 0
+        if is_due and self.verbose and self.monitor in trainer.callback_metrics and trainer.is_global_zero:
+            self._report_miss(trainer)
+        return ""
 
     def _report_miss(self, trainer: Any) -> None:
         scores = sorted(map(float, self.best_k_models.values()), reverse=self.mode == "max")
@@ -158,7 +186,7 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
 
     def _save_unranked(self, trainer: Any) -> str:
         path = os.path.join(self.dirpath, UNRANKED)
-        if trainer.is_global_zero and self._newest != path:
+        if trainer.is_global_zero and not os.path.exists(path):
             log.warning(
                 f"nothing is logged as {self.monitor!r}, so only the latest epoch is kept, as {UNRANKED}: "
                 f"set monitor to one of {', '.join(trainer.callback_metrics) or 'the names given to self.log'}"
@@ -166,34 +194,35 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         trainer.save_checkpoint(path)
         return path
 
-    def _save_as_last(self, trainer: Any) -> str:
-        self.last_model_path = os.path.join(self.dirpath, self.CHECKPOINT_NAME_LAST + self.FILE_EXTENSION)
-        trainer.save_checkpoint(self.last_model_path)
-        return str(self.last_model_path)
-
-    def _gather_ranked(self, trainer: Any, old_folder: Path) -> None:
+    def _take_over(self, trainer: Any) -> None:
         """Bring the ranked files, and the earlier logs, from beside the checkpoint that was resumed."""
-        source, lost = Path(trainer.ckpt_path or old_folder / "any").resolve(), []
-        wanted = {*self.best_k_models, self.best_model_path, self.last_model_path} - {""}
-        for path in map(Path, sorted(wanted)) if trainer.is_global_zero else ():
-            found = [
-                f / path.name for f in (source.parent, old_folder, path.parent) if (f / path.name).is_file()
-            ]
-            if not found:
-                log.warning(f"{path.name} is not beside {source}, and leaves the ranking")
-                lost.append(str(path))
-            elif found[0] != path.resolve():
-                files.copy(found[0], path)
+        if self._resumed_epoch is None:
+            return
+        source, own, lost = Path(trainer.ckpt_path).resolve(), Path(self.dirpath), []
+        ranked = {*self.best_k_models, self.best_model_path, self.last_model_path} - {""}
+        names = {os.path.relpath(path, own) for path in ranked}
+        resumed = next((name for name in names if source.as_posix().endswith(f"/{name}")), source.name)
+        beside = source.parents[len(Path(resumed).parts) - 1]  # a file's name may hold a slash
+        for name in sorted({*names, resumed}) if trainer.is_global_zero else ():
+            folders = beside, Path(self._restored.get("dirpath", own)), own
+            if not (found := next((folder / name for folder in folders if (folder / name).is_file()), None)):
+                log.warning(f"{name} is not in {beside}, and leaves the ranking")
+                lost.append(str(own / name))
+            elif found != (own / name).resolve():
+                files.copy(found, own / name)
         for name in trainer.strategy.broadcast(lost):
             self.best_k_models.pop(name, None)
-        if ranked := sorted(self.best_k_models, key=self.best_k_models.get, reverse=self.mode == "max"):
-            self.best_model_path, self.kth_best_model_path = ranked[0], ranked[-1]
+        if top := sorted(self.best_k_models, key=self.best_k_models.get, reverse=self.mode == "max"):
+            self.best_model_path, self.kth_best_model_path = top[0], top[-1]
             self.best_model_score, self.kth_value = (
-                self.best_k_models[ranked[0]],
-                self.best_k_models[ranked[-1]],
+                self.best_k_models[top[0]],
+                self.best_k_models[top[-1]],
             )
         if self.archive:
-            self.archive.keep_logs_beside(source, _log_folder(trainer), trainer.current_epoch)
+            # Under another monitor the old checkpoints have no rank, but must not be lost.
+            self.archive.keep(beside, _log_folder(trainer), self._resumed_epoch + 1, not self._restored)
+            self._is_delivered = source == self.archive.fetched
+        self._newest, self._resumed_epoch = str(own / resumed), None
 
     def _deliver(self, trainer: Any, is_final: bool) -> None:
         if not (self.archive and trainer.is_global_zero):
@@ -201,7 +230,7 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         for logger in trainer.loggers:
             logger.save()
         try:
-            self.archive.deliver(_log_folder(trainer), Path(self.dirpath), Path(self._newest).name)
+            self.archive.deliver(_log_folder(trainer), Path(self.dirpath), Path(self._newest))
         except StoreError as error:
             if is_final:
                 raise StoreError(
@@ -213,6 +242,17 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
 def _plateaus(trainer: Any) -> list[Any]:
     configs = trainer.lr_scheduler_configs if trainer.lightning_module.automatic_optimization else []
     return [config for config in configs if config.reduce_on_plateau and config.interval == "epoch"]
+
+
+def _generators(loader: Any) -> list[torch.Generator]:
+    """Those of a loader, of several, and of their samplers."""
+    if isinstance(loader, (dict, list, tuple)):
+        return [
+            g for each in (loader.values() if isinstance(loader, dict) else loader) for g in _generators(each)
+        ]
+    inner = [getattr(loader, name) for name in ("sampler", "batch_sampler") if hasattr(loader, name)]
+    own = getattr(loader, "generator", None)
+    return [*([own] if isinstance(own, torch.Generator) else []), *_generators(inner)]
 
 
 def _log_folder(trainer: Any) -> Path | None:

@@ -20,6 +20,7 @@ class LogArchive:
         self.location = location
         open_store(location)  # a malformed URL fails now; the client is not kept, since ranks may be spawned
         self.is_behind = False
+        self.fetched: Path | None = None
         self._earlier: dict[str, Path] = {}
 
     def fetch_latest(self) -> str | None:
@@ -35,35 +36,34 @@ class LogArchive:
             (folder / NAME).unlink()
 
         folder = inputs.cached((os.path.abspath(store.url), entry), unpack)
-        named = (
-            Path((folder / LATEST).read_text(encoding="utf-8")).name if (folder / LATEST).is_file() else ""
-        )
-        if not (path := folder / CHECKPOINTS / named).is_file():
+        named = (folder / LATEST).read_text(encoding="utf-8") if (folder / LATEST).is_file() else ""
+        self.fetched = (folder / CHECKPOINTS / named).resolve()
+        if not (self.fetched.is_file() and folder.resolve() in self.fetched.parents):
             raise StoreError(f"{store.url}/{NAME} names no checkpoint: unpack it and give one as ckpt_path.")
-        return str(path)
+        return str(self.fetched)
 
-    def keep_logs_beside(self, checkpoint: Path, logs: Path | None, epoch: int) -> None:
-        """The next archive replaces the one that was resumed, so it takes that one's logs along."""
-        old = checkpoint.parent.parent
+    def keep(self, checkpoints: Path, logs: Path | None, epoch: int, with_checkpoints: bool) -> None:
+        """The next archive replaces the one that these checkpoints came from, so it takes its logs along."""
+        old = checkpoints.parent
         is_log_folder = any((old / name).is_file() for name in (LATEST, "hparams.yaml"))
         for path in files.visible_files(old) if is_log_folder and old != logs else ():
             name = path.relative_to(old)
-            if name.parts[0] not in (checkpoint.parent.name, LATEST, NAME):
+            if name.parts[0] not in (LATEST, NAME) and (with_checkpoints or checkpoints not in path.parents):
                 prefix = "" if name.parts[0] == EARLIER else f"{EARLIER}/before-epoch-{epoch}/"
                 self._earlier[prefix + name.as_posix()] = path
 
-    def deliver(self, logs: Path | None, checkpoints: Path, latest: str) -> None:
+    def deliver(self, logs: Path | None, checkpoints: Path, latest: Path) -> None:
         """Replace the archive. A store shows the new file only once it is whole."""
-        self.is_behind, checkpoints = True, checkpoints.resolve()
-        members = (
-            {path.relative_to(logs).as_posix(): path for path in files.visible_files(logs)} if logs else {}
-        )
+        self.is_behind = True
+        if not latest.is_file():
+            raise StoreError(f"{latest} has gone")
         members = {
-            name: path
-            for name, path in members.items()
-            if path.suffix != ".ckpt" and path.name not in (NAME, LATEST)
+            path.relative_to(logs).as_posix(): path
+            for path in (files.visible_files(logs) if logs else ())
+            if logs and path.suffix != ".ckpt" and path.name not in (NAME, LATEST)
         }
-        members |= {f"{CHECKPOINTS}/{path.name}": path for path in checkpoints.glob("*.ckpt")}
+        for path in checkpoints.rglob("*.ckpt"):
+            members[f"{CHECKPOINTS}/{path.relative_to(checkpoints).as_posix()}"] = path
         with files.scratch_folder() as scratch:
             try:
                 with zipfile.ZipFile(scratch / NAME, "w", strict_timestamps=False) as archive:
@@ -71,7 +71,7 @@ class LogArchive:
                         archive.write(
                             path, name, zipfile.ZIP_STORED if path.suffix == ".ckpt" else zipfile.ZIP_DEFLATED
                         )
-                    archive.writestr(LATEST, latest)
+                    archive.writestr(LATEST, latest.relative_to(checkpoints).as_posix())
             except OSError as error:
                 raise StoreError(f"cannot pack it in {scratch} ({error})") from None
             open_store(self.location).put(scratch / NAME, NAME)

@@ -6,7 +6,8 @@ import io
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -64,19 +65,30 @@ def hold_out(items: list[T], share: float, name: Callable[[T], str]) -> tuple[li
     """Split off a validation share. Names alone seed the choice, so every run of a data set agrees."""
     shuffled = sorted(range(len(items)), key=lambda index: files.digest(os.fsencode(name(items[index]))))
     count = min(max(1, round(share * len(items))), len(items) - 1)
-    return [items[index] for index in sorted(shuffled[count:])], [
-        items[index] for index in sorted(shuffled[:count])
-    ]
+    kept, held = sorted(shuffled[count:]), sorted(shuffled[:count])
+    return [items[index] for index in kept], [items[index] for index in held]
 
 
 def load(path: Path) -> Image.Image:
     """The decoded image as it is stored, in its own mode."""
+    with _opened(path) as image:
+        image.load()
+        return image
+
+
+def check(path: Path) -> None:
+    """Read the header alone."""
+    with _opened(path):
+        pass
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise UserError(f"{path} is over the limit of {MAX_PIXELS:,} pixels: scale it down.")
-            image.load()
-            return image
+            yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(f"{path} is not a readable image ({error}): replace or remove it.") from None
 

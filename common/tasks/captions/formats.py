@@ -30,22 +30,22 @@ class Row(NamedTuple):
     split: str = ""
 
 
-def kind(path: Path) -> str:
-    """By a glance at a file: "captions", "list" for a list of images, or "" for anything else."""
-    if path.suffix.lower() not in (".json", *TEXT_SUFFIXES):
-        return ""
+def has_captions(path: Path) -> bool:
+    """By a glance at the file's two ends."""
+    if path.suffix.lower() not in (".json", *TEXT_SUFFIXES) or not path.is_file():
+        return False
     with path.open("rb") as file:
         head = file.read(PEEK_BYTES).replace(b"\0", b"")  # which makes UTF-16 legible enough
         file.seek(max(path.stat().st_size - PEEK_BYTES, 0))
         tail = file.read().replace(b"\0", b"")
     if path.suffix.lower() == ".json":  # COCO's captions come last
-        return "captions" if re.search(rb'"caption"\s*:', head + tail) else ""
-    lines = [line.strip() for line in head.decode("ascii", "ignore").splitlines() if line.strip()][:5]
-    if any(re.search(rf"{IMAGE_SUFFIX}(#\S+\s|\"?\s*[,;|\t]\W*\w*[^\W\d])", f"{line} ") for line in lines):
-        return "captions"
-    if lines and _header(lines[0]):
-        return "captions"
-    return "list" if any(re.search(rf"{IMAGE_SUFFIX}$", line) for line in lines) else ""
+        return bool(re.search(rb'"caption"\s*:', head + tail))
+    lines = [line for line in head.decode("ascii", "ignore").splitlines() if line.strip()][:5]
+    row = rf"{IMAGE_SUFFIX}(#\S+\s|\"?\s*[,;|\t]\W*\w*[^\W\d])"
+    # Flickr8k's tables of judgements name two images on a line.
+    return any(
+        _header(line) or (re.search(row, line) and len(re.findall(IMAGE_SUFFIX, line)) == 1) for line in lines
+    )
 
 
 def read(path: Path) -> Iterator[Row]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 import sys
 import unicodedata
 import warnings
@@ -13,11 +12,12 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import regex
 
 SPECIAL = ("", "<unk>", "<start>", "<end>")
 PAD, UNKNOWN, START, END = range(len(SPECIAL))
-HAN = "\u3400-\u9fff"
-WORD = re.compile(rf"([{HAN}]+)|([^\W_{HAN}]+(?:['-][^\W_{HAN}]+)*)")
+LETTERS = r"[[\p{L}\p{M}\p{N}]--\p{Han}]+"
+WORD = regex.compile(rf"(?V1)(\p{{Han}}+)|({LETTERS}(?:['\-]{LETTERS})*)")
 
 
 def split(text: str) -> list[str]:
