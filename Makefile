@@ -1,14 +1,21 @@
 PYTHON ?= python3
+FLOOR_PYTHON ?= python3.9
+FLOOR = .venv-floor
+FLOOR_TESTS = args inputs lenet mnist platforms properties ranks running solver starting storage uploading
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test test-floor lint
 
 demo: .venv/.demo  ## train LeNet on the built-in sample
 	$(BIN)/python train_lenet_ms.py
 
 test: lint  ## everything that CI runs
 	$(BIN)/python -m pytest --numprocesses 2 -ra
+
+test-floor: $(FLOOR)/.ready  ## the core, LeNet and the Solver, on the oldest versions that we claim
+	$(FLOOR)/bin/python -m pytest --numprocesses 2 -ra $(FLOOR_TESTS:%=tests/test_%.py) \
+		tests/test_install.py::test_a_bare_copy_with_only_mindspore
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -26,3 +33,9 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	touch $@ .venv/.demo
+
+$(FLOOR)/.ready: pyproject.toml constraints-floor.txt
+	$(FLOOR_PYTHON) -m venv $(FLOOR)
+	$(FLOOR)/bin/python -m pip install --quiet --constraint constraints-floor.txt '.[mindspore,s3]' torch \
+		c2net 'moto[s3]' flask flask-cors pytest pytest-xdist regex
+	touch $@

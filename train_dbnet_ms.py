@@ -98,19 +98,14 @@ class ScaleFusion(nn.Cell):
 def head(channels: int, bias: bool) -> nn.Cell:
     """From stride 4 to one logit for each pixel."""
     width = channels // 4
-    layers = [conv(channels, width, 3, bias=bias), nn.BatchNorm2d(width), nn.ReLU()]
-    layers += [
+    return nn.SequentialCell(
+        conv(channels, width, 3, bias=bias),
+        nn.BatchNorm2d(width),
+        nn.ReLU(),
         nn.Conv2dTranspose(width, width, 2, 2, weight_init="he_normal"),
         nn.BatchNorm2d(width),
         nn.ReLU(),
-    ]
-    return nn.SequentialCell(
-        [
-            *layers,
-            nn.Conv2dTranspose(
-                width, 1, 2, 2, has_bias=True, weight_init=Normal(width**-0.5), bias_init="zeros"
-            ),
-        ]
+        nn.Conv2dTranspose(width, 1, 2, 2, has_bias=True, weight_init=Normal(width**-0.5), bias_init="zeros"),
     )
 
 
@@ -154,11 +149,8 @@ class L1BalanceCELoss(nn.Cell):
     def construct(
         self, pixels: Tensor, shrink: Tensor, mask: Tensor, border: Tensor, border_mask: Tensor
     ) -> Tensor:
-        shrink, mask, border_mask = (
-            shrink.astype(ms.float32),
-            mask.astype(ms.float32),
-            border_mask.astype(ms.float32),
-        )
+        shrink, mask = shrink.astype(ms.float32), mask.astype(ms.float32)
+        border_mask = border_mask.astype(ms.float32)
         logits, threshold = self.net(pixels)
         text = shrink * mask
         binary = ops.sigmoid(self.k * (ops.sigmoid(logits) - threshold))
@@ -199,9 +191,8 @@ def learning_rate(cfg: DBNetConfig, fraction: float) -> float:
     """A linear warm-up, into polynomial decay."""
     epochs = fraction * cfg.epoch_size
     rise = min(1, 0.01 + epochs / cfg.warmup_epochs) if cfg.warmup_epochs else 1
-    return rise * (
-        cfg.target_lr + (cfg.lr - cfg.target_lr) * (1 - epochs / (cfg.epoch_size + 1)) ** cfg.lr_power
-    )
+    decay = (1 - epochs / (cfg.epoch_size + 1)) ** cfg.lr_power
+    return rise * (cfg.target_lr + (cfg.lr - cfg.target_lr) * decay)
 
 
 def make_optimizer(cfg: DBNetConfig, net: nn.Cell) -> nn.Optimizer:
@@ -287,10 +278,8 @@ def load_data(run: Run, cfg: DBNetConfig) -> dict[str, list[data.Page]]:
 def score_files(cfg: DBNetConfig) -> None:
     if cfg.mode != "eval" or not cfg.gt_dir:
         raise UserError("--detections scores result files: give it with --mode eval and --gt_dir.")
-    found, truths = (
-        inputs.local_folder(cfg.detections, "--detections"),
-        inputs.local_folder(cfg.gt_dir, "--gt_dir"),
-    )
+    found = inputs.local_folder(cfg.detections, "--detections")
+    truths = inputs.local_folder(cfg.gt_dir, "--gt_dir")
     print_metrics(scores.summary(np.sum(list(scores.count_files(found, truths).values()), 0)))
 
 

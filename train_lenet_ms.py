@@ -94,9 +94,7 @@ def train(run: Run, cfg: LeNetConfig, net: nn.Cell) -> None:
     for _ in run.epochs():
         steps.set_train()
         for block in run.blocks(len(digits), cfg.steps_per_call):
-            rates = np.array(
-                [learning_rate(cfg, run.fraction(ahead)) for ahead in range(len(block))], np.float32
-            )
+            rates = np.float32([learning_rate(cfg, run.fraction(ahead)) for ahead in range(len(block))])
             run.step_done(loss=steps(*map(ms.Tensor, (*digits[block], rates))).asnumpy())
         run.epoch_done(**evaluate(run, net, test))
 

@@ -17,6 +17,7 @@ from common.storage import is_url, open_store, split_url
 from common.threads import in_parallel
 
 SAMPLED_BYTES = 64 * 1024
+WEIGHT_FLAGS = ("--pretrained", "--imagenet_file")
 
 
 def cache_dir() -> Path:
@@ -61,9 +62,10 @@ def holding(folder: Path) -> Iterator[None]:
 
 
 def local_path(location: str, flag: str, timeout: float = 30) -> Path:
-    """The file or folder at a path or URL. On Qizhi a file's name also finds it among the job's models."""
+    """The file or folder at a path or URL. On Qizhi, a file of weights is also found by its name alone."""
     path = _download(location, timeout) if is_url(location) else files.at(location)
-    if path and not path.exists() and (models := os.environ.get("LOCAL_PRETRAIN_MODEL_PATH")):
+    models = os.environ.get("LOCAL_PRETRAIN_MODEL_PATH") if flag in WEIGHT_FLAGS else None
+    if path and not path.exists() and models:
         named = (
             file for file in files.visible_files(Path(models)) if file.as_posix().endswith(f"/{location}")
         )

@@ -79,9 +79,8 @@ class Run:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
         self._progress.close()
         if self._session.is_training and (error is None or isinstance(error, Stopped)):
-            if (
-                error is None and self._steps_here and not self.record.finished
-            ):  # the loop was left by `break`
+            is_left_by_break = error is None and self._steps_here and not self.record.finished
+            if is_left_by_break:
                 self.record.finished = self._is_unsaved = True
             if self._is_unsaved:
                 self._save(is_ending=True)

@@ -9,6 +9,8 @@ from typing import Protocol
 from common.errors import UserError
 from common.report import log
 
+OTHER_OPTIMIZER = "the stored optimizer is not this script's: start from the weights with --pretrained."
+
 
 class Weights(Protocol):
     """Enough for eval, predict and export."""
@@ -55,6 +57,10 @@ def fitting(
     if skipped:
         log.info(f"Not loaded: {_some(skipped, 40)}.")
     return loaded
+
+
+def tell_optimizer(is_loaded: bool) -> None:
+    log.info("Its optimizer state is loaded too." if is_loaded else "It holds no state for this optimizer.")
 
 
 def _some(names: Sequence[str], limit: int = 4) -> str:

@@ -42,9 +42,10 @@ Item = tuple[Path, int]
 class Config(Settings):
     SAMPLE_PRESET = {"imagenet": False, "size": 32, "epoch_size": 3, "batch_size": 8}
 
-    epoch_size: int = 6
+    epoch_size: int = 4
     batch_size: int = 16
-    lr: float = 0.0003
+    lr: float = 0.0002
+    head_boost: float = setting(30.0, "the new last layer learns this many times as fast", low=0)
     weight_decay: float = setting(0.01, "AdamW's decay", low=0)
     cutmix: float = setting(0.3, "share of batches with CutMix", low=0, high=1)
     size: int = setting(224, "side of the network's input", low=32, high=4096)
@@ -120,7 +121,9 @@ def evaluate(run: Run, cfg: Config, net: ResNet18, items: list[Item]) -> dict[st
 
 
 def train(run: Run, cfg: Config, net: ResNet18, splits: dict[str, list[Item]]) -> None:
-    optimizer = torch.optim.AdamW(net.parameters(), cfg.lr, weight_decay=cfg.weight_decay)
+    body = [parameter for name, parameter in net.named_parameters() if not name.startswith("fc.")]
+    groups = [{"params": body}, {"params": net.fc.parameters(), "boost": cfg.head_boost}]
+    optimizer = torch.optim.AdamW(groups, cfg.lr, weight_decay=cfg.weight_decay)
     solver = Solver(backend.parallel(net), net.mean.device, amp=net.mean.device.type != "cpu")
     if not run.resume(backend.State(net, optimizer, solver)) and cfg.imagenet:
         backend.load_timm(net, run.group.together(lambda: imagenet.resnet("resnet18", cfg.imagenet_file)))
@@ -186,6 +189,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         splits = load_data(run, cfg) if cfg.mode in ("train", "eval") else {}
         torch.manual_seed(cfg.seed)
         net = ResNet18(len(cfg.classes)).to(backend.device(cfg))
+        net = net if net.mean.device.type == "npu" else net.to(memory_format=torch.channels_last)
         if cfg.mode == "train":
             train(run, cfg, net, splits)
             return

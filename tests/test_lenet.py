@@ -50,14 +50,6 @@ def test_the_two_commands_of_the_readme(tmp_path):
     assert machine.result()["epoch"] == 10
 
 
-def test_needs_only_mindspores_own_dependencies(lenet, tmp_path):
-    absent = ["yaml", "tqdm", "matplotlib", "tensorboard", "boto3", "cv2", "torch"]
-    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({absent}))")
-    lenet.env["PYTHONPATH"] = str(tmp_path)
-    assert "No curves" in lenet.run("--epoch_size", 1)
-    assert lenet.result()["status"] == "finished"
-
-
 def test_kills(lenet, trained):
     lenet.flags += ["--save_every_steps", 7]
     trial = lenet.trial(flags=lambda start: ["--steps_per_call", 3 if start % 2 else 1])

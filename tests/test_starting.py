@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support import TOY, Machine, assert_survives_kills, flip_a_bit, snapshot
+from tests.support import ROOT, TOY, Machine, assert_survives_kills, flip_a_bit, snapshot
 
 
 def test_killed_at_step_13_sees_the_same_samples_and_ends_the_same(toy, unbroken):
@@ -283,6 +283,12 @@ def test_damaged_local_copy_gives_way_to_the_destinations(toy, unbroken):
     good = snapshot(toy.checkpoints()[-1])
     assert "from step 25" in toy.run("--keep_last", 9)
     assert snapshot(toy.checkpoints()[-2]) == good and toy.outcome() == unbroken
+
+
+def test_a_run_stored_in_format_1_continues_exactly(toy, unbroken):
+    shutil.copytree(ROOT / "tests/stored/format-1", toy.store)
+    assert "from step 13" in toy.run()
+    assert toy.rows() == [pytest.approx(row, rel=1e-9) for row in unbroken[1]]  # stored by another processor
 
 
 def test_newer_format_is_refused_and_kept(toy):

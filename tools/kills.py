@@ -20,6 +20,7 @@ from common.errors import JobError, StoreError
 from common.storage import Store
 
 MOMENTS = ("mid-save", "mid-upload", "any moment")
+BEGINNING = r"Starting '|Continuing '.*' from step (\d+)"
 
 
 @dataclass
@@ -41,7 +42,10 @@ class Trial:
     cwd: Path | None = None
     timeout: float = 3600
     kills: list[Kill] = field(default_factory=list)
+    linger: float = 0.2  # "any moment" is within this many seconds
+    damaged: set[str] = field(default_factory=set)  # checkpoints that do not count as kept
     output: str = ""  # of the latest start
+    started_at: int | None = None  # the step at which it said that it began
 
     @property
     def kept_step(self) -> int:
@@ -85,7 +89,7 @@ class Trial:
         shelf = Shelf(self.store, self.name).scan()
         found: list[Manifest] = []
         for name in newest_first(shelf.sizes):
-            if len(found) != limit:
+            if len(found) != limit and name not in self.damaged:
                 with suppress(DamagedError):
                     found.append(shelf.complete(name))
         return found
@@ -110,34 +114,39 @@ class Trial:
                     time.sleep(pause)
 
             try:
-                wait_for(
-                    lambda: step is not None and (last := self.newest()) and last.record.step >= step, 0.05
-                )
+                wait_for(lambda: step is not None and self._holds(step), 0.05)
                 family = process.children(recursive=True) if process.poll() is None else []
                 if moment == "mid-save":
                     wait_for(self._is_saving, 0.0005, 1)
                 elif moment == "mid-upload":
                     wait_for(self._is_uploading, 0.0005, 1)
                 else:
-                    wait_for(lambda: False, 0.005, chance.uniform(0, 0.2))
+                    wait_for(lambda: False, 0.005, chance.uniform(0, self.linger))
                 status = process.poll()
-                for member in [process, *family]:
+                kill_tree(process)
+                for member in family:
                     with suppress(psutil.Error):
                         member.kill()
             finally:
                 kill_tree(process)
             output.seek(0)
             self.output = output.read()
+        # A launcher may keep the ranks' output to itself.
+        log = self.disks[0] / self.name / "train.log"
+        text = log.read_text(encoding="utf-8", errors="replace") if log.exists() else ""
+        said = re.findall(BEGINNING, self.output) or (
+            re.findall(BEGINNING, text) if status == 0 or step else []
+        )
+        self.started_at = int(said[-1] or 0) if said and "already finished" not in self.output else None
+        if self.kills and self.started_at is not None:
+            self.kills[-1].resumed_step = self.started_at
         if status or time.monotonic() > deadline:
-            raise JobError(
-                f"the command {f'ended with status {status}' if status else 'hung'}:\n{self.output[-3000:]}"
-            )
-        log = self.disks[0] / self.name / "train.log"  # a launcher may keep the ranks' output to itself
-        text = (log.read_text(encoding="utf-8") if log.exists() else "") + self.output
-        said = re.findall(r"Starting '|Continuing '.*' from step (\d+)", text)
-        if self.kills and said and "already finished" not in self.output:
-            self.kills[-1].resumed_step = int(said[-1] or 0)
+            ending = f"ended with status {status}" if status else "hung"
+            raise JobError(f"the command {ending}:\n{self.output[-3000:]}")
         return status is None
+
+    def _holds(self, step: int) -> bool:
+        return not step or bool((last := self.newest()) and last.record.step >= step)
 
     def _is_saving(self) -> bool:
         folders = (self.disks[0] / self.name / "checkpoints").glob("*")

@@ -91,7 +91,9 @@ def dataset(make_batch: MakeBatch, rows: Callable[[], Sequence[np.ndarray]], ste
 
     signature = tf.nest.map_structure(describe, next(generate()))
     batches = tf.data.Dataset.from_generator(generate, output_signature=signature)
-    return batches.apply(tf.data.experimental.assert_cardinality(steps)).prefetch(2)
+    options = tf.data.Options()
+    options.autotune.enabled = False  # an epoch's end would wait for the tuner's thread, up to a minute
+    return batches.apply(tf.data.experimental.assert_cardinality(steps)).prefetch(2).with_options(options)
 
 
 class Resumable(keras.callbacks.Callback):

@@ -16,7 +16,6 @@ import numpy as np
 
 from common import state
 from common.errors import UserError
-from common.report import log
 
 WEIGHTS_IN_ZIP = "model.weights.h5"
 
@@ -47,11 +46,7 @@ def load_by_name(model: keras.Model, path: Path, partial: bool) -> None:
             names = state.fitting(path, _shapes(wanted), _shapes(found), partial)
             if not partial:
                 is_there = bool(optimizer) and _shapes(optimizer) == _shapes(own_optimizer)
-                log.info(
-                    "Its optimizer state is loaded too."
-                    if is_there
-                    else "It holds no state for this optimizer."
-                )
+                state.tell_optimizer(is_there)
                 names += list(optimizer) if is_there else []
             for name in names:
                 {**wanted, **own_optimizer}[name][...] = {**found, **optimizer}[name][...]

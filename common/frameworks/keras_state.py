@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from common import files
+from common import files, state
 from common.errors import NonFiniteError, UserError
 from common.frameworks import keras_files
 
@@ -95,9 +95,7 @@ class State:
         if {name for name in self._arrays if name.startswith(("model/", "optimizer/"))} != set(
             self._variables()
         ):
-            raise UserError(
-                "the stored optimizer is not this script's: start from the weights with --pretrained."
-            )
+            raise UserError(state.OTHER_OPTIMIZER)
         self._apply_variables()
 
     def load_weights(self, path: Path, partial: bool) -> None:

@@ -212,9 +212,7 @@ class State:
         if self.rest:
             stored = read(folder / OPTIMIZER_FILE) if (folder / OPTIMIZER_FILE).exists() else {}
             if _shapes(stored) != _shapes(self.rest):
-                raise UserError(
-                    "the stored optimizer is not this script's: start from the weights with --pretrained."
-                )
+                raise UserError(state.OTHER_OPTIMIZER)
             _assign(self.rest, stored)
 
     def load_weights(self, path: Path, partial: bool) -> None:
@@ -224,9 +222,7 @@ class State:
         if self.rest and not partial:
             is_there = all(name in found and found[name].size == p.size for name, p in self.rest.items())
             _assign(self.rest, found if is_there else {})
-            log.info(
-                "Its optimizer state is loaded too." if is_there else "It holds no state for this optimizer."
-            )
+            state.tell_optimizer(is_there)
 
 
 def read(path: Path) -> dict[str, np.ndarray]:

@@ -24,7 +24,6 @@ from torch import distributed, nn
 from common import state
 from common.errors import NonFiniteError, UserError
 from common.group import Group
-from common.report import log
 from common.settings import Settings
 
 TRAINER_FILE = "trainer.pth"
@@ -116,8 +115,9 @@ def seed(random: np.random.Generator) -> None:
 
 
 def set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+    """A group of parameters that has a "boost" gets that many times the rate."""
     for group in optimizer.param_groups:
-        group["lr"] = rate
+        group["lr"] = rate * group.get("boost", 1)
 
 
 def load_timm(model: nn.Module, arrays: Mapping[str, np.ndarray]) -> None:
@@ -135,6 +135,7 @@ def to_onnx(model: nn.Module, example: torch.Tensor, input_name: str, output_nam
     if not importlib.util.find_spec("onnx"):
         raise UserError("--mode export needs the onnx package: pip install onnx.")
     axes, buffer = {0: "batch", 2: "height", 3: "width"}, io.BytesIO()
+    exporter = {"dynamo": False} if torch.__version__ >= "2.5" else {}  # the one that every version has
     has_pixels = model.eval()(example).dim() == 4
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -146,9 +147,7 @@ def to_onnx(model: nn.Module, example: torch.Tensor, input_name: str, output_nam
             output_names=[output_name],
             dynamic_axes={input_name: axes, output_name: axes if has_pixels else {0: "batch"}},
             opset_version=13,
-            **(
-                {"dynamo": False} if torch.__version__ >= "2.5" else {}
-            ),  # the exporter that every version has
+            **exporter,
         )
     return buffer.getvalue()
 
@@ -190,15 +189,12 @@ class State:
         self.model.load_state_dict(read(folder / self.weights_file)["state_dict"])
         trainer = read(folder / TRAINER_FILE)
         if len(trainer["others"]) != len(self.others) or len(trainer["options"]) != len(self.options):
-            raise UserError(
-                "the stored optimizer is not this script's: start from the weights with --pretrained."
-            )
+            raise UserError(state.OTHER_OPTIMIZER)
         for other, stored in zip(self.others, trainer["others"]):
             other.load_state_dict(stored)
         for group, then, now in zip(self._groups(), trainer["options"], self.options):
-            group.update(
-                {key: value for key, value in now.items() if then.get(key) != value}
-            )  # changed settings
+            changed_settings = {key: value for key, value in now.items() if then.get(key) != value}
+            group.update(changed_settings)
 
     def load_weights(self, path: Path, partial: bool) -> None:
         content = read(path)
@@ -206,9 +202,9 @@ class State:
         if self.optimizers and not partial:
             try:
                 self.optimizers[0].load_state_dict(content["optimizer"])
-                log.info("Its optimizer state is loaded too.")
+                state.tell_optimizer(is_loaded=True)
             except (KeyError, ValueError, TypeError):
-                log.info("It holds no state for this optimizer.")
+                state.tell_optimizer(is_loaded=False)
             for group, options in zip(self._groups(), self.options):
                 group.update(options)
 
@@ -225,9 +221,8 @@ class State:
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside DataParallel, DDP or torch.compile."""
-    while isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)) or hasattr(
-        model, "_orig_mod"
-    ):
+    wrappers = nn.DataParallel, nn.parallel.DistributedDataParallel
+    while isinstance(model, wrappers) or hasattr(model, "_orig_mod"):
         model = model._orig_mod if hasattr(model, "_orig_mod") else model.module
     return model
 

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -12,3 +13,10 @@ def test_a_fault_at_every_file_operation(tmp_path, scenario):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert int(done.stdout) > 80  # operations
+
+
+def test_parsers_read_or_refuse_any_file(tmp_path):
+    command, env = [sys.executable, "-m", "tests.fuzz", tmp_path, "200", "0"], {"OPENBLAS_NUM_THREADS": "1"}
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert 500 < int(done.stdout) < 2400  # of 2,600: both outcomes are common

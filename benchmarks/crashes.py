@@ -1,0 +1,181 @@
+"""Kill every script at random, with other faults mixed in: python -m benchmarks.crashes --store s3
+
+--small_disk names an empty file system of about 3 GB, such as a tmpfs, that this may fill up.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import random
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+from benchmarks.measure import ROOT
+from benchmarks.seaweed import seaweed
+from common.checkpoint import MANIFEST, Manifest
+from common.errors import JobError, StoreError
+from common.storage import FolderStore, downloaded, open_store
+from tools.compare import outcome
+from tools.kills import MOMENTS, Trial
+
+# Each script on its sample, small enough for a start to take seconds.
+RECIPES = {
+    "train_lenet_ms.py": "--epoch_size 24 --steps_per_call 1 --save_every_steps 25",
+    "train_keras.py": "--epoch_size 24 --batch_size 4 --patience 8 --image_size 32 --save_every_steps 25",
+    "train_torch_seg.py": "--epoch_size 4 --batch_size 4 --decoder_channels 16,16 --cutmix 0.5 --num_workers 1 "
+    "--save_every_steps 3",
+    "train_dbnet_ms.py": "--epoch_size 4 --inner_channels 16 --crop_size 64 --eval_size 64,96 --eval_every 1 "
+    "--context_mode pynative --save_every_steps 3",
+}
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"), "1")
+
+
+class Run:
+    """One run of one script, from its first start to its end."""
+
+    def __init__(self, script: str, disk: Path, destination: str, chance: random.Random) -> None:
+        flags = [*RECIPES[script].split(), "--store_timeout_seconds=2", f"--train_url={destination}"]
+        command = [sys.executable, str(ROOT / script), *flags, f"--output_dir={disk}/output"]
+        env = os.environ | ONE_THREAD | {"RESUMABLE_TRAINING_CACHE": str(disk / "cache")}
+        self.trial = Trial(
+            lambda _: command, [disk / "output", disk / "cache"], open_store(destination), env=env
+        )
+        self.disk, self.chance = disk, chance
+        self.safe_step = 0  # no start may begin before this
+        self.counts: Counter[str] = Counter()
+
+    def kill(self, start_up_seconds: float, server: psutil.Process | None, can_fill: bool) -> bool:
+        """One start that ends badly. False if it finished instead."""
+        trial, chance = self.trial, self.chance
+        fault = chance.choice(["", "", "", "flipped bit", "cut file", "full disk", "outage", "early"])
+        if fault == "full disk" and can_fill:
+            return self._fill_disk()
+        step, moment, trial.linger = trial.kept_step + 1, chance.choice(MOMENTS), 1.0
+        if fault == "outage" and server:
+            threading.Thread(
+                target=self._pause, args=(server, chance.uniform(0.5, 1) * start_up_seconds)
+            ).start()
+        if fault == "early" or (fault == "outage" and server):  # by the clock alone
+            step, moment, trial.linger = 0, "any moment", 1.5 * start_up_seconds
+        is_killed = trial.kill_after(step, moment, chance)
+        self._check_start()
+        if is_killed:
+            self.counts["SIGKILL"] += 1
+            assert trial.kept_step >= self.safe_step, f"the destination went back:\n{trial.output}"
+            self.safe_step = trial.kept_step
+            if fault in ("flipped bit", "cut file"):
+                self._damage(fault)
+        return is_killed
+
+    def finish(self) -> Manifest:
+        last = self.trial.finish()
+        self._check_start()
+        return last
+
+    def _check_start(self) -> None:
+        step, said = self.trial.started_at, self.trial.output
+        assert step is None or step >= self.safe_step, f"it began at {step}, not {self.safe_step}:\n{said}"
+        assert "Traceback" not in said, said
+
+    def _damage(self, fault: str) -> None:
+        store, whole = self.trial.store, self.trial.checkpoints()
+        if len(whole) < 2:
+            return  # with none left, the right answer is to fail, which the tests check
+        key = f"checkpoint/checkpoints/{whole[0].name}/{self.chance.choice([MANIFEST, *whole[0].files])}"
+        with downloaded(store, key) as path:
+            content = bytearray(path.read_bytes())
+            place = self.chance.randrange(len(content))
+            content[place] ^= 1 << self.chance.randrange(8)
+            path.write_bytes(content if fault == "flipped bit" else content[:place])
+            store.put(path, key)
+        self.trial.damaged.add(whole[0].name)
+        self.safe_step = self.trial.kills[-1].kept_step = whole[1].record.step
+        self.counts[fault] += 1
+
+    def _pause(self, server: psutil.Process, after: float) -> None:
+        time.sleep(after)
+        server.suspend()
+        time.sleep(6)
+        server.resume()
+        self.counts["outage"] += 1
+
+    def _fill_disk(self) -> bool:
+        """The job must fail in plain words, and continue on that same disk."""
+        ballast, has_ended = self.disk / "ballast", threading.Event()
+
+        def fill() -> None:
+            while not has_ended.wait(0.01):
+                if any(self.disk.glob(f"output/*/checkpoints/*/{MANIFEST}")) or ballast.exists():
+                    with suppress(OSError), ballast.open("ab") as file:
+                        os.posix_fallocate(file.fileno(), file.tell(), shutil.disk_usage(self.disk).free)
+
+        filler = threading.Thread(target=fill)
+        filler.start()
+        try:
+            self.finish()
+        except JobError:
+            said = self.trial.output
+            assert "free some disk space" in said and "Traceback" not in said, said
+            self._check_start()
+            self.counts["full disk"] += 1
+            return True
+        finally:
+            has_ended.set()
+            filler.join()
+            ballast.unlink(missing_ok=True)
+        return False
+
+
+def campaign(
+    script: str, args: argparse.Namespace, folder: Path, base: str, server: psutil.Process | None
+) -> None:
+    chance, disk = random.Random(f"{args.seed}{args.store}{script}"), (args.small_disk or folder) / "disk"
+    straight, began = Run(script, disk, str(folder / script), chance), time.monotonic()
+    straight.trial.kill_after(1, "any moment", chance)  # only to time a start
+    start_up_seconds = time.monotonic() - began
+    shutil.rmtree(folder / script)
+    expected, totals = outcome(straight.finish()), Counter[str]()
+    while totals["SIGKILL"] < args.kills:
+        shutil.rmtree(disk)
+        run = Run(script, disk, f"{base}/{script}-{totals['runs']}", chance)
+        while run.counts["SIGKILL"] + totals["SIGKILL"] < args.kills:
+            if not run.kill(start_up_seconds, server, bool(args.small_disk)):
+                break
+        totals.update(run.counts, runs=1, identical=int(outcome(run.finish()) == expected))
+        store = run.trial.store
+        for key in () if isinstance(store, FolderStore) else store.list():
+            with suppress(StoreError):
+                store.delete(key)
+    shutil.rmtree(disk)
+    print(f"{script} on {args.store}: {dict(totals)}", flush=True)
+    assert totals["identical"] == totals["runs"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--store", choices=["folder", "s3"], default="folder")
+    parser.add_argument("--kills", type=int, default=26, help="for each script")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--small_disk", type=Path)
+    parser.add_argument("scripts", nargs="*", default=list(RECIPES))
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
+        base = stack.enter_context(seaweed(Path(name))) if args.store == "s3" else f"{name}/store"
+        server = next(iter(psutil.Process().children()), None)
+        for script in args.scripts:
+            campaign(script, args, Path(name), base, server)
+
+
+if __name__ == "__main__":
+    main()

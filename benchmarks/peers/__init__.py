@@ -1,0 +1,1 @@
+"""One small task under each framework's own checkpointing, and under ours."""
