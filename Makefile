@@ -14,6 +14,7 @@ test: lint  ## everything that CI runs
 	$(BIN)/python -m pytest --numprocesses 2 -ra
 
 test-floor: $(FLOOR)/.ready  ## the core, LeNet and the Solver, on the oldest versions that we claim
+	$(FLOOR)/bin/python -m compileall -q *.py common tools examples
 	$(FLOOR)/bin/python -m pytest --numprocesses 2 -ra $(FLOOR_TESTS:%=tests/test_%.py) \
 		tests/test_install.py::test_a_bare_copy_with_only_mindspore
 
@@ -36,6 +37,6 @@ $(BIN)/python:
 
 $(FLOOR)/.ready: pyproject.toml constraints-floor.txt
 	$(FLOOR_PYTHON) -m venv $(FLOOR)
-	$(FLOOR)/bin/python -m pip install --quiet --constraint constraints-floor.txt '.[mindspore,s3]' torch \
-		c2net 'moto[s3]' flask flask-cors pytest pytest-xdist regex
+	$(FLOOR)/bin/python -m pip install --quiet --constraint constraints-floor.txt --editable '.[mindspore,s3]' torch \
+		c2net 'moto[s3]' flask flask-cors pytest pytest-xdist jieba regex
 	touch $@

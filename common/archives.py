@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import shutil
@@ -21,6 +22,17 @@ LIMIT_VARIABLE = "RESUMABLE_TRAINING_UNPACK_GB"
 DEFAULT_LIMIT_GB = 200
 MAX_FILES = 5_000_000
 UTF8_FLAG = 0x800
+DAMAGE = (
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    zlib.error,
+    EOFError,
+    RuntimeError,
+    KeyError,
+    ValueError,
+    OSError,
+)
+DISK_FAULTS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EACCES, errno.EROFS
 
 Member = tuple[str, int, Callable[[], "IO[bytes] | None"]]  # name, size, opener
 
@@ -44,17 +56,9 @@ def unpack(archive: Path, folder: Path) -> None:
                 if source := opener():
                     with source, target.open("wb") as file:
                         shutil.copyfileobj(source, file)
-    except (
-        zipfile.BadZipFile,
-        tarfile.TarError,
-        zlib.error,
-        EOFError,
-        RuntimeError,
-        KeyError,
-        OSError,
-    ) as error:
-        if isinstance(error, OSError) and error.errno:
-            raise  # the disk's fault, not the archive's
+    except DAMAGE as error:
+        if getattr(error, "errno", None) in DISK_FAULTS:
+            raise
         reason = str(error).partition("\n")[0]
         raise UserError(
             f"cannot unpack {archive} ({reason}): pack or upload it again, with no password."

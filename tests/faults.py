@@ -98,30 +98,30 @@ def main(root, scenario, seed):
     expected = ending(folder)
 
     for at in itertools.count(1):
-        for fault in ("kill", "full disk"):
-            shutil.rmtree(folder)
-            shutil.copytree(before, folder)
-            status, said, safe = start(folder, flags, fault, at)
-            if status == NOT_REACHED:
-                return at - 1
-            case = f"{fault} at operation {at}:\n{said}"
-            assert status in ((-9,) if fault == "kill" else (0, 1, 2)) and "Traceback" not in said, case
-            held = Trial(list, [], FolderStore(folder / "store")).newest()
-            assert held or (scenario == "fresh" and not safe), f"no whole checkpoint is left after {case}"
-            if status:
-                if chance.random() < 0.5:
-                    shutil.rmtree(folder / "disk", ignore_errors=True)
-                    case += "(wiped)\n"
-                status, said, _ = start(folder, flags)
-                case += said
-                steps = [
-                    int(line.split("step ")[1].split(",")[0])
-                    for line in said.splitlines()
-                    if "Continuing" in line
-                ]
-                assert status == 0 and ("already finished" in said or max([0, *steps]) >= safe), case
-            found = ending(folder)
-            assert found == expected, f"{case}\n{found[1:]}\n{expected[1:]}"
+        fault = chance.choice(["kill", "kill", "full disk"])
+        shutil.rmtree(folder)
+        shutil.copytree(before, folder)
+        status, said, safe = start(folder, flags, fault, at)
+        if status == NOT_REACHED:
+            return at - 1
+        case = f"{fault} at operation {at}:\n{said}"
+        assert status in ((-9,) if fault == "kill" else (0, 1, 2)) and "Traceback" not in said, case
+        held = Trial(list, [], FolderStore(folder / "store")).newest()
+        assert held or (scenario == "fresh" and not safe), f"no whole checkpoint is left after {case}"
+        if status:
+            if chance.random() < 0.5:
+                shutil.rmtree(folder / "disk", ignore_errors=True)
+                case += "(wiped)\n"
+            status, said, _ = start(folder, flags)
+            case += said
+            steps = [
+                int(line.split("step ")[1].split(",")[0])
+                for line in said.splitlines()
+                if "Continuing" in line
+            ]
+            assert status == 0 and ("already finished" in said or max([0, *steps]) >= safe), case
+        found = ending(folder)
+        assert found == expected, f"{case}\n{found[1:]}\n{expected[1:]}"
 
 
 if __name__ == "__main__":

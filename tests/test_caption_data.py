@@ -20,9 +20,10 @@ FILES = {
         ensure_ascii=False,
     ),
     "token.txt": f"a.jpg#0\t{A}\n\nb c.png#zhc#0 {B}",
+    "quoted.token": f'"a.jpg#0"\t"{QUOTED}"\n"b c.png#0"\t"{B}"\t\n',
     "kaggle.txt": f'image,caption\na.jpg,"{QUOTED}"\nb c.png,{B}\n',
     "unquoted.csv": f"a.jpg,{A}\nphotos\\b c.png,{B}\n,\n",
-    "excel.csv": f'sep=;\nCaption;Image;note\n"A dog,\nRex runs";a.jpg;\n{B};b c.png;x\n',
+    "excel.csv": f'sep=;\nMy photos;;\n\nCaption;Image;note\n"A dog,\nRex runs";a.jpg;\n{B};b c.png;x\n',
     "flickr30k.csv": f"image_name| comment_number| comment\na.jpg| 0| {A}\nb c.png| 0| {B}\n",
 }
 

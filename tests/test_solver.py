@@ -58,6 +58,7 @@ def test_mixed_precision_computes_in_low_precision_and_answers_in_full(model, ba
     )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="a GradScaler for the CPU came with PyTorch 2.3")
 def test_loss_scale_skips_an_overflow_and_survives_a_restart(model, batch):
     solvers = [Solver(model, "cpu", clip_norm=1) for _ in range(2)]
     for solver in solvers:
@@ -106,7 +107,8 @@ def test_foreign_files(model, tmp_path):
     solver, path = Solver(model, "cpu"), tmp_path / "theirs.pth"
     with pytest.raises(FileNotFoundError):
         solver.load_checkpoint(path)
-    torch.save({"state_dict": model.state_dict(), "score": np.float64(1), "epoch": np.int64(2)}, path)
+    scalars = {"score": np.float64(1), "epoch": np.int64(2)} if torch.__version__ >= "2.5" else {}
+    torch.save({"state_dict": model.state_dict(), **scalars}, path)
     assert solver.load_checkpoint(path) is model
     path.write_bytes(path.read_bytes()[:300])
     with pytest.raises(UserError, match="not a whole PyTorch file"):

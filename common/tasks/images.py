@@ -44,10 +44,9 @@ def find(path: Path) -> dict[str, Path]:
 
 def by_stem(found: dict[str, Path]) -> dict[str, Path]:
     """The same images, named without their suffixes unless two would then collide."""
-    stems = Counter(os.path.splitext(name)[0] for name in found)
-    return {
-        stem if stems[stem := os.path.splitext(name)[0]] == 1 else name: path for name, path in found.items()
-    }
+    stems = {name: os.path.splitext(name)[0] for name in found}
+    counts = Counter(stems.values())
+    return {stem if counts[stem] == 1 else name: found[name] for name, stem in stems.items()}
 
 
 def grid(rows: list[list[Image.Image]], width: int = 400) -> Image.Image:

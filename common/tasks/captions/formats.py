@@ -15,12 +15,13 @@ from common.errors import UserError
 from common.tasks import images
 
 LIMIT_MB = 512
+HEAD_LINES = 20  # a header may follow a title
 PEEK_BYTES = 64 * 1024
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".token")
 IMAGE_COLUMNS = ("image", "image_name", "image_path", "image_id", "file_name", "filename", "file")
 CAPTION_COLUMNS = ("caption", "comment", "text")
 IMAGE_SUFFIX = rf"(?i:{'|'.join(map(re.escape, images.SUFFIXES))})"
-TOKEN_ROW = re.compile(r"([^#\t]+)(?:#[a-z]+)?#\d+(?:\s(.*))?")
+TOKEN_ROW = re.compile(r'"?([^#\t]+)(?:#[a-z]+)?#\d+"?(?:\s+([^\t]*))?')
 
 
 class Row(NamedTuple):
@@ -40,7 +41,7 @@ def has_captions(path: Path) -> bool:
         tail = file.read().replace(b"\0", b"")
     if path.suffix.lower() == ".json":  # COCO's captions come last
         return bool(re.search(rb'"caption"\s*:', head + tail))
-    lines = [line for line in head.decode("ascii", "ignore").splitlines() if line.strip()][:5]
+    lines = [line for line in head.decode("ascii", "ignore").splitlines() if line.strip()][:HEAD_LINES]
     row = rf"{IMAGE_SUFFIX}(#\S+\s|\"?\s*[,;|\t]\W*\w*[^\W\d])"
     # Flickr8k's tables of judgements name two images on a line.
     return any(
@@ -52,7 +53,7 @@ def read(path: Path) -> Iterator[Row]:
     text = files.read_text(path, LIMIT_MB)
     if path.suffix.lower() == ".json":
         return _json_rows(path, text)
-    is_token_file = re.search(rf"^[^,\n]*{IMAGE_SUFFIX}(#[a-z]+)?#\d+\s", text[:PEEK_BYTES], re.MULTILINE)
+    is_token_file = re.search(rf'^[^,\n]*{IMAGE_SUFFIX}(#[a-z]+)?#\d+"?\s', text[:PEEK_BYTES], re.MULTILINE)
     return _token_rows(path, text) if is_token_file else _csv_rows(path, text)
 
 
@@ -66,7 +67,11 @@ def lines_of(path: Path, text: str = "") -> Iterator[tuple[str, str]]:
 def _token_rows(path: Path, text: str) -> Iterator[Row]:
     for place, line in lines_of(path, text):
         match = TOKEN_ROW.fullmatch(line)
-        yield Row(place, match[1], match[2] or "") if match else Row(place, text="IMAGE#N and a caption")
+        yield (
+            Row(place, match[1], match[2] or "")
+            if match
+            else Row(place, text="IMAGE#N and a caption with no tab in it")
+        )
 
 
 def _json_rows(path: Path, text: str) -> Iterator[Row]:
@@ -106,7 +111,11 @@ def _header(line: str) -> tuple[str, list[str]] | None:
 
 
 def _csv_rows(path: Path, text: str) -> Iterator[Row]:
-    first = next((line for _, line in lines_of(path, text[:PEEK_BYTES]) if not line.startswith("sep=")), "")
+    head = text[:PEEK_BYTES].split("\n")[:HEAD_LINES]
+    title_lines = next(
+        (n for n, line in enumerate(head) if _header(line) or re.search(IMAGE_SUFFIX, line)), 0
+    )
+    first = head[title_lines]
     after_image = re.search(rf"{IMAGE_SUFFIX}\"? *([,;|\t])", first)
     header = _header(first)
     if not (header or after_image):
@@ -121,11 +130,7 @@ def _csv_rows(path: Path, text: str) -> Iterator[Row]:
         for cells in reader:
             place, number = f"{path}, line {number + 1}", reader.line_num
             line = delimiter.join(cells).strip()
-            if (
-                not line.strip(delimiter + " \x1a")
-                or line.startswith("sep=")
-                or _header(line.lstrip("\ufeff"))
-            ):
+            if number <= title_lines or not line.strip(delimiter + " \x1a") or _header(line.lstrip("\ufeff")):
                 continue
             while len(cells) > len(names) and not cells[-1].strip():
                 cells.pop()
