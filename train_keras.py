@@ -53,10 +53,8 @@ def resnet(cfg: CaptionConfig) -> keras.Model:
     for stage, count in enumerate((3, 4, 6, 3) if is_deep else (2, 2, 2, 2)):
         for block in range(count):
             name, width, stride = f"layer{stage + 1}.{block}", 64 << stage, 2 if stage and not block else 1
-            deep, plain = (
-                [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)],
-                [(width, 3, stride), (width, 3, 1)],
-            )
+            deep = (width, 1, 1), (width, 3, stride), (4 * width, 1, 1)  # outputs, size and stride
+            plain = (width, 3, stride), (width, 3, 1)
             y = x
             for n, shape in enumerate(deep if is_deep else plain, 1):
                 y = conv_bn(layers.ReLU()(y) if n > 1 else y, f"{name}.conv{n}", f"{name}.bn{n}", *shape)
@@ -156,10 +154,9 @@ def beam_search(cfg: CaptionConfig, model: keras.Model) -> Callable[[tf.Tensor],
             has_ended = chosen % size <= words.END
         lengths = tf.math.count_nonzero(ids[..., 1:], 2, dtype=tf.float32)
         best = tf.gather(ids, tf.argmax(totals / lengths**cfg.length_power, 1), batch_dims=1)
-        text = tf.strings.reduce_join(
-            tf.where(best > words.END, tf.gather(vocabulary, best), ""), 1, separator=" "
-        )
-        return tf.strings.regex_replace(tf.strings.strip(text), r" ?(\p{Han}) ?", r"\1")
+        spoken = tf.where(best > words.END, tf.gather(vocabulary, best), "")
+        text = tf.strings.strip(tf.strings.reduce_join(spoken, 1, separator=" "))
+        return tf.strings.regex_replace(text, r" ?(\p{Han}) ?", r"\1")  # Chinese has no spaces
 
     return search
 
@@ -179,16 +176,13 @@ def encoder_name(cfg: CaptionConfig) -> str:
     return f"{cfg.encoder}-{cfg.image_size}-{weights}"
 
 
-def describe(
+def caption_all(
     run: Run, cfg: CaptionConfig, model: keras.Model, photos: list[Photo], features: Features
 ) -> list[str]:
     search, keys = beam_search(cfg, model), [photo.digest for photo in photos]
     batches = [keys[start : start + SEARCH_BATCH] for start in range(0, len(keys), SEARCH_BATCH)]
-    return [
-        text.decode()
-        for batch in run.watch(batches, "captioning")
-        for text in search(features[batch]).numpy()
-    ]
+    found = [search(features[batch]).numpy() for batch in run.watch(batches, "captioning")]
+    return [text.decode() for text in np.concatenate(found)]
 
 
 def evaluate(run: Run, cfg: CaptionConfig, model: keras.Model, photos: list[Photo]) -> dict[str, float]:
@@ -198,7 +192,7 @@ def evaluate(run: Run, cfg: CaptionConfig, model: keras.Model, photos: list[Phot
     prepare(cfg, model)
     as_text = batches.map(lambda x, y, weights: ((x[0], tf.gather(vocabulary, x[1])), y, weights))
     loss, _ = model.evaluate(as_text, verbose=0)
-    return {**scores.summary(describe(run, cfg, model, photos, features), photos), "val_loss": loss}
+    return {**scores.summary(caption_all(run, cfg, model, photos, features), photos), "val_loss": loss}
 
 
 def train(run: Run, cfg: CaptionConfig) -> None:
@@ -211,24 +205,21 @@ def train(run: Run, cfg: CaptionConfig) -> None:
     with backend.strategy().scope():
         model, decoder = networks(cfg, vocabulary)
         prepare(cfg, decoder)
+    cut_after = max(1, cfg.patience // 5)
     callbacks = [
         keras.callbacks.TensorBoard(run.output_dir / run.name / "tensorboard", write_graph=False),
         keras.callbacks.EarlyStopping(patience=cfg.patience),
-        keras.callbacks.ReduceLROnPlateau(
-            factor=0.1, patience=max(1, cfg.patience // 5), min_lr=cfg.lr / 1000
-        ),
+        keras.callbacks.ReduceLROnPlateau(factor=0.1, patience=cut_after, min_lr=cfg.lr / 1000),
     ]
-    resumable = backend.Resumable(
-        run, decoder, callbacks, model, data.fingerprint(splits) + encoder_name(cfg)
-    )
+    fingerprint = data.fingerprint(splits) + encoder_name(cfg)
+    resumable = backend.Resumable(run, decoder, callbacks, published=model, data=fingerprint)
     features = extract(run, cfg, splits["train"] + splits["val"])
 
     if not run.record.finished:
         model.summary(line_length=80, print_fn=log.info)
+        make_batch, count = examples(cfg, splits["train"], model, features)
         decoder.fit(
-            resumable.batches(
-                *examples(cfg, splits["train"], model, features), max_steps=cfg.steps_per_epoch
-            ),
+            resumable.batches(make_batch, count, max_steps=cfg.steps_per_epoch),
             validation_data=validation(cfg, *examples(cfg, splits["val"], model, features)),
             callbacks=[*callbacks, resumable],
             shuffle=False,
@@ -237,24 +228,19 @@ def train(run: Run, cfg: CaptionConfig) -> None:
         )
 
     run.load_best(best := backend.Saved(model))
-    shown = splits["val"][:24]
-    captions_shown = describe(run, cfg, best.model, shown, features)
-    gallery.write(
-        run.output_dir / run.name / "predictions.html", [photo.path for photo in shown], captions_shown
-    )
+    shown, page = splits["val"][:24], run.output_dir / run.name / "predictions.html"
+    gallery.write(page, shown, caption_all(run, cfg, best.model, shown, features))
 
 
 def predict(run: Run, cfg: CaptionConfig, model: keras.Model) -> None:
     paths = images.find(run.input)
     photos = [Photo(path, digest=files.digest(path)) for path in paths.values()]
-    answers = dict(zip(paths, describe(run, cfg, model, photos, extract(run, cfg, photos))))
+    answers = dict(zip(paths, caption_all(run, cfg, model, photos, extract(run, cfg, photos))))
     for name, caption in answers.items():
         log.info(f"{name}: {caption}")
     text = json.dumps(answers, indent=2, ensure_ascii=False)
     files.write(run.output_dir / f"{run.name}-predictions.json", text.encode(errors="backslashreplace"))
-    gallery.write(
-        run.output_dir / f"{run.name}-predictions.html", list(paths.values()), list(answers.values())
-    )
+    gallery.write(run.output_dir / f"{run.name}-predictions.html", photos, list(answers.values()))
 
 
 def export(run: Run, cfg: CaptionConfig, model: keras.Model) -> None:

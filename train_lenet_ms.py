@@ -94,8 +94,9 @@ def train(run: Run, cfg: LeNetConfig, net: nn.Cell) -> None:
     for _ in run.epochs():
         steps.set_train()
         for block in run.blocks(len(digits), cfg.steps_per_call):
-            rates = np.float32([learning_rate(cfg, run.fraction(ahead)) for ahead in range(len(block))])
-            run.step_done(loss=steps(*map(ms.Tensor, (*digits[block], rates))).asnumpy())
+            rates = [learning_rate(cfg, run.fraction(ahead)) for ahead in range(len(block))]
+            losses = steps(*map(ms.Tensor, (*digits[block], np.array(rates, np.float32))))
+            run.step_done(loss=losses.asnumpy())
         run.epoch_done(**evaluate(run, net, test))
 
     if run.group.rank == 0:

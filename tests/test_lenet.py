@@ -83,7 +83,8 @@ def test_weights_move_both_ways_with_the_usual_recipe(lenet, trained, tmp_path):
         "--ckpt_load_name", "checkpoint-1_156", "--stop_after_steps", 1, "--lr", 0
     )
     assert np.array_equal(backend.read(lenet.store / "checkpoint.ckpt")["fc1.weight"], theirs["fc1.weight"])
-    assert backend.read(lenet.checkpoints()[0] / "optimizer.ckpt")["global_step"] == 157
+    steps = backend.read(lenet.checkpoints()[0] / "optimizer.ckpt")["global_step"]
+    assert steps == (157 if theirs["global_step"] else 0)  # MindSpore 2.0 counts only under a schedule
 
 
 def test_eval_predict_and_export(trained, tmp_path):

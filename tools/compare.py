@@ -29,9 +29,9 @@ def first_difference(*runs: dict[Path, Manifest]) -> str:
     rows, other_rows = (manifest.record.history for _, manifest in lasts)
     for end, last in zip(ends, lasts):  # a loop left by `break` ends within an epoch
         end[len(rows) + 1] = last
-    found = []
+    found: list[str] = []
     for epoch in range(1, len(rows) + 2):
-        row, other = (dict(*history[epoch - 1 : epoch]) for history in (rows, other_rows))
+        row, other = (history[epoch - 1] if epoch <= len(history) else {} for history in (rows, other_rows))
         metrics = [
             f"{k} {row.get(k)} and {other.get(k)}" for k in {**row, **other} if row.get(k) != other.get(k)
         ]

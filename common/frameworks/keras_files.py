@@ -54,14 +54,15 @@ def load_by_name(model: keras.Model, path: Path, partial: bool) -> None:
 
 
 def _load_legacy(model: keras.Model, path: Path, root: h5py.Group, partial: bool) -> None:
-    wanted, found = {}, {}
+    wanted: dict[str, Any] = {}
+    found: dict[str, Any] = {}
     stored = {name: root[name] for name in map(_text, root.attrs["layer_names"])}
     for name, layer in _leaves(model):
         wanted |= {
             f"{name}/{n}": v for n, v in enumerate(layer.trainable_weights + layer.non_trainable_weights)
         }
         outer, *inner = name.split("/")
-        keys = map(_text, stored[outer].attrs["weight_names"]) if outer in stored else ()
+        keys = list(map(_text, stored[outer].attrs["weight_names"])) if outer in stored else []
         keys = [
             key for key in keys if not inner or inner[-1] in key.split("/")
         ]  # a nested model is one group

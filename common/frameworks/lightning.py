@@ -45,6 +45,8 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
     With `save_last`, every epoch is also kept as last.ckpt and delivered. `more` goes to ModelCheckpoint.
     """
 
+    best_model_path: str
+
     def __init__(
         self,
         max_epochs: int,

@@ -140,9 +140,9 @@ def _captions(
     uncaptioned: dict[str, str] = {}
     for path in lists:
         for place, line in formats.lines_of(path):
-            name, split = _stem(line), split_of(path, folder)
-            if listed.setdefault(name, split) != split:
-                problems.append(f"{place}: {name} is in both the {listed[name]} and the {split} split")
+            name, meant = _stem(line), split_of(path, folder)
+            if listed.setdefault(name, meant) != meant:
+                problems.append(f"{place}: {name} is in both the {listed[name]} and the {meant} split")
             uncaptioned[name] = place
     has_training_list = "train" in listed.values()
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from common import files
 from common.tasks import images
+from common.tasks.captions.data import Photo
 
 MAX_PHOTOS = 200
 HEAD = """<!doctype html><meta charset="utf-8"><title>Captions</title>
@@ -17,13 +18,13 @@ HEAD = """<!doctype html><meta charset="utf-8"><title>Captions</title>
 """
 
 
-def write(path: Path, photos: Sequence[Path], captions: Sequence[str]) -> None:
+def write(path: Path, photos: Sequence[Photo], captions: Sequence[str]) -> None:
     page = HEAD
     for photo, caption in zip(photos[:MAX_PHOTOS], captions):
-        image, buffer = images.to_rgb(images.upright(photo)), io.BytesIO()
+        image, buffer = images.to_rgb(images.upright(photo.path)), io.BytesIO()
         image.thumbnail((240, 240))
         image.save(buffer, "JPEG")
         source = "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
-        page += f'<figure><img src="{source}" alt="{html.escape(photo.name)}">'
+        page += f'<figure><img src="{source}" alt="{html.escape(photo.path.name)}">'
         page += f"<figcaption>{html.escape(caption)}</figcaption></figure>\n"
     files.write(path, page.encode(errors="replace"))

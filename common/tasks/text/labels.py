@@ -83,7 +83,7 @@ def read_paddle(path: Path) -> Iterator[tuple[str, str, list[Region]]]:
             raise UserError(
                 f'{where} is malformed: write an image, a tab, and a JSON list of {{"transcription", "points"}}.'
             ) from None
-        yield where, name.strip().replace("\\", "/"), regions
+        yield where, name.strip(' "').replace("\\", "/"), regions
 
 
 def to_rows(polygons: list[np.ndarray]) -> str:
