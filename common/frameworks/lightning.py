@@ -127,7 +127,8 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
                 pl_module.lr_scheduler_step(config.scheduler, value)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        seed = int(stream(self.seed, "epoch", trainer.current_epoch, trainer.global_rank).integers(2**63))
+        # The same on every rank, which must agree on a shuffle to share it out.
+        seed = int(stream(self.seed, "epoch", trainer.current_epoch).integers(2**63))
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.manual_seed(seed)
@@ -144,14 +145,9 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         epoch, metrics = trainer.current_epoch, trainer.callback_metrics
         if trainer.fast_dev_run or epoch < self.no_save_before_epoch:
             return
-        self._ending = {
-            "stopped_early": any(
-                getattr(each, "stopped_epoch", 0) == epoch > 0 for each in trainer.callbacks
-            ),
-            "plateaus": [
-                None if (epoch + 1) % c.frequency else metrics.get(c.monitor) for c in _plateaus(trainer)
-            ],
-        }
+        stopped_early = any(getattr(each, "stopped_epoch", 0) == epoch > 0 for each in trainer.callbacks)
+        plateaus = [None if (epoch + 1) % c.frequency else metrics.get(c.monitor) for c in _plateaus(trainer)]
+        self._ending = {"stopped_early": stopped_early, "plateaus": plateaus}
         is_stale = self.monitor and trainer.enable_validation and not self._has_validated
         saved = "" if is_stale else self._rank(trainer, pl_module)
         if self.keeps_last:
@@ -216,10 +212,7 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
             self.best_k_models.pop(name, None)
         if top := sorted(self.best_k_models, key=self.best_k_models.get, reverse=self.mode == "max"):
             self.best_model_path, self.kth_best_model_path = top[0], top[-1]
-            self.best_model_score, self.kth_value = (
-                self.best_k_models[top[0]],
-                self.best_k_models[top[-1]],
-            )
+            self.best_model_score, self.kth_value = self.best_k_models[top[0]], self.best_k_models[top[-1]]
         if self.archive:
             # Under another monitor the old checkpoints have no rank, but must not be lost.
             self.archive.keep(beside, _log_folder(trainer), self._resumed_epoch + 1, not self._restored)
@@ -248,10 +241,9 @@ def _plateaus(trainer: Any) -> list[Any]:
 
 def _generators(loader: Any) -> list[torch.Generator]:
     """Those of a loader, of several, and of their samplers."""
-    if isinstance(loader, (dict, list, tuple)):
-        return [
-            g for each in (loader.values() if isinstance(loader, dict) else loader) for g in _generators(each)
-        ]
+    loader = list(loader.values()) if isinstance(loader, dict) else loader
+    if isinstance(loader, (list, tuple)):
+        return [generator for each in loader for generator in _generators(each)]
     inner = [getattr(loader, name) for name in ("sampler", "batch_sampler") if hasattr(loader, name)]
     own = getattr(loader, "generator", None)
     return [*([own] if isinstance(own, torch.Generator) else []), *_generators(inner)]
