@@ -150,7 +150,16 @@ def campaign(
         while run.counts["SIGKILL"] + totals["SIGKILL"] < args.kills:
             if not run.kill(start_up_seconds, server, bool(args.small_disk)):
                 break
-        totals.update(run.counts, runs=1, identical=int(outcome(run.finish()) == expected))
+        found = outcome(run.finish())
+        totals.update(run.counts, runs=1, identical=int(found == expected))
+        if found != expected:
+            print(
+                next(
+                    (rows for rows in zip(found[1], expected[1]) if rows[0] != rows[1]),
+                    (found[0], expected[0]),
+                )
+            )
+            print(run.trial.kills)
         store = run.trial.store
         for key in () if isinstance(store, FolderStore) else store.list():
             with suppress(StoreError):

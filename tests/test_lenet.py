@@ -128,6 +128,17 @@ def test_pretrained_says_what_loaded(lenet, trained, tmp_path):
     assert "Not loaded: fc3.bias" in lenet.run("-p", "head.ckpt", "--stop_after_steps", 1)
 
 
+def test_denormal_momentum_is_stored_as_zero(tmp_path):
+    import mindspore as ms
+
+    from common.frameworks import mindspore as backend
+
+    moment = ms.Parameter(ms.Tensor(np.array([6e-45, -6e-45, 1e-30], np.float32)), name="moment")
+    backend.State(ms.nn.Dense(1, 1), moment).capture()(tmp_path)
+    stored = backend.read(tmp_path / "optimizer.ckpt")["moment"]
+    assert stored.tobytes() == np.array([0, 0, 1e-30], np.float32).tobytes()
+
+
 def test_refusals(lenet, tmp_path):
     Machine(tmp_path).run("--ckpt_save_name", "toy")
     assert "another script, toy.py" in lenet.run("--ckpt_load_name", "toy", status=2)

@@ -200,6 +200,9 @@ class State:
                 for name, array in arrays.items():
                     if not np.isfinite(array).all():
                         raise NonFiniteError(name)
+                    if file == OPTIMIZER_FILE and array.dtype == np.float32:
+                        # A dead unit's momentum decays to a denormal, which a new process's first steps flush.
+                        array[np.abs(array) < np.finfo(np.float32).tiny] = 0
                 if arrays:
                     tensors = [{"name": name, "data": ms.Tensor.from_numpy(a)} for name, a in arrays.items()]
                     ms.save_checkpoint(tensors, str(folder / file))
