@@ -36,6 +36,7 @@ RECIPES = {
     "train_dbnet_ms.py": "--epoch_size 4 --inner_channels 16 --crop_size 64 --eval_size 64,96 --eval_every 1 "
     "--context_mode pynative --save_every_steps 3",
 }
+OUTAGE_SECONDS = 6
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"), "1")
 
 
@@ -61,12 +62,20 @@ class Run:
             return self._fill_disk()
         step, moment, trial.linger = trial.kept_step + 1, chance.choice(MOMENTS), 1.0
         if fault == "outage" and server:
-            threading.Thread(
-                target=self._pause, args=(server, chance.uniform(0.5, 1) * start_up_seconds)
-            ).start()
+            outage = threading.Timer(chance.uniform(0.5, 1) * start_up_seconds, self._pause, [server])
+            outage.start()
         if fault == "early" or (fault == "outage" and server):  # by the clock alone
             step, moment, trial.linger = 0, "any moment", 1.5 * start_up_seconds
-        is_killed = trial.kill_after(step, moment, chance)
+        try:
+            is_killed = trial.kill_after(step, moment, chance)
+        except JobError:
+            if not (fault == "outage" and "error: cannot" in trial.output):
+                raise
+            self._check_start()  # a job that cannot reach its store at the start must fail, and does
+            return True
+        finally:
+            if fault == "outage" and server:
+                outage.join()
         self._check_start()
         if is_killed:
             self.counts["SIGKILL"] += 1
@@ -101,10 +110,9 @@ class Run:
         self.safe_step = self.trial.kills[-1].kept_step = whole[1].record.step
         self.counts[fault] += 1
 
-    def _pause(self, server: psutil.Process, after: float) -> None:
-        time.sleep(after)
+    def _pause(self, server: psutil.Process) -> None:
         server.suspend()
-        time.sleep(6)
+        time.sleep(OUTAGE_SECONDS)
         server.resume()
         self.counts["outage"] += 1
 

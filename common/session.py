@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 import math
+import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -115,6 +117,7 @@ class Session:
     def close(self, error: BaseException | None) -> bool:
         """Deliver what there is. Exits unless the status is 0; False lets a script's bug through."""
         self.stopper.is_immediate = False
+        error = _explained(error)
         is_stopped = isinstance(error, Stopped)
         is_clean = error is None or is_stopped
         with self._cleanup:
@@ -223,6 +226,18 @@ class Session:
                 self.saver.deliver(self.cfg.upload_wait_seconds, self.stopper.is_late)
             except JobError as error:
                 log.error(error)
+
+
+def _explained(error: BaseException | None) -> BaseException | None:
+    """A full disk can strike any write of the script's or the framework's, and each has its own exception."""
+    reason = next(
+        (text for text in map(os.strerror, (errno.ENOSPC, errno.EDQUOT)) if text in str(error)), None
+    )
+    if not reason or isinstance(error, JobError):
+        return error
+    return JobError(
+        f"{reason}. Earlier checkpoints are intact: free some disk space, then run the same command."
+    )
 
 
 def _check_agreement(rank: int, first: dict[str, Any], own: dict[str, Any]) -> None:

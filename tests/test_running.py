@@ -110,6 +110,10 @@ def test_unwritable_folder_is_refused_before_training(toy, tmp_path, flag):
     assert "file/out" in refusal and "epoch" not in refusal
 
 
+def test_a_full_disk_under_the_scripts_own_file_is_explained(toy):
+    assert "free some disk space" in toy.run("--note", "/dev/full", status=1)
+
+
 def test_batch_larger_than_the_data(toy):
     assert "lower --batch_size" in toy.run("--batch_size", 41, status=2)
 
