@@ -31,7 +31,7 @@ class Net(pl.LightningModule):
 
     def optimizer_step(self, *arguments: Any, **options: Any) -> None:
         super().optimizer_step(*arguments, **options)
-        self.witness.step(self.global_step, self.ids)
+        self.witness.step(self.global_step + 1, self.ids)
 
     def validation_step(self, *_: Any) -> None:
         self.note(f"epoch {self.current_epoch}")
