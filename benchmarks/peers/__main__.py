@@ -110,7 +110,7 @@ def main() -> None:
         "| | Identical | Samples repeated / skipped | Best kept | Newest cut / bit flipped | Stall a save |"
     )
     for name, contender in CONTENDERS.items():
-        if not sys.argv[1:] or contender[0] in sys.argv[1:]:
+        if not sys.argv[1:] or name in sys.argv[1:]:
             with tempfile.TemporaryDirectory() as folder:
                 print(f"| {name} | {' | '.join(measure(contender, Path(folder)))} |", flush=True)
 

@@ -81,7 +81,7 @@ def main() -> None:
             witness.saves, monitor="step", mode="max", save_top_k=2, every_n_train_steps=SAVE_EVERY
         )
         callbacks, plugins = [best, recent], [AsyncCheckpointIO()]
-        start = max(map(str, witness.saves.glob("*.ckpt")), key=os.path.getmtime, default=None)
+        start = max(map(str, witness.folder.glob("*/*.ckpt")), key=os.path.getmtime, default=None)
     quiet = {"logger": False, "enable_progress_bar": False, "num_sanity_val_steps": 0}
     trainer = pl.Trainer(max_epochs=EPOCHS, callbacks=callbacks, plugins=plugins, **quiet)
     trainer.fit(net, loader(range(SAMPLES), BATCH, shuffle=True), DataLoader([0]), ckpt_path=start)
