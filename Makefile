@@ -3,7 +3,7 @@ FLOOR_PYTHON ?= python3.9
 FLOOR = .venv-floor
 FLOOR_TESTS = args inputs lenet mnist platforms properties ranks running solver starting storage uploading
 BIN = .venv/bin
-INSTALL = $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test test-floor lint
 

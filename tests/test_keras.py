@@ -71,7 +71,7 @@ def test_kills_keep_the_rate_cuts_the_early_stop_and_the_best(tmp_path, data, tr
     assert len(rows) < 60 and len({row["learning_rate"] for row in rows}) > 1
     killed = machine(tmp_path, data)
     trial = killed.trial(disks=[killed.local, tmp_path / "cache"])
-    assert_survives_kills(trial, trained.outcome())
+    assert_survives_kills(trial, trained.outcome(), kills=2)
     assert "Features of 60 of 60 images are cached" in trial.output
     assert killed.result() == trained.result() and killed.result()["status"] == "finished"
     assert killed.result()["best"]["val_loss"] == min(row["val_loss"] for row in rows)
