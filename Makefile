@@ -5,13 +5,16 @@ FLOOR_TESTS = args inputs lenet mnist platforms properties ranks running solver 
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-floor lint
+.PHONY: demo test test-long test-floor lint
 
 demo: .venv/.demo  ## train LeNet on the built-in sample
 	$(BIN)/python train_lenet_ms.py
 
 test: lint  ## everything that CI runs
-	$(BIN)/python -m pytest --numprocesses 2 -ra
+	$(BIN)/python -m pytest --numprocesses 2 -ra -m 'not long'
+
+test-long: .venv/.dev  ## the few tests that take minutes each
+	$(BIN)/python -m pytest --numprocesses 2 -ra -m long
 
 test-floor: $(FLOOR)/.ready  ## the core, LeNet and the Solver, on the oldest versions that we claim
 	$(FLOOR)/bin/python -m compileall -q *.py common tools examples

@@ -45,6 +45,7 @@ def test_kills_in_pynative_mode(machines):
     )
 
 
+@pytest.mark.long
 def test_kills_of_dbnet_plus_plus_on_two_ranks(machines):
     straight, killed = machines(
         "--net", "DBnetPP", "--device_num", 2, "--batch_size", 1, "--save_every_steps", 2

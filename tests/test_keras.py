@@ -26,7 +26,7 @@ from tests.support import ROOT, Machine, assert_survives_kills, flip_a_bit, real
 SCRIPT = ROOT / "train_keras.py"
 SMALL = "--encoder resnet18 --imagenet false --image_size 32 --embedding_size 32 --hidden_size 32"
 # A rate that soon overfits, so that the rate is cut and the run stops early.
-RECIPE = f"{SMALL} --epoch_size 60 --batch_size 2 --lr 0.03 --patience 2 --dropout 0.1 --save_every_steps 7"
+RECIPE = f"{SMALL} --epoch_size 60 --batch_size 2 --lr 0.03 --patience 2 --dropout 0.1"
 
 pytestmark = pytest.mark.xdist_group("keras")
 
@@ -70,6 +70,7 @@ def test_kills_keep_the_rate_cuts_the_early_stop_and_the_best(tmp_path, data, tr
     rows = trained.rows()
     assert len(rows) < 60 and len({row["learning_rate"] for row in rows}) > 1
     killed = machine(tmp_path, data)
+    killed.flags += ["--save_every_steps", 25]
     trial = killed.trial(disks=[killed.local, tmp_path / "cache"])
     assert_survives_kills(trial, trained.outcome(), kills=2)
     assert "Features of 60 of 60 images are cached" in trial.output

@@ -63,7 +63,7 @@ def test_kills_through_s3(lenet, trained, bucket):
     assert_survives_kills(lenet.trial(open_store(bucket.url)), trained.outcome(), kills=1, seed=1)
 
 
-@pytest.mark.parametrize("mode", ["MOUNT", "MOXING"])
+@pytest.mark.parametrize("mode", [pytest.param("MOUNT", marks=pytest.mark.long), "MOXING"])
 def test_kills_on_qizhi(lenet, trained, tmp_path, moxing, mode):
     data = unpack_sample(tmp_path / "given/train").parent
     shutil.make_archive(tmp_path / "MnistDataset_mindspore", "zip", data)
