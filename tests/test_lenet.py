@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageOps
 from common.frameworks import mindspore as backend
 from common.storage import open_store
 from common.tasks import mnist
-from tests.launchers import with_two_ranks
+from tests.launchers import BIN, with_two_ranks
 from tests.platforms import on_qizhi
 from tests.support import ROOT, Machine, assert_survives_kills, free_port, outcome, wait_until
 from tests.test_mnist import unpack_sample
@@ -146,6 +146,7 @@ def test_refusals(lenet, tmp_path):
     assert "--device_target is Ascend" in lenet.run("--device_target", "Ascend", status=2)
 
 
+@pytest.mark.skipif(not (BIN / "msrun").exists(), reason="this MindSpore has no msrun")
 def test_two_ranks_under_msrun(tmp_path):
     flags = [*QUICK, "--batch_size", 16, "--save_every_steps", 7]
     straight, killed = Machine(tmp_path / "a", LENET, flags), Machine(tmp_path / "b", LENET, flags)
