@@ -18,12 +18,14 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 from mindspore.common.initializer import Normal
 
-from common import files, imagenet, inputs
+from common import files
 from common.args import parse
 from common.errors import UserError
+from common.frameworks import imagenet
 from common.frameworks import mindspore as backend
 from common.report import exit_on_error, log, print_metrics
 from common.run import Run
+from common.storage import inputs
 from common.tasks import images
 from common.tasks.text import augment, boxes, data, labels, maps, sample, scores
 from config import DBNetConfig

@@ -21,13 +21,14 @@ import tensorflow as tf
 from keras import layers
 from keras.initializers import Constant, RandomNormal
 
-from common import files, imagenet
+from common import files
 from common.args import parse
 from common.errors import UserError
-from common.features import Features
+from common.frameworks import imagenet
 from common.frameworks import keras as backend
 from common.report import log
 from common.run import Run
+from common.run.features import Features
 from common.tasks import images
 from common.tasks.captions import data, gallery, sample, scores, words
 from common.tasks.captions.data import Photo

@@ -21,7 +21,7 @@ import psutil
 
 from benchmarks.measure import ROOT
 from benchmarks.seaweed import seaweed
-from common.checkpoint import MANIFEST, Manifest
+from common.checkpoint.manifest import MANIFEST, Manifest
 from common.errors import JobError, StoreError
 from common.storage import FolderStore, downloaded, open_store
 from tools.compare import outcome

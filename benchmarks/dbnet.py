@@ -16,8 +16,8 @@ import numpy as np
 
 import train_dbnet_ms as script
 from benchmarks.measure import DATA, seconds
-from common.batches import stream
 from common.frameworks import mindspore as backend
+from common.run.batches import stream
 from common.tasks.text import augment, data
 from config import DBNetConfig
 

@@ -42,8 +42,9 @@ def speed(folder: Path, parts: list[str]) -> None:
 
 def accuracy(folder: Path) -> None:
     """The default run, timing the bookkeeping from inside. Background time counts as if it stalled."""
-    import train_lenet_ms
     from common.saver import Saver
+
+    import train_lenet_ms
     from common.uploader import Uploader
 
     spent: Any = Counter()

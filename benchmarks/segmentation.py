@@ -17,6 +17,7 @@ from common.frameworks import torch as backend
 from common.run import Run
 from common.settings import Settings
 from common.solver import Solver
+from common.storage.threads import in_background
 from common.tasks.segmentation import sample
 from config import SegmentationConfig
 from train_torch_seg import UNet, criterion
@@ -65,9 +66,8 @@ def save_stall(folder: Path) -> None:
         run.batches(100_000)
         for _ in range(5):
             stalls.append(seconds(run.step_done))
-            while (
-                not (saved := run._session.saver and run._session.saver.saved) or saved.step < run.record.step
-            ):
+            saving = in_background(run.wait_until_saved)
+            while not saving.done():
                 peak = max(peak, psutil.Process().memory_info().rss)
                 time.sleep(0.02)
             time.sleep(1)

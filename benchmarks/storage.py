@@ -14,7 +14,7 @@ from typing import Any
 from benchmarks.measure import python, run
 from benchmarks.seaweed import seaweed
 from common import checkpoint
-from common.record import Command, Record
+from common.checkpoint.record import Command, Record
 from common.storage import FolderStore, open_store
 from common.storage.s3 import S3Store
 from common.uploader import Uploader

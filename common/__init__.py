@@ -7,6 +7,10 @@ if sys.version_info < (3, 9):  # noqa: UP036
     sys.stderr.write("error: these scripts need Python 3.9 or newer: choose a newer image.\n")
     sys.exit(2)
 
+from common import _released
+
+__getattr__ = _released.old_names(__name__)
+
 os.environ.setdefault("GLOG_v", "3")  # MindSpore: errors only
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # off by default on AMD, where it is faster too

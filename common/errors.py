@@ -8,13 +8,17 @@ class JobError(Exception):
 
 
 class UserError(JobError):
-    """Bad settings or data. The message names the culprit and the mend."""
+    """Bad settings or data. The message names what is wrong and says how to fix it."""
 
     status = 2
 
 
 class StoreError(JobError):
     """A store did not do what was asked, even after retries."""
+
+
+class ReplacedError(JobError):
+    """A later job has claimed the run, so this one must change nothing more."""
 
 
 class NonFiniteError(JobError):

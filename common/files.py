@@ -5,12 +5,13 @@ from __future__ import annotations
 import codecs
 import errno
 import hashlib
+import io
 import os
 import shutil
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -19,6 +20,8 @@ from common.errors import UserError
 
 MB = 1 << 20
 PARTIAL = ".partial"
+FULLY_READ_BYTES = 2048 * MB  # the fingerprint of larger data covers this much of it
+BLOCK_BYTES = 64 * 1024
 
 
 def at(location: str | Path) -> Path:
@@ -41,7 +44,7 @@ def fsync(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a hidden temporary path that becomes `path` only once it is whole."""
+    """Yield a hidden temporary path that becomes `path` only once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # A fixed name, so the next write clears what a kill left; a digest, so it is never too long.
     temporary = path.with_name(f".{digest(os.fsencode(path.name))[:16]}{PARTIAL}")
@@ -91,6 +94,26 @@ def digest(content: bytes | Path) -> str:
     return hashed.hexdigest()
 
 
+def content_fingerprint(paths: Sequence[Path]) -> str:
+    """Describe the content of data files, as `<content of 2 files, 900 bytes: DIGEST>`.
+
+    Above the size limit it reads evenly spaced blocks of each file, and begins with `<samples of`.
+    """
+    hashed = hashlib.sha256()
+    try:
+        sizes = [path.stat().st_size for path in paths]
+        stride = max(BLOCK_BYTES, BLOCK_BYTES * sum(sizes) // FULLY_READ_BYTES)
+        for path, size in zip(paths, sizes):
+            with path.open("rb", buffering=0) as file:
+                for start in range(0, size, stride):
+                    file.seek(start)
+                    hashed.update(file.read(BLOCK_BYTES))
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename} ({error.strerror}): repair or remove it.") from None
+    covered = "content" if stride == BLOCK_BYTES else "samples"
+    return f"<{covered} of {len(paths)} files, {sum(sizes)} bytes: {hashed.hexdigest()[:32]}>"
+
+
 def visible_files(folder: Path) -> Iterator[Path]:
     """Files at any depth, sorted, without hidden ones and archivers' litter. Follows links."""
     seen = set()
@@ -124,11 +147,19 @@ def try_lock(path: Path) -> IO[bytes] | None:
     return file
 
 
+def read_up_to(file: io.BufferedIOBase, limit: int) -> bytes:
+    """As `file.read(limit)`, which would allocate the full limit even for a tiny file."""
+    content = bytearray()
+    while block := file.read(min(MB, limit - len(content))):
+        content += block
+    return bytes(content)
+
+
 def read_text(path: Path, limit_mb: int) -> str:
     """Read UTF-8, UTF-16, UTF-32 or GBK, with or without a BOM, with line ends as newlines."""
     try:
         with path.open("rb") as file:
-            raw = file.read(limit_mb * MB + 1)
+            raw = read_up_to(file, limit_mb * MB + 1)
     except OSError as error:
         raise UserError(f"cannot read {path} ({error.strerror}): check the path.") from None
     if len(raw) > limit_mb * MB:

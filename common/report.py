@@ -6,6 +6,7 @@ import functools
 import importlib
 import json
 import logging
+import re
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -19,6 +20,12 @@ from common.errors import JobError
 LINE_EVERY_SECONDS = 10
 
 
+def without_url_keys(text: str) -> str:
+    """Hide the two parts of a URL where people put keys: before the @, and after the ?."""
+    text = re.sub(r"(\w:/+)[^\s/@:]*:[^\s@]*@", r"\1***@", text)
+    return re.sub(r"(\w:/[^\s?]*)\?[^\s=]*=\S*", r"\1?***", text)
+
+
 class Journal(logging.Handler):
     """Prints each message, and keeps it for train.log once the run has a folder of its own."""
 
@@ -29,7 +36,7 @@ class Journal(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         is_plain = record.levelno <= logging.INFO
-        text = ("" if is_plain else f"{record.levelname.lower()}: ") + record.getMessage()
+        text = ("" if is_plain else f"{record.levelname.lower()}: ") + without_url_keys(record.getMessage())
         # A closed pipe or a full disk must not cost the checkpoint that follows.
         with suppress(OSError), Progress.bar.external_write_mode() if Progress.bar else nullcontext():
             stream = sys.stdout if is_plain else sys.stderr

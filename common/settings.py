@@ -82,6 +82,7 @@ class Settings:
     keep_last: int = _saving(2, "newest checkpoints to keep", low=1)
     keep_best: int = _saving(1, "best checkpoints to keep")
     max_minutes: float = _saving(0.0, "stop, saved and uploaded, within this time; 0: never", "local")
+    stall_minutes: float = _saving(0.0, "end the job if a step takes this long; 0: choose a limit", "local")
     stop_after_steps: int = _saving(0, "stop after this many steps in this process; 0: never", "local")
     store_timeout_seconds: float = _saving(30.0, "retry a store's request after this silence", "local", 1)
     upload_wait_seconds: float = _saving(120.0, "at the end, wait this long for a failing store", "local")

@@ -24,9 +24,10 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common import files, imagenet
+from common import files
 from common.args import parse
 from common.errors import UserError
+from common.frameworks import imagenet
 from common.frameworks import torch as backend
 from common.report import log
 from common.run import Run

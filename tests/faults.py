@@ -61,9 +61,9 @@ def run_child(folder, flags, fault, at):
     def save_and_settle(run, *args, **options):
         """One thing at a time, so that the operations come in the same order at each start."""
         save(run, *args, **options)
-        run._session.saver.wait()
-        run._session.uploader.wait(60, lambda: False)
-        print(f"safe {run.record.step}")
+        run.wait_until_saved()
+        if not run._saver.failure:
+            print(f"safe {run.record.step}")
 
     Run._save, uploader.FIRST_PAUSE_SECONDS = save_and_settle, 0.001
     os.fsync = lambda _: None  # for speed: a killed process loses nothing that it has written

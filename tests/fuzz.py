@@ -19,10 +19,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from common import archives
 from common.args import parse
 from common.errors import UserError
 from common.report import log
+from common.storage import archives
 from common.tasks import mnist
 from common.tasks.captions import data
 from common.tasks.segmentation import masks

@@ -3,8 +3,18 @@
 import ast
 import graphlib
 
+from common import files
+from common._released import MOVED_MODULES, SHIPPED_SCRIPTS
 from tests.support import ROOT
 
+LAYERS = (
+    "common.run",
+    "common.checkpoint",
+    "common.uploader",
+    "common.storage",
+    "common.files",
+    "common.errors",
+)
 FRAMEWORKS = {"mindspore", "torch", "keras", "tensorflow", "lightning", "pytorch_lightning"}
 PATHS = [*ROOT.glob("*.py"), *(path for path in ROOT.glob("common/**/*.py") if "serving" not in path.parts)]
 MODULES = {".".join(p.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): p for p in PATHS}
@@ -34,4 +44,24 @@ def test_layers():
             assert "config" not in roots, name
             assert name.startswith(("common.frameworks", "common.solver")) or not roots & FRAMEWORKS, name
         if name.startswith("common.tasks"):
-            assert not used & {"common.run", "common.storage", "common.job"}, name
+            assert not [each for each in used if each.startswith(LAYERS[:4])], name
+
+
+def test_imports_point_one_way():
+    def depth(name):
+        return next((place for place, layer in enumerate(LAYERS) if name.startswith(layer)), None)
+
+    for name, used in GRAPH.items():
+        if depth(name) is not None:
+            assert all(depth(each) is None or depth(each) >= depth(name) for each in used), name
+
+
+def test_nothing_uses_an_old_path():
+    assert not {each for used in GRAPH.values() for each in used} & set(MOVED_MODULES)
+
+
+def test_each_shipped_script_is_listed_with_its_present_text():
+    assert set(SHIPPED_SCRIPTS) >= {path.name for path in ROOT.glob("train_*.py")}
+    for script, digests in SHIPPED_SCRIPTS.items():
+        digest = files.digest((ROOT / script).read_bytes().replace(b"\r\n", b"\n"))
+        assert digest in digests, f"add {digest} for {script} to SHIPPED_SCRIPTS in common/_released"

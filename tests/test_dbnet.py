@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import train_dbnet_ms
-from common import imagenet
 from common.errors import UserError
+from common.frameworks import imagenet
 from common.frameworks import mindspore as backend
 from common.tasks.text import data, labels, sample
 from config import DBNetConfig

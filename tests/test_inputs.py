@@ -4,10 +4,9 @@ import zipfile
 
 import pytest
 
-from common import inputs
 from common.errors import UserError
-from common.storage import open_store
-from common.threads import in_parallel
+from common.storage import inputs, open_store
+from common.storage.threads import in_parallel
 from tests.support import snapshot
 
 

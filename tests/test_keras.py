@@ -17,8 +17,8 @@ import torch
 
 import train_keras
 import train_torch_seg
-from common import imagenet
 from common.errors import UserError
+from common.frameworks import imagenet
 from common.tasks.captions import sample, words
 from config import CaptionConfig
 from tests.support import ROOT, Machine, assert_survives_kills, flip_a_bit, real_data

@@ -14,8 +14,8 @@ import torch
 from PIL import Image
 
 import train_torch_seg
-from common import imagenet
 from common.errors import UserError
+from common.frameworks import imagenet
 from common.tasks.segmentation import sample
 from config import SegmentationConfig
 from tests.launchers import with_two_ranks

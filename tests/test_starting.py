@@ -295,7 +295,7 @@ def test_newer_format_is_refused_and_kept(toy):
     toy.run("--stop_after_steps", 25)
     toy.wipe()
     manifest = toy.checkpoints()[-1] / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 99'))
+    manifest.write_text(manifest.read_text().replace('"format_version": 2', '"format_version": 99'))
     before = snapshot(toy.store)
     refusal = toy.run(status=2)
     assert str(manifest) in refusal and "format version 99" in refusal

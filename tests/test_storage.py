@@ -11,7 +11,7 @@ import pytest
 from common import files
 from common.errors import StoreError, UserError
 from common.storage import mox, open_store, s3
-from common.threads import in_parallel
+from common.storage.threads import in_parallel
 from tests.s3_server import SECRET
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from common import inputs
 from common.args import parse
 from common.errors import UserError
+from common.storage import inputs
 from common.tasks.text import augment, boxes, data, labels, maps, scores
 from common.tasks.text.labels import Region
 from config import DBNetConfig

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from common import state
 from common.args import parse
 from common.errors import NonFiniteError
+from common.frameworks import state
 from common.run import Run
 from common.settings import Settings, setting
 
@@ -90,9 +90,7 @@ def main(argv=None):
         for epoch in run.epochs():
             for indices in run.batches(len(x)):
                 if run.record.step + 1 == cfg.die_at:
-                    run._session.saver.wait()
-                    if run._session.uploader:
-                        run._session.uploader.wait(60, lambda: False)
+                    run.wait_until_saved()
                     os.kill(os.getpid(), 9)
                 time.sleep(cfg.pause)
                 error = x[indices] @ model.w - y[indices] + cfg.noise * run.random("noise").normal()

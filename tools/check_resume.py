@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from common.checkpoint import Manifest
+from common.checkpoint.manifest import Manifest
 from common.errors import JobError
 from common.storage import FolderStore
 from tools.compare import first_difference

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from common.checkpoint import Manifest
+from common.checkpoint.manifest import Manifest
 
 NAMES_SHOWN = 8
 

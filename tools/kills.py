@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import re
 import shutil
 import subprocess
 import tempfile
@@ -15,19 +14,20 @@ from pathlib import Path
 
 import psutil
 
-from common.checkpoint import MANIFEST, DamagedError, Manifest, Shelf, newest_first
+from common.checkpoint.claims import Status, read_statuses
+from common.checkpoint.manifest import MANIFEST, DamagedError, Manifest, newest_first
+from common.checkpoint.stored import StoredRun
 from common.errors import JobError, StoreError
 from common.storage import Store
 
 MOMENTS = ("mid-save", "mid-upload", "any moment")
-BEGINNING = r"Starting '|Continuing '.*' from step (\d+)"
 
 
 @dataclass
 class Kill:
     moment: str
-    kept_step: int  # the newest whole checkpoint at the destination after the kill
-    resumed_step: int | None = None  # where the next start said that it continued
+    kept_step: int  # the newest complete checkpoint at the destination after the kill
+    resumed_step: int | None = None  # where the next start resumed, by its status file
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Trial:
     linger: float = 0.2  # "any moment" is within this many seconds
     damaged: set[str] = field(default_factory=set)  # checkpoints that do not count as kept
     output: str = ""  # of the latest start
-    started_at: int | None = None  # the step at which it said that it began
+    started_at: int | None = None  # the step at which it began, if it claimed the run
 
     @property
     def kept_step(self) -> int:
@@ -86,19 +86,24 @@ class Trial:
 
     def checkpoints(self, limit: int | None = None) -> list[Manifest]:
         """The complete checkpoints at the destination, newest first."""
-        shelf = Shelf(self.store, self.name).scan()
+        place = StoredRun(self.store, self.name).scan()
         found: list[Manifest] = []
-        for name in newest_first(shelf.sizes):
+        for name in newest_first(place.sizes):
             if len(found) != limit and name not in self.damaged:
                 with suppress(DamagedError):
-                    found.append(shelf.complete(name))
+                    found.append(place.with_history(place.complete(name)))
         return found
 
     def newest(self) -> Manifest | None:
         return next(iter(self.checkpoints(limit=1)), None)
 
+    def jobs(self) -> list[Status]:
+        """The status of the latest jobs, the newest first."""
+        return read_statuses(self.store, StoredRun(self.store, self.name).scan().entries)
+
     def _start(self, step: int | None, moment: str, chance: random.Random, flags: Sequence[str] = ()) -> bool:
         deadline = time.monotonic() + self.timeout
+        earlier_jobs = {job.job_id for job in self.jobs()}
         with tempfile.TemporaryFile("w+", errors="replace") as output:
             command = [*self.command(len(self.kills)), *flags]
             process = psutil.Popen(
@@ -131,13 +136,8 @@ class Trial:
                 kill_tree(process)
             output.seek(0)
             self.output = output.read()
-        # A launcher may keep the ranks' output to itself.
-        log = self.disks[0] / self.name / "train.log"
-        text = log.read_text(encoding="utf-8", errors="replace") if log.exists() else ""
-        said = re.findall(BEGINNING, self.output) or (
-            re.findall(BEGINNING, text) if status == 0 or step else []
-        )
-        self.started_at = int(said[-1] or 0) if said and "already finished" not in self.output else None
+        new_jobs = [job for job in self.jobs() if job.job_id not in earlier_jobs]
+        self.started_at = new_jobs[0].first_step if new_jobs else None
         if self.kills and self.started_at is not None:
             self.kills[-1].resumed_step = self.started_at
         if status or time.monotonic() > deadline:
@@ -153,7 +153,7 @@ class Trial:
         return any(not (folder / MANIFEST).exists() for folder in sorted(folders)[-1:])
 
     def _is_uploading(self) -> bool:
-        sizes = Shelf(self.store, self.name).scan().sizes
+        sizes = StoredRun(self.store, self.name).scan().sizes
         return any(MANIFEST not in sizes[name] for name in newest_first(sizes)[:1])
 
 

@@ -16,9 +16,9 @@ import tensorflow as tf
 from common import files
 from common.errors import UserError
 from common.frameworks.keras_state import Saved, State
-from common.group import Group
 from common.report import log
 from common.run import Run
+from common.run.ranks import Group
 from common.settings import Settings
 
 __all__ = ["Resumable", "Saved", "State", "dataset", "export", "load_timm", "setup", "strategy"]

@@ -14,8 +14,8 @@ import h5py
 import keras
 import numpy as np
 
-from common import state
 from common.errors import UserError
+from common.frameworks import state
 
 WEIGHTS_IN_ZIP = "model.weights.h5"
 

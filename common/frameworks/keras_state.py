@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import tempfile
 from collections.abc import Callable, Sequence
@@ -11,10 +12,12 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
-from common import files, state
+from common import files
 from common.errors import NonFiniteError, UserError
-from common.frameworks import keras_files
+from common.frameworks import keras_files, state
+from common.run.environment import cores
 
 VARIABLES_FILE = "variables.npz"
 COUNTERS_FILE = "counters.json"
@@ -55,6 +58,14 @@ class State:
                 words = [str(word) for word in layer.get_vocabulary()]
                 shapes[f"the vocabulary {files.digest(json.dumps(words).encode())[:8]}"] = [len(words)]
         return shapes
+
+    def environment(self) -> dict[str, Any]:
+        found: dict[str, Any] = {"devices": self.model.distribute_strategy.num_replicas_in_sync}
+        if tf.config.list_logical_devices("GPU"):
+            return {**found, "device": "GPU"}
+        threads = tf.config.threading.get_intra_op_parallelism_threads()
+        threads = threads or int(os.environ.get("TF_NUM_INTRAOP_THREADS") or 0)
+        return {**found, "threads": threads or cores()}
 
     def capture(self) -> Callable[[Path], None]:
         arrays: dict[str, Any] = {

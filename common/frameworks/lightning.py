@@ -15,10 +15,10 @@ import numpy as np
 import torch
 
 from common import files
-from common.batches import stream
 from common.errors import StoreError
 from common.frameworks.lightning_archive import LogArchive
 from common.report import log
+from common.run.batches import stream
 
 UNRANKED = "unranked.ckpt"
 PATH_KEYS = ("best_model_path", "kth_best_model_path", "last_model_path")

@@ -6,9 +6,9 @@ import os
 import zipfile
 from pathlib import Path
 
-from common import archives, files, inputs
+from common import files
 from common.errors import StoreError
-from common.storage import open_store
+from common.storage import archives, inputs, open_store
 
 NAME = "logs.zip"
 LATEST = "latest"  # a file in the archive that names the newest checkpoint

@@ -18,11 +18,15 @@ import mindspore as ms
 import numpy as np
 from mindspore import communication, nn, ops
 
-from common import files, state
+from common import files
 from common.errors import NonFiniteError, UserError
-from common.group import Group
+from common.frameworks import mindspore_cpu, state
 from common.report import log
+from common.run.ranks import Group
 from common.settings import Settings
+
+# At import, because a user's own loop may run operators before it enters a Run.
+IS_ONEDNN_CAPPED = mindspore_cpu.cap_onednn()
 
 OPTIMIZER_FILE = "optimizer.ckpt"
 # These come from the settings and the step. A stored value would hide a changed setting.
@@ -188,6 +192,11 @@ class State:
 
     def shapes(self) -> dict[str, list[int]]:
         return _shapes(self.weights)
+
+    def environment(self) -> dict[str, Any]:
+        if device() != "CPU":
+            return {"device": device()}
+        return {"oneDNN capped": IS_ONEDNN_CAPPED, "ONEDNN_MAX_CPU_ISA": mindspore_cpu.users_limit()}
 
     def capture(self) -> Callable[[Path], None]:
         groups = {self.weights_file: self.weights, OPTIMIZER_FILE: self.rest}

@@ -21,12 +21,15 @@ import numpy as np
 import torch
 from torch import distributed, nn
 
-from common import state
 from common.errors import NonFiniteError, UserError
-from common.group import Group
+from common.frameworks import state
+from common.report import log
+from common.run.environment import cores
+from common.run.ranks import Group
 from common.settings import Settings
 
 TRAINER_FILE = "trainer.pth"
+MAX_THREADS_A_CORE = 4  # more would make a resumed run crawl
 DEVICE_TYPES = {"GPU": "cuda", "Ascend": "npu", "CPU": "cpu"}
 BACKENDS = {"cuda": "nccl", "npu": "hccl", "cpu": "gloo"}
 
@@ -170,6 +173,22 @@ class State:
 
     def shapes(self) -> dict[str, list[int]]:
         return _shapes(self.model.state_dict())
+
+    def environment(self) -> dict[str, Any]:
+        own = next((p.device for p in self.model.parameters()), torch.device("cpu"))
+        if own.type == "cpu":
+            return {"threads": torch.get_num_threads()}
+        name = torch.cuda.get_device_name(own) if own.type == "cuda" else own.type
+        return {"device": name, "deterministic": torch.are_deterministic_algorithms_enabled()}
+
+    def restore_environment(self, stored: Mapping[str, Any]) -> None:
+        """On a CPU, the number of threads decides the bits, and the number of cores does not."""
+        threads, now = stored.get("threads"), self.environment().get("threads")
+        if not (stored.get("device") == "CPU" and threads and now):
+            return
+        if now != threads and threads <= MAX_THREADS_A_CORE * cores():
+            log.info(f"Using {threads} threads instead of {now}, as before the restart, to stay exact.")
+            torch.set_num_threads(threads)
 
     def capture(self) -> Callable[[Path], None]:
         trainer = {"others": [other.state_dict() for other in self.others], "options": self.options}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 from common import files
@@ -16,17 +17,20 @@ __all__ = ["Entry", "FolderStore", "Store", "downloaded", "is_url", "open_store"
 
 
 def is_url(location: str) -> bool:
-    return "://" in location
+    """Whether a URL is meant. A mistyped one counts, so that it never becomes a local folder."""
+    return "://" in location or bool(re.match(r"(?i)\s*(s3|obs|https?)(:|：|;?//)", location))
 
 
 def split_url(url: str) -> tuple[str, str, str]:
     """Scheme, bucket and key. An error never repeats the URL, which may hold a secret."""
-    scheme, _, rest = url.partition("://")
-    bucket, _, key = rest.lstrip("/").partition("/")
+    if not (match := re.fullmatch(r"(?s)(\w+):/+(.*)", url)):
+        raise UserError("a URL is mistyped: write it as obs://BUCKET/FOLDER or s3://BUCKET/FOLDER.")
+    scheme = match[1]
+    bucket, _, key = match[2].partition("/")
     if scheme.lower() not in ("obs", "s3"):
         raise UserError(f"{scheme}:// URLs are not supported: use a folder, obs:// or s3://.")
-    if "@" in bucket or ":" in bucket:
-        raise UserError("a URL cannot hold keys or a port: use the AWS_* environment variables.")
+    if "@" in bucket or ":" in bucket or re.search(r"\?[^/]*=", match[2]):
+        raise UserError("a URL cannot hold keys, a query or a port: use the AWS_* environment variables.")
     if not bucket:
         raise UserError(f"a URL names no bucket: write {scheme}://BUCKET/FOLDER.")
     return scheme.lower(), bucket, "/".join(filter(None, key.split("/")))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 import tempfile
@@ -12,7 +13,8 @@ from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
 from common import files
-from common.errors import StoreError
+from common.errors import JobError, StoreError
+from common.report import without_url_keys
 
 T = TypeVar("T")
 
@@ -39,13 +41,34 @@ class Store(Protocol):
         """A file's SHA-256."""
 
     def get(self, key: str, target: Path) -> None:
-        """Download a file. `target` appears only when it is whole."""
+        """Download a file. `target` appears only when it is complete."""
 
     def put(self, source: Path, key: str) -> None:
         """Upload a file, and check that all of it arrived."""
 
     def delete(self, key: str) -> None:
         """Remove a file, if it exists."""
+
+    def read(self, key: str) -> bytes:
+        """The content of a small file."""
+        with downloaded(self, key) as path:
+            return path.read_bytes()
+
+    def write(self, key: str, content: bytes) -> None:
+        """Create or replace a small file."""
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "file").write_bytes(content)
+            self.put(Path(folder, "file"), key)
+
+    def guarded(self, guard: Callable[[], None]) -> Store:
+        """The same store, which calls `guard` before each change. If that raises, nothing changes."""
+        store = copy.copy(self)
+        store.before_change = guard  # type: ignore[method-assign]
+        return store
+
+    def before_change(self) -> None:
+        """Each try at a write or a deletion calls this, as late as it can."""
+        return None
 
 
 def retried(
@@ -60,8 +83,8 @@ def retried(
     while True:
         try:
             return call()
-        except StoreError:
-            raise  # an inner call has had its retries
+        except JobError:
+            raise  # an inner call has had its retries, or a guard has said no
         except Exception as error:
             if is_final(error) or attempt == len(PAUSES) or (attempt and time.monotonic() > deadline):
                 reason = _without_secrets(str(error) or type(error).__name__)
@@ -93,4 +116,4 @@ def _without_secrets(text: str) -> str:
         if len(value) > 3 and re.search(r"KEY|SECRET|TOKEN|PASSWORD|(^|_)[AS]K$", name):
             text = text.replace(value, "***")
     text = re.sub(r"(?i)(signature|credential|accesskeyid|token)(\W{1,3})[^\s&,]+", r"\1\2***", text)
-    return " ".join(re.sub(r"//[^/\s]*@", "//***@", text).split())[:300]
+    return " ".join(without_url_keys(text).split())[:300]

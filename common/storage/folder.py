@@ -2,37 +2,33 @@
 
 from __future__ import annotations
 
+import io
 import os
+import secrets
+import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from common import files
 from common.errors import StoreError
-from common.storage.base import Entry, check_size
+from common.storage.base import Entry, Store, check_size
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
+WRITE_TRIES = 3
 
 
-class FolderStore:
+class FolderStore(Store):
     def __init__(self, root: Path) -> None:
         self.root = root
         self.url = str(root)
 
-    def list(self, folder: str = "") -> dict[str, Entry]:
-        def fail_unless_absent(error: OSError) -> None:
-            if not isinstance(error, ABSENT):
-                raise error  # an unreadable folder is not an empty one
-
-        entries = {}
+    def list(self, folder: str = "", skip: Callable[[str], bool] = lambda key: False) -> dict[str, Entry]:
+        """Follows symbolic links. `skip` leaves out a file, or a folder with all that is in it."""
         with self._failing_to("list", folder):
-            for parent, _, names in os.walk(self.root / folder, onerror=fail_unless_absent):
-                for name in names:
-                    key = Path(parent, name).relative_to(self.root).as_posix()
-                    if entry := self.stat(key):
-                        entries[key] = entry
-        return entries
+            return dict(self._walk(folder, skip, ()))
 
     def stat(self, key: str) -> Entry | None:
         with self._failing_to("read", key), suppress(*ABSENT):
@@ -45,22 +41,95 @@ class FolderStore:
         with self._failing_to("read", key):
             return files.digest(self.root / key)
 
+    def read(self, key: str) -> bytes:
+        with self._failing_to("read", key):
+            return (self.root / key).read_bytes()
+
     def get(self, key: str, target: Path) -> None:
         with self._failing_to("copy", key):
             files.copy(self.root / key, target)
 
-    def put(self, source: Path, key: str) -> None:
+    def write(self, key: str, content: bytes) -> None:
         with self._failing_to("write", key):
-            size = source.stat().st_size
-            files.copy(source, self.root / key)
-            check_size((self.root / key).stat().st_size, size)
+            self._replace(key, io.BytesIO(content))
+
+    def put(self, source: Path, key: str) -> None:
+        with self._failing_to("write", key), source.open("rb") as file:
+            self._replace(key, file)
 
     def delete(self, key: str) -> None:
+        self.before_change()
         with self._failing_to("delete", key), suppress(*ABSENT):
             (self.root / key).unlink()
-        with suppress(OSError):  # as in a bucket, a folder goes with its last file
+        with suppress(OSError):  # as in a bucket, a folder disappears with its last file
             for parent in list(Path(key).parents)[:-1]:
                 (self.root / parent).rmdir()
+
+    @contextmanager
+    def new_folder(self, key: str) -> Iterator[Path]:
+        """An empty folder to write files into. If that fails, the folder is removed again."""
+        folder = self.root / key
+        try:
+            folder.mkdir(parents=True)
+            yield folder
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+    def flush(self, key: str) -> None:
+        """Force a folder that other code has filled onto the disk."""
+        folder = self.root / key
+        for path in (*folder.rglob("*"), folder, folder.parent):
+            files.fsync(path)
+
+    def _walk(
+        self, folder: str, skip: Callable[[str], bool], parents: tuple[str, ...]
+    ) -> Iterator[tuple[str, Entry]]:
+        real_path = os.path.realpath(self.root / folder)
+        if real_path in parents:  # a link that leads back
+            return
+        try:
+            children = sorted(os.scandir(self.root / folder), key=lambda child: child.name)
+        except ABSENT:  # other errors count: an unreadable folder is not an empty one
+            return
+        for child in children:
+            key = f"{folder}/{child.name}" if folder else child.name
+            if skip(key):
+                continue
+            if os.path.isdir(child):
+                yield from self._walk(key, skip, (*parents, real_path))
+            elif os.path.exists(child) and (entry := self.stat(key)):
+                yield key, entry
+
+    def _replace(self, key: str, source: IO[bytes]) -> None:
+        for tries_left in reversed(range(WRITE_TRIES)):
+            try:
+                source.seek(0)
+                return self._write_and_rename(self.root / key, source)
+            except FileNotFoundError:  # another job has just removed the folder or the temporary file
+                if not tries_left:
+                    raise
+
+    def _write_and_rename(self, path: Path, source: IO[bytes]) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        prefix = f".{files.digest(os.fsencode(path.name))[:16]}"
+        # This clears what a kill left. It also keeps a frozen job from finishing its rename later.
+        for name in os.listdir(path.parent):
+            if name.startswith(prefix):
+                (path.parent / name).unlink(missing_ok=True)
+        temporary = path.with_name(f"{prefix}-{secrets.token_hex(4)}{files.PARTIAL}")
+        try:
+            with temporary.open("wb") as file:
+                shutil.copyfileobj(source, file, files.MB)
+            files.fsync(temporary)
+            check_size(temporary.stat().st_size, source.tell())
+            self.before_change()
+            os.replace(temporary, path)
+        except BaseException:
+            with suppress(OSError):
+                temporary.unlink()
+            raise
+        files.fsync(path.parent)
 
     @contextmanager
     def _failing_to(self, verb: str, key: str) -> Iterator[None]:

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from common import files
-from common.storage.base import Entry, check_size, downloaded_digest, retried
-from common.threads import in_background, in_parallel
+from common.errors import StoreError
+from common.storage.base import Entry, Store, check_size, downloaded_digest, retried
+from common.storage.threads import in_background, in_parallel
 
 T = TypeVar("T")
 
@@ -28,7 +29,11 @@ def real_moxing() -> Any:
     return file if callable(getattr(file, "copy_parallel", None)) else None
 
 
-class MoxingStore:
+def _is_absent(error: Exception) -> bool:
+    return type(error).__name__ == "MoxFileNotExistsException"
+
+
+class MoxingStore(Store):
     """Uses single-file calls only: copy_parallel can hang, and hides what it skipped."""
 
     def __init__(self, moxing: Any, url: str, timeout: float) -> None:
@@ -47,7 +52,7 @@ class MoxingStore:
             try:
                 found = self.moxing.stat(url)
             except Exception as error:
-                if type(error).__name__ == "MoxFileNotExistsException":
+                if _is_absent(error):
                     return None
                 raise
             return None if found.is_directory else Entry(found.length, str(found.mtime_nsec))
@@ -58,29 +63,37 @@ class MoxingStore:
         return downloaded_digest(self, key)  # moxing reports no checksum
 
     def get(self, key: str, target: Path) -> None:
-        size = entry.size if (entry := self.stat(key)) else 0
+        def size() -> int:
+            if not (entry := self.stat(key)):
+                raise StoreError(f"cannot download {self.url}/{key} (there is no such file)")
+            return entry.size
 
         def download(url: str) -> None:
             # Each try has its own folder: one that hung may wake up and go on writing.
             target.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as folder:
                 self.moxing.copy(url, str(Path(folder, "file")))
-                check_size(Path(folder, "file").stat().st_size, size)
+                check_size(Path(folder, "file").stat().st_size, size())
                 Path(folder, "file").replace(target)
 
-        self._call("download", key, download, size)
+        self._call("download", key, download, size())
 
     def put(self, source: Path, key: str) -> None:
         def upload(url: str) -> None:
             size = source.stat().st_size
+            self.before_change()
             self.moxing.copy(str(source), url)
             check_size(entry.size if (entry := self.stat(key)) else None, size)
 
         self._call("write", key, upload, source.stat().st_size)
 
     def delete(self, key: str) -> None:
-        if self.stat(key):
-            self._call("delete", key, lambda url: self.moxing.remove(url, recursive=False))
+        def remove(url: str) -> None:
+            if self.stat(key):
+                self.before_change()
+                self.moxing.remove(url, recursive=False)
+
+        self._call("delete", key, remove)
 
     def _call(self, verb: str, key: str, call: Callable[[str], T], size: int = 0) -> T:
         url = f"{self.url}/{key}"

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from common import files
-from common.errors import StoreError, UserError
-from common.storage.base import Entry, check_size, downloaded_digest, retried
-from common.threads import in_parallel
+from common.errors import JobError, UserError
+from common.storage.base import Entry, Store, check_size, downloaded_digest, retried
+from common.storage.threads import in_parallel
 
 T = TypeVar("T")
 
@@ -72,7 +72,12 @@ def _is_final(error: Exception) -> bool:
     return is_setup or _status(error) in (401, 403, 404, 405)
 
 
-class S3Store:
+def _entry(size: int, described: dict[str, Any]) -> Entry:
+    # With the time, so that a file that was written again with equal content counts as new.
+    return Entry(size, f"{described['ETag']}{int(described['LastModified'].timestamp())}")
+
+
+class S3Store(Store):
     def __init__(self, scheme: str, bucket: str, prefix: str, timeout: float) -> None:
         self.client = connect(scheme, timeout)
         self.bucket, self.timeout = bucket, timeout
@@ -86,14 +91,14 @@ class S3Store:
             page = self._call("list", folder, lambda: self.client.list_objects(**query))
             for item in page.get("Contents", []):
                 if not item["Key"].endswith("/"):  # a console's folder marker
-                    entries[item["Key"][len(self.prefix) :]] = Entry(item["Size"], item["ETag"])
+                    entries[item["Key"][len(self.prefix) :]] = _entry(item["Size"], item)
             if not page.get("IsTruncated"):
                 return entries
             query["Marker"] = page["Contents"][-1]["Key"]
 
     def stat(self, key: str) -> Entry | None:
         head = self._head(key)
-        return Entry(head["ContentLength"], head["ETag"]) if head else None
+        return _entry(head["ContentLength"], head) if head else None
 
     def digest(self, key: str) -> str:
         noted = {name.lower(): value for name, value in (self._head(key) or {}).get("Metadata", {}).items()}
@@ -117,15 +122,19 @@ class S3Store:
                     self._put_parts(file.fileno(), size, key)
                 else:
                     body = file.read(size)
-                    self.client.put_object(
-                        **self._at(key), Body=body, Metadata={"sha256": files.digest(body)}
-                    )
+                    note = {"sha256": files.digest(body)}
+                    self.before_change()
+                    self.client.put_object(**self._at(key), Body=body, Metadata=note)
             check_size(entry.size if (entry := self.stat(key)) else None, size)
 
         self._call("write", key, upload)
 
     def delete(self, key: str) -> None:
-        self._call("delete", key, lambda: self.client.delete_object(**self._at(key)))
+        def remove() -> None:
+            self.before_change()
+            self.client.delete_object(**self._at(key))
+
+        self._call("delete", key, remove)
 
     def _put_parts(self, descriptor: int, size: int, key: str) -> None:
         # boto3's own transfer threads are joined at exit, so a hung store would hang the job.
@@ -145,12 +154,14 @@ class S3Store:
             sent = self._call("write", key, lambda: self.client.upload_part(**upload, **part, Body=body))
             return {**part, "ETag": sent["ETag"]}
 
+        def complete() -> None:
+            self.before_change()
+            self.client.complete_multipart_upload(**upload, MultipartUpload={"Parts": parts})
+
         try:
-            parts = {"Parts": in_parallel(send, range(0, size, part_bytes), PART_THREADS)}
-            self._call(
-                "write", key, lambda: self.client.complete_multipart_upload(**upload, MultipartUpload=parts)
-            )
-        except StoreError:
+            parts = in_parallel(send, range(0, size, part_bytes), PART_THREADS)
+            self._call("write", key, complete)
+        except JobError:
             with suppress(Exception):
                 self.client.abort_multipart_upload(**upload)
             raise

@@ -136,7 +136,7 @@ def _content(path: Path) -> bytes:
         with path.open("rb") as file:
             is_packed = file.read(2) == b"\x1f\x8b"  # browsers unpack a download and keep its name
         with gzip.open(path) if is_packed else path.open("rb") as file:
-            return file.read(17 + 784 * MAX_DIGITS)
+            return files.read_up_to(file, 17 + 784 * MAX_DIGITS)
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"{path} is damaged or cut short ({error}): download it again.") from None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,6 @@ from common.report import Progress, log
 from common.tasks import images
 from common.tasks.segmentation import layout, masks
 from common.tasks.segmentation.masks import IGNORE
-from common.threads import in_parallel
 
 CAMVID_NAME = re.compile(r"(0001TP|0006R0|0016E5|Seq05VD)_")
 CAMVID_CLASSES = "sky building pole road pavement tree sign fence car pedestrian bicyclist"
@@ -94,11 +94,12 @@ def _survey(
 
     counts = np.zeros(256)
     examples: dict[int, Path] = {}
-    with closing(Progress("checking", sum(map(len, splits.values())), "image")) as progress:
+    total = sum(map(len, splits.values()))
+    with closing(Progress("checking", total, "image")) as progress, ThreadPoolExecutor(4) as pool:
         for split, pairs in splits.items():
             for start in range(0, len(pairs), 64):
                 part = pairs[start : start + 64]
-                for pair, own in zip(part, in_parallel(count, part, threads=4)):
+                for pair, own in zip(part, pool.map(count, part)):
                     counts += own * (split == "train")
                     examples = {**dict.fromkeys(np.flatnonzero(own).tolist(), pair.mask), **examples}
                 progress.advance(len(part))

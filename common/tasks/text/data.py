@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +15,6 @@ from common.errors import UserError
 from common.report import Progress, log
 from common.tasks import images
 from common.tasks.text import labels, maps
-from common.threads import in_parallel
 
 SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])")
 
@@ -96,7 +96,8 @@ def _check(splits: dict[str, list[Page]]) -> None:
                 not region.is_ignored and not maps.is_usable(region.points, size) for region in page.regions
             )
 
-        counts = in_parallel(unusable, pages, threads=4)
+        with ThreadPoolExecutor(4) as pool:
+            counts = list(pool.map(unusable, pages))
     log.info("Images: " + ", ".join(f"{len(pages)} {split}" for split, pages in sorted(splits.items())) + ".")
     if any(counts):
         example = pages[np.flatnonzero(counts)[0]].image
@@ -116,7 +117,9 @@ def fingerprint(splits: dict[str, list[Page]]) -> str:
         for split in ("train", "val")
         for page in splits.get(split, [])
     )
-    return files.digest("".join(files.digest(ascii(part).encode()) for part in parts).encode())
+    of_labels = files.digest("".join(files.digest(ascii(part).encode()) for part in parts).encode())
+    paths = [page.image for split in ("train", "val") for page in splits.get(split, [])]
+    return of_labels + files.content_fingerprint(paths)
 
 
 def by_image(paths: list[Path], prefix: str) -> dict[str, Path]:

@@ -10,12 +10,12 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from common import files, inputs
+from common import files
 from common.errors import StoreError
 from common.report import log
-from common.run import Run
-from common.storage import FolderStore
-from common.threads import in_parallel
+from common.run.loop import Run
+from common.storage import FolderStore, inputs
+from common.storage.threads import in_parallel
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class Features(Generic[T]):
         self.is_training = run.cfg.mode == "train"
         self._places: dict[str, tuple[Path, int, int]] = {}  # key: file, offset, length
         self._stored: set[str] = set()  # the files that the destination holds
-        with inputs.holding(self.folder):
+        with inputs.locked(self.folder):
             self._index(items)
             missing = [key for key in items if key not in self._places]
             if len(missing) < len(items):

@@ -17,7 +17,7 @@ import numpy as np
 
 from common import files
 from common.errors import JobError, UserError
-from common.threads import in_background
+from common.storage.threads import in_background
 
 T = TypeVar("T")
 

@@ -26,7 +26,11 @@ class Weights(Protocol):
 
 
 class State(Weights, Protocol):
-    """If it also has `seed(generator)`, that is called before each step."""
+    """What training needs. Three more methods are optional.
+
+    `seed(generator)` is called before each step. `environment()` returns what decides the bits, such as
+    the device and the threads, and `restore_environment(stored)` sets back what it can.
+    """
 
     def capture(self) -> Callable[[Path], None]:
         """Copy the state now. The result writes that copy into a folder, from another thread."""

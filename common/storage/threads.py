@@ -27,6 +27,8 @@ def in_background(work: Callable[[], R]) -> Future[R]:
 def in_parallel(work: Callable[[T], R], items: Iterable[T], threads: int = 8) -> list[R]:
     """`work` over `items`, results in order. After a failure no further item is begun."""
     waiting = list(enumerate(items))[::-1]
+    if len(waiting) <= 1:
+        return [work(item) for _, item in waiting]
     results: dict[int, R] = {}
     lock = threading.Lock()
 

@@ -1,28 +1,17 @@
-"""The readable files of a run. Each is made from a record alone, so no kill can double a row."""
+"""Curves and TensorBoard events. Each is made from a record alone, so no kill can double a row."""
 
 from __future__ import annotations
 
 import io
-import json
 from pathlib import Path
 from typing import Any
 
 from common import files
-from common.args import to_yaml
-from common.record import Record
+from common.checkpoint.record import Record
 from common.report import optional
 
-TABLES = ("config.yaml", "metrics.jsonl", "result.json")
 EVENTS = "events.out.tfevents.0.run"
 CURVES = "curves.png"
-
-
-def write_tables(folder: Path, record: Record, is_ending: bool) -> None:
-    _update(folder / "config.yaml", to_yaml(record.settings).encode())
-    _update(folder / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in record.history).encode())
-    # An earlier result must not go on saying "finished" while more is being trained.
-    if is_ending or (folder / "result.json").exists():
-        _update(folder / "result.json", (json.dumps(record.result(), indent=2) + "\n").encode())
 
 
 def write_events(folder: Path, record: Record) -> None:

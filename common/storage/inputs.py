@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from common import archives, files
+from common import _released, files
 from common.errors import JobError, UserError
 from common.report import Progress, log
-from common.storage import is_url, open_store, split_url
-from common.threads import in_parallel
+from common.storage import archives, is_url, open_store, split_url
+from common.storage.threads import in_parallel
+
+__getattr__ = _released.old_names(__name__)
 
 SAMPLED_BYTES = 64 * 1024
 WEIGHT_FLAGS = ("--pretrained", "--imagenet_file")
@@ -34,7 +36,7 @@ def cached(identity: object, fill: Callable[[Path], None]) -> Path:
     """A folder that `fill` makes once for this identity, however many processes ask."""
     folder = cache_dir() / files.digest(ascii(identity).encode())[:20]
     partial = folder.with_suffix(files.PARTIAL)
-    with holding(folder):
+    with locked(folder):
         if not folder.exists():
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir()
@@ -47,7 +49,7 @@ def cached(identity: object, fill: Callable[[Path], None]) -> Path:
 
 
 @contextmanager
-def holding(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     """Be the only process that writes a folder of the cache."""
     try:
         while not (lock := files.try_lock(folder.with_suffix(".lock"))):
@@ -106,7 +108,10 @@ def local_folder(location: str, flag: str, timeout: float = 30) -> Path:
 
 
 def fingerprint(paths: Iterable[Path]) -> str:
-    """Identify data files by name, size, and both ends of their content, wherever they lie."""
+    """Identify data files by their names, sizes and content, wherever they lie."""
+    paths = list(paths)
+    of_content = files.content_fingerprint(paths)
+    # Runs in checkpoint format 1 stored only this part: the names, the sizes and both ends.
     hashed = hashlib.sha256()
     for path in paths:
         try:
@@ -116,8 +121,8 @@ def fingerprint(paths: Iterable[Path]) -> str:
                 file.seek(max(size - SAMPLED_BYTES, file.tell()))
                 hashed.update(file.read())
         except OSError as error:
-            raise UserError(f"cannot read {path} ({error.strerror}): mend or remove it.") from None
-    return hashed.hexdigest()
+            raise UserError(f"cannot read {path} ({error.strerror}): repair or remove it.") from None
+    return hashed.hexdigest() + of_content
 
 
 def _download(url: str, timeout: float) -> Path | None:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from common import files, inputs
+from common import files
 from common.errors import UserError
 from common.report import log
+from common.storage import inputs
 
 FILE = "model.safetensors"
 MEAN = np.array([123.675, 116.28, 103.53], np.float32)  # of RGB values from 0 to 255

@@ -3,30 +3,34 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from common import archives, files, inputs, qizhi
+from common import files
 from common.errors import StoreError, UserError
-from common.group import Group
 from common.report import log
+from common.run import qizhi
+from common.run.ranks import Group
 from common.settings import SAMPLE, WEIGHT_SUFFIXES, Settings
-from common.storage import FolderStore, Store, is_url, open_store, split_url
+from common.storage import FolderStore, Store, archives, inputs, is_url, open_store, split_url
 
 FIRST_CONTACT_SECONDS = 5
 
 
-class Job:
+class Places:
+    """Where this job's data, pretrained models, local folder and destination are."""
+
     def __init__(self, cfg: Settings, script: Path, group: Group) -> None:
         self.cfg = cfg
         self.platform = ""
         self.data = ""  # the platform's own, if it supplies any
         self.models = list(filter(None, [cfg.platform_flags.get("ckpt_url")]))
-        for url in filter(is_url, (cfg.data_url, cfg.train_url, cfg.pretrained, cfg.input, *self.models)):
-            split_url(url)  # refuse keys in a URL before anything can print it
+        urls = [cfg.data_url, cfg.train_url, cfg.pretrained, cfg.input, *self.models]
+        urls += [value for value in vars(cfg).values() if str(value).lower().startswith(("s3:", "obs:"))]
+        for url in filter(is_url, map(str, urls)):
+            split_url(url)  # refuse keys in a URL before anything can store it
         if is_url(cfg.output_dir):
             raise UserError("--output_dir must be a local folder: give the URL to --train_url.")
 
@@ -93,17 +97,37 @@ class Job:
             results |= {folder / (name + suffix) for suffix in ("", *WEIGHT_SUFFIXES)}
         return lambda path: path not in results and results.isdisjoint(path.parents)
 
+    def lock_local_folder(self) -> IO[bytes]:
+        """An open file that keeps other jobs from training under the same name in this folder."""
+        folder, name = self.local.root, self.cfg.ckpt_save_name
+        if (folder / name).is_file():
+            raise UserError(f"{folder / name} is a file: move it, or choose another --ckpt_save_name.")
+        try:
+            lock = files.try_lock(folder / f".{name}.lock")
+        except OSError as error:
+            raise UserError(
+                f"cannot write in {folder} ({error.strerror}): choose another --output_dir or --train_url."
+            ) from None
+        if not lock:
+            raise UserError(
+                f"another job is training {name!r} in {folder}: stop it, or choose another --ckpt_save_name."
+            )
+        return lock
+
     def check_reachable(self) -> None:
-        if self.remote:  # with little patience, so that a wrong address costs seconds
+        if not self.remote:
+            return
+        try:  # with little patience, so that a wrong address costs seconds
             open_store(self.destination, FIRST_CONTACT_SECONDS).list(".probe")
+        except StoreError as error:
+            raise StoreError(f"{error}: check --train_url, the endpoint and the keys.") from None
 
     def check_writable(self) -> None:
         if not self.remote:
             return
         key = f".{self.cfg.ckpt_save_name}.probe"
         try:
-            with tempfile.NamedTemporaryFile() as empty:
-                self.remote.put(Path(empty.name), key)
+            self.remote.write(key, b"")
         except StoreError as error:
             kind = StoreError if is_url(self.destination) else UserError
             raise kind(f"{error}: check --train_url, and that this job may write there.") from None
@@ -122,7 +146,7 @@ class Job:
                     folders.add(path.parents[3])
                 elif path.name.endswith(WEIGHT_SUFFIXES) and not (path.parent / "checkpoints").is_dir():
                     folders.add(path.parent)
-            # A whole run beats a bare copy of its weights.
+            # A complete run beats a bare copy of its weights.
             has_run = {
                 folder: (folder / self.cfg.ckpt_load_name / "checkpoints").is_dir() for folder in folders
             }

@@ -9,10 +9,10 @@ import shutil
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
-from common import archives, files, inputs
+from common import files
 from common.errors import UserError
 from common.report import log
-from common.storage import open_store
+from common.storage import archives, inputs, open_store
 
 FAILURE_MARK = "\u274c"  # all that c2net says when a transfer or an unpacking fails
 

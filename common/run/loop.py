@@ -10,29 +10,40 @@ with Run(cfg) as run:
 
 from __future__ import annotations
 
+import errno
+import logging
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from common import archives, batches, files, inputs, loader
+from common import files
 from common.args import parse, with_defaults
+from common.checkpoint.record import Record
 from common.errors import JobError, UserError
-from common.group import Group
-from common.record import Record
-from common.report import Progress, describe, log, print_metrics
-from common.session import Session
+from common.frameworks.state import State, Weights
+from common.report import Progress, describe, journal, log, print_metrics
+from common.run import batches, environment, exactness, loader, takeover
+from common.run.output_files import OutputFiles
+from common.run.plan import Model, Plan, Planner
+from common.run.platform import Places
+from common.run.ranks import Group
+from common.run.saver import Saver
+from common.run.stopping import Stopped, Stopper
+from common.run.watchdog import Watchdog
 from common.settings import Settings
-from common.state import Weights
-from common.stopping import Stopped
-from common.storage import Store
+from common.storage import FolderStore, Store, archives, inputs
+from common.uploader import BackgroundUpload
+
+ASSUMED_WEIGHTS_A_SECOND = 4e6  # with their optimizer state; for the time limit, until a save has been timed
 
 T = TypeVar("T")
 
@@ -47,6 +58,8 @@ class Run:
     """
 
     record: Record  # the position and the history, from `resume` on
+    group: Group  # this process's rank, and the number of ranks
+    scratch: Path  # a folder of this process's own, which is neither kept nor uploaded
 
     def __init__(
         self,
@@ -58,56 +71,58 @@ class Run:
         if cfg and defaults:
             raise TypeError(f"set {', '.join(defaults)} in cfg: keywords are for a Run without one")
         cfg = cfg or parse(with_defaults(**defaults))
-        self.cfg, self.monitor = cfg, monitor
-        self._session = Session(cfg, Path(sys._getframe(1).f_code.co_filename), setup)
+        self.cfg, self.monitor, self.group = cfg, monitor, Group()
+        self._setup, self._script = setup, Path(sys._getframe(1).f_code.co_filename)
+        self._cleanup = ExitStack()
+        self._stopper = Stopper(cfg.max_minutes)
+        self._watchdog = Watchdog(cfg.stall_minutes, self._stopper, self._salvage)
+        # Only rank 0 has these.
+        self._outputs: OutputFiles | None = None
+        self._saver: Saver | None = None
+        self._check: exactness.ResumeCheck | None = None
+
+        self._is_training = False
         self._samples = 0  # in this epoch, and the steps that are left of it
         self._steps_left = 0
         self._steps_here = 0
         self._is_unsaved = False
         self._saved_at = self._epoch_began = time.monotonic()
+        self._seconds_to_save = 0.0
         self._progress = Progress("", 0, "step")
         self._progress.close()
 
     def __enter__(self) -> Run:
         try:
-            self._session.open()
+            self._open()
         except BaseException as error:
-            self._session.close(error)
+            self._close(error)
             raise
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
         self._progress.close()
-        if self._session.is_training and (error is None or isinstance(error, Stopped)):
+        self._watchdog.close()
+        if self._is_training and (error is None or isinstance(error, Stopped)):
             is_left_by_break = error is None and self._steps_here and not self.record.finished
             if is_left_by_break:
                 self.record.finished = self._is_unsaved = True
             if self._is_unsaved:
-                self._save(is_ending=True)
-        return self._session.close(error)
-
-    @property
-    def group(self) -> Group:
-        return self._session.group
+                self._save()
+        return self._close(error)
 
     @property
     def output_dir(self) -> Path:
         """Files that the script writes anywhere in here reach --train_url too."""
-        return self._session.job.local.root
+        return self._places.local.root
 
     @property
     def destination(self) -> Store:
         """The place that outlives this machine: --train_url, else the output folder."""
-        return self._session.job.stores[-1]
+        return self._places.stores[-1]
 
     @property
     def name(self) -> str:
         return self.cfg.ckpt_save_name if self.cfg.mode == "train" else self.cfg.ckpt_load_name
-
-    @property
-    def scratch(self) -> Path:
-        """A folder of this process's own, which is neither kept nor uploaded."""
-        return self._session.scratch
 
     @property
     def best(self) -> dict[str, Any]:
@@ -117,7 +132,7 @@ class Run:
     @cached_property
     def data_dir(self) -> Path | None:
         """The data as a local folder, or None if the script should use its sample."""
-        return self.group.together(self._session.job.fetch_data, self.cfg.prepare_minutes)
+        return self.group.together(self._places.fetch_data, self.cfg.prepare_minutes)
 
     @cached_property
     def input(self) -> Path:
@@ -131,8 +146,24 @@ class Run:
         `data` identifies the data set. It defaults to a fingerprint of `data_dir`, if that was used.
         """
         if not data and (folder := self.__dict__.get("data_dir")):
-            data = inputs.fingerprint(filter(self._session.job.is_data(folder), files.visible_files(folder)))
-        self.record, has_loaded = self._session.resume(state, data)
+            data = inputs.fingerprint(filter(self._places.is_data(folder), files.visible_files(folder)))
+        cfg, group = self.cfg, self.group
+        self._state = cast(State, state)  # only training needs more than Weights
+        self._stopper.is_immediate = False
+        model = Model(state.shapes(), state.weights_file, state.best_file)
+        settings = cfg.of_kind("training", "model")
+        takeover.check_ranks_agree(group, {"data": data, "model": model.shapes, "settings": settings})
+
+        plan = group.together(lambda: None if group.rank else self._plan(data, model))
+        self.record, has_loaded = takeover.restore_on_all_ranks(group, plan, self._state, self.scratch)
+        self._is_training = cfg.mode == "train"
+        if self._is_training:
+            if hasattr(state, "restore_environment"):
+                state.restore_environment(self.record.environment)
+            now = environment.describe(state, group.size)
+            group.together(lambda: self._begin_saving(plan, now) if plan else None)
+            self._seconds_to_save = sum(map(math.prod, model.shapes.values())) / ASSUMED_WEIGHTS_A_SECOND
+            self._watchdog.start()
         self._saved_at = time.monotonic()
         return has_loaded
 
@@ -162,11 +193,8 @@ class Run:
         size = size or self.cfg.batch_size
         per_step = size * group.size
         self.count_steps(samples, size)
-        if record.samples_per_step not in (0, per_step):
-            log.warning(
-                f"a step now takes {per_step} samples, not {record.samples_per_step}: continuing from the "
-                "same sample and the same point of the schedule, but no longer exactly"
-            )
+        if self._check:
+            self._check.epoch_begins(samples, per_step)
         record.samples_per_step = per_step
         self._samples = min(samples, max_steps * per_step or samples)
         order = batches.Order(self.cfg.seed, record.epoch, samples)
@@ -177,6 +205,7 @@ class Run:
             f"epoch {record.epoch + 1}/{record.last_epoch}", done + len(rows), "step", done
         )
         self._seed_step()
+        self._watchdog.beat(is_step_next=bool(self._steps_here))  # a process's first step may compile
         return rows
 
     def blocks(self, samples: int, steps: int) -> Iterator[np.ndarray]:
@@ -217,15 +246,18 @@ class Run:
         record, cfg = self.record, self.cfg
         table = np.array([v if isinstance(v, np.ndarray) else float(v) for v in values.values()], np.float64)
         table = table.reshape(len(values), -1) if values else np.empty((0, 1))
-        should_stop, table = self._session.poll(table)
+        should_stop, table = self._poll(table)
         for column in table.T:  # one step at a time, so the sums do not depend on the blocks
             record.step += 1
             record.sample += record.samples_per_step
-            for name, value in zip(values, column.tolist()):
+            of_step = dict(zip(values, column.tolist()))
+            for name, value in of_step.items():
                 if not math.isfinite(value):
                     raise JobError(f"training diverged at step {record.step}: {name} is {value}. Lower --lr.")
                 total, count = record.sums.get(name, (0.0, 0))
                 record.sums[name] = [total + value, count + 1]
+            if self._check:
+                self._check.step_done(of_step)
         steps = table.shape[1]
         self._steps_here += steps
         self._steps_left -= steps
@@ -239,6 +271,7 @@ class Run:
         is_due = is_due or 0 < cfg.save_every_seconds <= time.monotonic() - self._saved_at
         if is_due and self._steps_left:  # else the epoch's own save is next
             self._save()
+        self._watchdog.beat(is_step_next=self._steps_left > 0)
 
     def watch(self, items: Collection[T], title: str = "evaluating") -> Iterator[T]:
         """Iterate with progress, and let a signal or the time limit interrupt.
@@ -248,8 +281,9 @@ class Run:
         self._progress.close()
         with closing(Progress(title, len(items), "batch")) as progress:
             for item in items:
-                if self.group.size == 1 and self._session.poll(np.empty(0))[0]:
+                if self.group.size == 1 and self._poll(np.empty(0))[0]:
                     raise Stopped
+                self._watchdog.beat(is_step_next=False)
                 yield item
                 progress.advance()
 
@@ -261,6 +295,7 @@ class Run:
         """Record an epoch's metrics, and save. A first argument of True finishes the run early."""
         record = self.record
         self._progress.close()
+        self._watchdog.beat(is_step_next=False)
         metrics = self.group.share({name: float(value) for name, value in metrics.items()})
         values = {**self._means(), **metrics}
         record.epoch, record.sample, record.sums = record.epoch + 1, 0, {}
@@ -270,22 +305,28 @@ class Run:
         record.times.append(time.time())
 
         monitor = self.monitor or next(iter(metrics), "")
-        score = row.get(monitor)
-        if score is not None and monitor.endswith("loss"):
-            score = -score
+        if (score := row.get(monitor)) is not None:
+            record.rank_epoch(-score if monitor.endswith("loss") else score)
         seconds = time.monotonic() - self._epoch_began
         log.info(
             f"epoch {record.epoch}/{record.last_epoch}  step {record.step}  {describe(values)}  {seconds:.1f} s"
         )
-        should_stop = self._session.poll(np.empty(0))[0] or self._is_at_step_limit()
-        self._save(is_ending=record.finished or should_stop, score=score)
+        should_stop = self._poll(np.empty(0))[0] or self._is_at_step_limit()
+        self._save()
         if should_stop and not record.finished:
             raise Stopped
 
     def load_best(self, state: Weights) -> None:
         """After the last epoch, load the best weights into a state with no optimizer, on rank 0."""
-        if self._session.saver and (path := self._session.saver.best_weights()):
+        if self._saver and (path := self._saver.best_weights()):
             state.load_weights(path, partial=False)
+
+    def wait_until_saved(self) -> None:
+        """Wait until the latest checkpoint has reached the destination. Training never needs this."""
+        self._watchdog.beat(is_step_next=False)
+        if self._saver:
+            self._saver.wait()
+        self._watchdog.beat(is_step_next=bool(self._steps_here) and self._steps_left > 0)
 
     def choose_split(self, splits: Collection[str]) -> str:
         """The split for --mode eval: --split if the data has it, else the one that it has."""
@@ -300,7 +341,7 @@ class Run:
             print_metrics(metrics)
 
     def _seed_step(self) -> None:
-        if seed := getattr(self._session.state, "seed", None):
+        if seed := getattr(self._state, "seed", None):
             seed(self.random("framework"))
 
     def _means(self) -> dict[str, float]:
@@ -309,6 +350,126 @@ class Run:
     def _is_at_step_limit(self) -> bool:
         return 0 < self.cfg.stop_after_steps <= self._steps_here
 
-    def _save(self, is_ending: bool = False, score: float | None = None) -> None:
-        self._session.save(self.record, is_ending, score)
+    def _poll(self, values: np.ndarray) -> tuple[bool, np.ndarray]:
+        """Whether any rank has a reason to stop, and the mean of `values` over the ranks."""
+        stopper, saver = self._stopper, self._saver
+        if saver:
+            saver.poll()
+        seconds_to_save = max(self._seconds_to_save, saver.seconds_to_save if saver else 0)
+        reasons = [stopper.signal, stopper.is_time_up(seconds_to_save), bool(saver and saver.failure)]
+        everyone = self.group.gather(np.append(reasons, values))
+        stopper.hear(int(everyone[:, 0].max()))
+        return bool(everyone[:, :3].any()), everyone[:, 3:].mean(0).reshape(values.shape)
+
+    def _save(self) -> None:
+        self._watchdog.beat(is_step_next=False)
+        if self._saver and self._check:
+            self._saver.save(self.record, self._state.capture)
+            self._check.saved()
         self._is_unsaved, self._saved_at = False, time.monotonic()
+
+    def _open(self) -> None:
+        cfg = self.cfg
+        self._cleanup.callback(self._watchdog.close)
+        if cfg.pretrained and cfg.ckpt_load_name:
+            raise UserError(
+                "--pretrained starts a new run and --ckpt_load_name continues one: give only one."
+            )
+        if cfg.mode == "predict" and not cfg.input:
+            raise UserError("--mode predict needs something to look at: give --input an image or a folder.")
+        if self._setup:
+            self.group = self._setup(cfg)
+        log.setLevel(logging.ERROR if self.group.rank else logging.INFO)
+        self._stopper.is_immediate = self.group.size == 1
+        self._stopper.listen()
+        self._cleanup.callback(self._stopper.close)
+        self.scratch = self._cleanup.enter_context(files.scratch_folder())
+        self._places = Places(cfg, self._script, self.group)
+        self._places.settle(cfg, self.group.from_rank_0(self._look_up))
+
+    def _look_up(self) -> dict[str, Any]:
+        """Find the run and check the destination, before any time is spent on data. Returns what is inherited."""
+        cfg, places = self.cfg, self._places
+        is_training = cfg.mode == "train"
+        if is_training:
+            self._cleanup.enter_context(places.lock_local_folder())
+        places.check_reachable()
+        self._planner = Planner(cfg, places, self._script, FolderStore(self.scratch / "downloads"))
+        newest = self._planner.own.newest
+        if not is_training:
+            self._planner.source()
+        elif not (newest and newest.record.finished):
+            places.check_writable()
+        if places.remote and cfg.mode != "eval":
+            self._outputs = OutputFiles(
+                places.local, places.remote, cfg.ckpt_save_name if is_training else ""
+            )
+        return self._planner.inherited
+
+    def _plan(self, data: str, model: Model) -> Plan:
+        planner = self._planner
+        if self.cfg.mode == "train":
+            plan, manager = takeover.take_over(planner, lambda: planner.decide(data, model))
+            self._saver = Saver(manager, plan, self._outputs, self._stopper, self.cfg.upload_wait_seconds)
+            self._cleanup.callback(self._saver.close)
+        else:
+            plan = planner.for_inference(model)
+        for level, text in plan.notes:
+            log.log(level, text)
+        return plan
+
+    def _begin_saving(self, plan: Plan, now: dict[str, Any]) -> None:
+        saver = self._saver
+        assert saver
+        if not plan.record.finished:
+            exactness.check_environment(plan.record, now)
+            self._check = exactness.ResumeCheck(plan, saver.manager.claim.status, saver.heartbeat.request)
+        saver.begin()
+
+    def _close(self, error: BaseException | None) -> bool:
+        """Deliver what there is. Exits unless the status is 0; False lets a script's bug through."""
+        self._stopper.is_immediate = False
+        error = _explained(error)
+        is_stopped = isinstance(error, Stopped)
+        with self._cleanup:
+            self._cleanup.callback(journal.write_to, None)
+            try:
+                if error is None or is_stopped:
+                    # The ranks wait, or their launcher would end rank 0 in the middle of its upload.
+                    self.group.from_rank_0(self._finish)
+                elif isinstance(error, JobError):
+                    raise error
+                else:
+                    self._salvage(repr(error))
+            except JobError as failure:
+                log.error(failure)
+                self._salvage(str(failure))
+                sys.exit(failure.status)
+        if is_stopped and self._stopper.signal:
+            sys.exit(128 + self._stopper.signal)
+        return is_stopped
+
+    def _finish(self) -> None:
+        if self._check:
+            self._check.report()
+        if self._saver:
+            self._saver.finish()
+        elif self._outputs and self.cfg.mode != "train":
+            diff = self._outputs.diff
+            with closing(BackgroundUpload(self._outputs.send, diff.local.url, diff.remote.url)) as upload:
+                upload.request()
+                upload.wait(self.cfg.upload_wait_seconds, self._stopper.is_late)
+
+    def _salvage(self, reason: str) -> None:
+        if self._saver:
+            self._saver.salvage(reason)
+
+
+def _explained(error: BaseException | None) -> BaseException | None:
+    """A full disk can strike any write of the script's or the framework's, and each has its own exception."""
+    reasons = [text for text in map(os.strerror, (errno.ENOSPC, errno.EDQUOT)) if text in str(error)]
+    if not reasons or isinstance(error, JobError):
+        return error
+    return JobError(
+        f"{reasons[0]}. Earlier checkpoints are intact: free some disk space, then run the same command."
+    )

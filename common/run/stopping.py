@@ -37,7 +37,9 @@ class Stopper:
         self.signal = 0
         self.is_immediate = False  # while there is nothing to save, a signal need not wait
         self._previous: dict[int, Any] = {}
+        self._handled = 0
         self._signalled = 0.0
+        self._was_time_up = False
         self._looked = math.inf
         self._gaps: list[float] = []
 
@@ -56,16 +58,27 @@ class Stopper:
         self._gaps = [*self._gaps[-4:], now - self._looked]
         self._looked = now
         stretch = max(0.0, *self._gaps)
-        return now + 1.5 * stretch + 3 * saving_seconds + MARGIN_SECONDS > self.deadline
+        self._was_time_up = now + 1.5 * stretch + 3 * saving_seconds + MARGIN_SECONDS > self.deadline
+        return self._was_time_up
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether the job is ending because of a signal or the time limit."""
+        return bool(self.signal) or self._was_time_up
 
     def is_late(self) -> bool:
         return time.monotonic() > self.deadline
 
-    def _on_signal(self, number: int, _: FrameType | None) -> None:
-        # A launcher may repeat a signal at once; a second Ctrl-C after a pause means "now".
-        if number == self.signal == signal.SIGINT and time.monotonic() - self._signalled > 1:
-            os._exit(128 + number)
+    def hear(self, number: int) -> None:
         if not self.signal:
             self.signal, self._signalled = number, time.monotonic()
+
+    def _on_signal(self, number: int, _: FrameType | None) -> None:
+        # A launcher may repeat a signal at once; a second Ctrl-C after a pause means "now".
+        if number == self._handled == signal.SIGINT and time.monotonic() - self._signalled > 1:
+            os._exit(128 + number)
+        if not self._handled:
+            self._handled = number
+            self.hear(number)
             if self.is_immediate:
                 raise Stopped

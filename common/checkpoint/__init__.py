@@ -1,0 +1,17 @@
+"""Checkpoints, and everything in a run's folder that is made from them.
+
+record     what a checkpoint says about its run
+manifest   the stored format: names, manifests and checksums
+stored     what one place holds under a run's name
+newest     chooses the newest checkpoint among the places, and downloads it
+claims     which job owns the run, and each job's status file
+results    says which files should exist for the newest checkpoint
+publish    makes one place match that
+delete     deletes a run's files; nothing else does
+manager    commits a checkpoint, then publishes and uploads it in a safe order
+plots      curves and TensorBoard events
+"""
+
+from common import _released
+
+__getattr__ = _released.old_names(__name__)

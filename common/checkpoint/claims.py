@@ -1,0 +1,152 @@
+"""One owner for each run. A job claims the run by writing its status file at the destination.
+
+The claim with the highest generation owns the run. Nothing waits for a lease, and no write is conditional.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import secrets
+import socket
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from common.checkpoint import delete
+from common.errors import ReplacedError, StoreError
+from common.storage import Store
+
+FOLDER = ".jobs"
+CLAIM_KEY = re.compile(rf"[^/]+/{re.escape(FOLDER)}/\.(\d{{6,}})-[0-9a-f]{{8}}\.json")
+HEARTBEAT_SECONDS = 30
+ALIVE_SECONDS = 4 * HEARTBEAT_SECONDS
+
+
+def process_space() -> str:
+    """Equal for two processes that can see each other's process ids."""
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id", encoding="ascii") as boot:
+        return f"{socket.gethostname()} {boot.read().strip()} {os.readlink('/proc/self/ns/pid')}"
+    return socket.gethostname()
+
+
+@dataclass
+class Status:
+    """What a job says about itself. It is stored as JSON under these names, and unknown keys are ignored."""
+
+    generation: int = 0
+    job_id: str = field(default_factory=lambda: secrets.token_hex(4))
+    host: str = field(default_factory=socket.gethostname)
+    pid: int = field(default_factory=os.getpid)
+    process_space: str = ""
+    started_at: float = field(default_factory=time.time)
+    updated_at: float = 0.0
+    state: str = "running"  # or "finished", "stopped" or "failed"
+    error: str = ""
+
+    run_id: str = ""
+    command: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, Any] = field(default_factory=dict)
+    inexact: str = ""
+    first_step: int = 0
+    step: int = 0
+    samples: int = 0
+    losses: dict[str, dict[str, float]] = field(default_factory=dict)  # by step, for the next job to check
+
+    def key(self, run_name: str) -> str:
+        return f"{run_name}/{FOLDER}/.{self.generation:06d}-{self.job_id}.json"
+
+    def describe(self) -> str:
+        started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self.started_at))
+        return f"job {self.generation} (host {self.host}, process {self.pid}, started {started})"
+
+    def is_alive(self) -> bool:
+        """A good guess. Safety never depends on it: it only protects a job from a different command."""
+        if self.state != "running" or time.time() - self.updated_at > ALIVE_SECONDS:
+            return False
+        if self.process_space != process_space() or os.name != "posix":
+            return True
+        try:
+            os.kill(self.pid, 0)
+        except ProcessLookupError:
+            return False
+        except PermissionError:
+            pass  # another user's process
+        return self.pid != os.getpid()
+
+
+def claim_generations(keys: Iterable[str]) -> dict[str, int]:
+    """The generation of each claim among these keys, the highest first."""
+    found = {key: int(match[1]) for key in keys if (match := CLAIM_KEY.fullmatch(key))}
+    return dict(sorted(found.items(), key=lambda item: item[1], reverse=True))
+
+
+def read_statuses(store: Store, keys: Iterable[str]) -> list[Status]:
+    """The status in each claim among these keys, the newest first. Unreadable ones are left out."""
+    statuses = []
+    for key in claim_generations(keys):
+        try:
+            stored = json.loads(store.read(key))
+            status = Status()
+            for name, default in vars(status).items():
+                setattr(status, name, type(default)(stored.get(name, default)))
+        except (ValueError, TypeError, AttributeError):
+            continue
+        except StoreError:
+            if store.stat(key):  # else its job has withdrawn it
+                raise
+            continue
+        statuses.append(status)
+    return statuses
+
+
+class Claim:
+    """This job's claim on a run. Until `take` succeeds, it only watches for higher claims."""
+
+    def __init__(self, store: Store, run_name: str, status: Status) -> None:
+        self.store, self.run_name, self.status = store, run_name, status
+        self.key = status.key(run_name)
+        self.is_taken = False
+
+    def take(self) -> bool:
+        """Write the claim, then look for rivals. Of two jobs that tie, at least one sees the other."""
+        self.write()
+        rivals = [generation for key, generation in self._list().items() if key != self.key]
+        if max(rivals, default=0) >= self.status.generation:
+            self.withdraw()
+            return False
+        self.is_taken = True
+        return True
+
+    def withdraw(self) -> None:
+        self.is_taken = False
+        delete.withdraw_claim(self.store, self.key)
+
+    def write(self) -> None:
+        self.status.updated_at = time.time()
+        self.store.write(self.key, json.dumps(vars(self.status)).encode())
+
+    def check(self) -> None:
+        """Raise ReplacedError if a later job has claimed the run."""
+        higher = [key for key, generation in self._list().items() if generation > self.status.generation]
+        if not higher:
+            return
+        successor = "a later job"
+        with suppress(StoreError, IndexError):
+            successor = read_statuses(self.store, higher[:1])[0].describe()
+        raise ReplacedError(
+            f"{successor} has taken over the run at {self.store.url}/{self.run_name}, so this job stops "
+            "and leaves the run to it. To train twice, give each job its own --ckpt_save_name."
+        )
+
+    def delete_old_claims(self, resumed_generation: int) -> None:
+        """The claim of the job that wrote the resumed checkpoint stays: it has the losses to check."""
+        earlier = {key: each for key, each in self._list().items() if each < self.status.generation}
+        keep = [key for key, generation in earlier.items() if generation == resumed_generation]
+        delete.delete_old_claims(self.store, list(earlier), keep)
+
+    def _list(self) -> dict[str, int]:
+        return claim_generations(self.store.list(f"{self.run_name}/{FOLDER}"))

@@ -1,0 +1,222 @@
+"""Commit checkpoints in the local folder, publish their results, and upload both in a safe order."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple, cast
+
+from common.checkpoint import delete
+from common.checkpoint.claims import Claim
+from common.checkpoint.manifest import (
+    HISTORY,
+    MANIFEST,
+    DamagedError,
+    Manifest,
+    encode_history,
+    encode_manifest,
+    facts_of,
+    generation_of,
+    new_name,
+)
+from common.checkpoint.newest import FoundRun
+from common.checkpoint.publish import Publisher
+from common.checkpoint.record import Record
+from common.checkpoint.results import WantedFile, wanted_checkpoints, wanted_files, wanted_until_synced
+from common.errors import JobError, ReplacedError
+from common.storage import FolderStore
+
+Writer = Callable[[Path], None]
+
+
+def write_checkpoint(
+    store: FolderStore, folder_key: str, write: Writer, record: Record, guard: Callable[[], None]
+) -> Manifest:
+    """Have `write` fill a new folder, then add the manifest that makes it a checkpoint."""
+    name = folder_key.rpartition("/")[2]
+    with store.new_folder(folder_key) as folder:
+        write(folder)
+        store.flush(folder_key)
+        listed = {
+            key.removeprefix(f"{folder_key}/"): {"size": entry.size, "sha256": store.digest(key)}
+            for key, entry in store.list(folder_key).items()
+        }
+        for entry in record.ranking:
+            if not entry["checkpoint"]:
+                entry.update(listed[entry["file"]], checkpoint=name)
+        history = encode_history(record)
+        store.write(f"{folder_key}/{HISTORY}", history)
+        content = encode_manifest(listed, facts_of(history), record)
+        store.guarded(guard).write(f"{folder_key}/{MANIFEST}", content)
+    return Manifest(name, listed, record, facts_of(history), content)
+
+
+class Published(NamedTuple):
+    """What the local folder holds, and so what the destination should hold."""
+
+    newest: Manifest
+    is_ending: bool
+    kept: list[Manifest]
+
+
+class CheckpointManager:
+    """One thread may commit and publish while another uploads."""
+
+    def __init__(
+        self, found: FoundRun, claim: Claim, newest: Manifest | None, is_synced: bool = False
+    ) -> None:
+        self.found, self.claim, self.newest, self.is_synced = found, claim, newest, is_synced
+        self.folder = cast(FolderStore, found.places[0].store)
+        has_remote = len(found.places) > 1
+        # Beside a destination, the local folder belongs to this job alone.
+        self.local = Publisher(found.places[0], (lambda: None) if has_remote else claim.check, self._source)
+        self.remote = Publisher(found.places[1], claim.check, self._source) if has_remote else None
+        self.is_hurried = False  # the job must end soon, so only the newest checkpoint matters
+
+        self._lock = threading.Lock()
+        self._published: Published | None = None
+        self._uploading: set[str] = set()  # local checkpoints that must outlive the current upload
+        self._has_uploaded = False
+
+    def commit(self, record: Record, write: Writer) -> None:
+        """Write a checkpoint, and publish it in the local folder."""
+        record.generation, record.saved_at = self.claim.status.generation, time.time()
+        name = new_name(record.sequence, is_first=self.newest is None, generation=record.generation)
+        folder_key = f"{self.found.name}/checkpoints/{name}"
+        self.newest = write_checkpoint(self.folder, folder_key, write, record, self.local.check)
+        self.local.place.remember_manifest(self.newest)
+        self.publish_locally(is_ending=False)
+
+    def copy_of_newest(self, folder: Path) -> None:
+        """A Writer that saves the resumed checkpoint once more."""
+        assert self.newest
+        for file in self.newest.files:
+            self.found.downloads.get(self.local.place.key(self.newest.name, file), folder / file)
+
+    def overwritten_at_destination(self, record: Record) -> list[str]:
+        return delete.overwritten_files(self.found.places[-1], record)
+
+    def publish_locally(self, is_ending: bool) -> None:
+        if not (newest := self.newest):
+            return
+        place = self.local.place
+        with self._lock, self._repairing(self.local):
+            place.scan()
+            spare = self._uploading | self._unsynced(self.local, is_ending)
+            if self.remote and not self._has_uploaded:  # an overwritten run stays until the new one is safe
+                spare |= place.sizes.keys() - {each.name for each in self.local.usable(newest)}
+            self.local.match(newest, is_ending, spare, is_destination=not self.remote)
+            usable = self.local.usable(newest)
+            wanted = wanted_checkpoints(usable, newest.record.settings["keep_last"])
+            self._published = Published(newest, is_ending, [each for each in usable if each.name in wanted])
+
+    def best_weights(self) -> Path | None:
+        if not (self.newest and self.newest.record.ranking):
+            return None
+        best = self.newest.record.ranking[0]
+        wanted = WantedFile(best, None, best["checkpoint"], best["file"])
+        nearby = self._source(wanted, may_download=False) if "sha256" in best else None
+        return nearby or self.found.best_weights(self.newest)
+
+    def upload(self, send_outputs: Callable[[], None], has_newer: Callable[[], bool]) -> None:
+        """Make the destination match what was last published here.
+
+        `send_outputs` sends the script's own files. `has_newer` says that another upload is waiting.
+        """
+        assert self.remote
+        with self._lock:
+            published = self._published
+            if not published:
+                return
+            self._uploading = wanted_checkpoints(published.kept, len(published.kept))
+        try:
+            with self._repairing(self.remote):
+                self._upload(self.remote, published, send_outputs, has_newer)
+        finally:
+            self._uploading = set()
+
+    def _upload(
+        self,
+        remote: Publisher,
+        published: Published,
+        send_outputs: Callable[[], None],
+        has_newer: Callable[[], bool],
+    ) -> None:
+        newest, is_ending, kept = published
+        place, record = remote.place.scan(), newest.record
+        is_overwriting = bool(delete.overwritten_files(place, record))
+
+        if newest.name in (each.name for each in kept):  # else it came from the destination
+            # The manifest points to the best weights, so they must arrive before it.
+            for best in (entry for entry in record.ranking[:1] if entry["checkpoint"] != newest.name):
+                wanted = WantedFile(best, None, best["checkpoint"], best["file"])
+                if "sha256" in best:
+                    remote.put(place.key(best["checkpoint"], best["file"]), wanted)
+            if not remote.put_data(newest, should_stop=lambda: self.is_hurried and has_newer()):
+                if has_newer():
+                    return
+                raise JobError(f"the checkpoint {newest.name} was damaged or deleted before its upload")
+            if not is_overwriting:
+                send_outputs()  # first, so that no checkpoint is ahead of the rows that a script has logged
+            remote.put_manifest(newest)
+            place.scan()
+        self._has_uploaded = True
+        remote.delete_overwritten(newest)
+        send_outputs()
+        remote.match(newest, is_ending, self._unsynced(remote, is_ending), is_destination=True)
+
+        def should_stop() -> bool:
+            return self.is_hurried or has_newer()
+
+        wanted_there = wanted_checkpoints([*kept, *remote.usable(newest)], record.settings["keep_last"])
+        older = [each for each in kept if each.name in wanted_there and each.name != newest.name]
+        sent = [each for each in older if remote.put_data(each, should_stop) and remote.put_manifest(each)]
+        if sent:
+            place.scan()
+            remote.match(newest, is_ending, self._unsynced(remote, is_ending), is_destination=True)
+        remote.check()
+
+    def _unsynced(self, publisher: Publisher, is_ending: bool) -> set[str]:
+        if not self.is_synced or publisher is not (self.remote or self.local):
+            return set()
+        return wanted_until_synced(publisher.place.all_complete(), time.time(), is_ending)
+
+    def _source(self, wanted: WantedFile, may_download: bool) -> Path | None:
+        """A verified copy of a checkpoint's file on this machine."""
+        key = self.local.place.key(wanted.checkpoint, wanted.file)
+        # An earlier process's file may have been damaged here, and must not replace a good copy.
+        is_own = self.claim.is_taken and generation_of(wanted.checkpoint) == self.claim.status.generation
+        for store in (self.folder, self.found.downloads):
+            if store.stat(key) and (is_own or store.digest(key) == wanted.facts["sha256"]):
+                return store.root / key
+        if may_download and self.remote:
+            return self.found.download(self.remote.place, key, wanted.facts)
+        return None
+
+    @contextmanager
+    def _repairing(self, publisher: Publisher) -> Iterator[None]:
+        """Checking and writing are not atomic, so a replaced job's last write may have landed too late.
+
+        The next start would repair that, but the successor may have finished already. So do it now.
+        """
+        try:
+            yield
+        except ReplacedError:
+            if key := publisher.unconfirmed:
+                with suppress(JobError, DamagedError):
+                    self._repair(publisher, key)
+            raise
+
+    def _repair(self, publisher: Publisher, key: str) -> None:
+        place = publisher.place
+        unguarded = Publisher(place, lambda: None, self._source)
+        while True:  # the successor may save again meanwhile
+            complete = place.scan().all_complete()
+            if not complete or complete[0].record.generation <= self.claim.status.generation:
+                return
+            results = wanted_files(place.run_name, place.with_history(complete[0]), True, True)
+            if key not in results or not unguarded.put(key, results[key], may_download=True):
+                return

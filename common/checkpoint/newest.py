@@ -1,0 +1,198 @@
+"""Choose a run's newest good checkpoint, and download it into scratch space. Nothing else is changed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from common.checkpoint.manifest import (
+    FIRST,
+    DamagedError,
+    FileFacts,
+    IncompleteError,
+    Manifest,
+    age_order,
+    newest_first,
+)
+from common.checkpoint.stored import StoredRun
+from common.errors import JobError, StoreError, UserError
+from common.report import log
+from common.settings import WEIGHT_SUFFIXES
+from common.storage import FolderStore, Store
+
+LOOKUP_TRIES = 50
+
+
+@dataclass
+class FoundRun:
+    """What one name holds in some places. The local folder is the first place, the destination the last."""
+
+    name: str
+    places: list[StoredRun]
+    downloads: FolderStore
+    heads: list[tuple[StoredRun, Manifest]] = field(default_factory=list)  # each place's newest manifest
+    newest: Manifest | None = None  # verified, with its files in `self.path`
+    is_newest_local: bool = False
+    skipped: list[str] = field(default_factory=list)  # newer checkpoints that are damaged or stale
+    is_lost: bool = False  # a run got somewhere, and nothing of it can be resumed
+
+    @property
+    def checkpoints(self) -> list[str]:
+        return newest_first(name for place in self.places for name in place.sizes)
+
+    @property
+    def path(self) -> Path:
+        assert self.newest
+        return self.downloads.root / self.places[0].key(self.newest.name, "")
+
+    @property
+    def where(self) -> str:
+        return " and ".join(place.url for place in self.places if place.sizes or place.other_files)
+
+    def download(self, place: StoredRun, key: str, facts: FileFacts) -> Path | None:
+        """A copy of one file in scratch space, or None if the place has no good one."""
+        if key not in place.entries:
+            return None
+        place.store.get(key, self.downloads.root / key)
+        if self.downloads.digest(key) != facts["sha256"]:
+            self.downloads.delete(key)
+            return None
+        place.remember(key, facts)
+        return self.downloads.root / key
+
+    def best_weights(self, manifest: Manifest | None = None) -> Path | None:
+        """A verified copy of the best weights, from their checkpoint or else from the published file."""
+        manifest = manifest or self.newest
+        assert manifest
+        best = manifest.record.ranking[0]
+        own_key = self.places[0].key(best["checkpoint"], best["file"])
+        if self.downloads.stat(own_key):
+            return self.downloads.root / own_key
+        for key in (own_key, f"{self.name}/{manifest.record.best_copy}") if "sha256" in best else ():
+            for place in self.places:
+                if path := self.download(place, key, best):
+                    return path
+        log.warning(
+            f"the best weights of {self.name!r}, in checkpoint {best['checkpoint']}, are damaged or missing"
+        )
+        return None
+
+    def bare_file(self, suffixes: Sequence[str] = WEIGHT_SUFFIXES) -> tuple[Store, str] | None:
+        """A weights file of this name with no checkpoint beside it."""
+        keys = [] if self.newest else [self.name + suffix for suffix in suffixes]
+        stores = [place.store for place in self.places]
+        return next(((store, key) for key in keys for store in stores if store.stat(key)), None)
+
+    def refuse_lost(self) -> None:
+        if self.is_lost:
+            raise JobError(
+                f"the run at {self.where} has no whole checkpoint left, and will not start over by itself: "
+                "restore its files, move the folder away, or choose another name."
+            )
+
+    def refuse_unrelated(self) -> None:
+        if len(self.heads) < 2:
+            return
+        one, other = (head.record for _, head in self.heads)
+        if one.run_id not in (other.run_id, *other.replaces) and other.run_id not in one.replaces:
+            both = " and ".join(f"{place.url} (run {head.record.run_id})" for place, head in self.heads)
+            raise UserError(
+                f"{both} are unrelated runs under one name: move one away, or choose another name."
+            )
+
+    def refuse_foreign(self, key: str, advice: str) -> None:
+        """Refuse to publish over a file in a place that holds nothing else of this run."""
+        for place in self.places:
+            is_ours = place.sizes or (self.newest and f"{self.name}/config.yaml" in place.other_files)
+            if not is_ours and place.entry(key):
+                raise UserError(
+                    f"{place.store.url}/{key} belongs to no run and is never replaced: choose another "
+                    f"--ckpt_save_name, move the file, or start from it with {advice}."
+                )
+
+
+def find_newest(name: str, stores: Sequence[Store], downloads: FolderStore) -> FoundRun:
+    """Look a name up. A job that is still running may delete what this is reading: then it looks again."""
+    places = [StoredRun(store, name).scan() for store in stores]
+    for tries_left in reversed(range(LOOKUP_TRIES)):
+        found = FoundRun(name, places, downloads)
+        try:
+            warnings = _choose(found)
+        except StoreError:
+            if tries_left and has_changed(places):
+                continue
+            raise
+        if not (found.is_lost and tries_left and has_changed(places)):
+            break
+    for warning in warnings:
+        log.warning(warning)
+    return found
+
+
+def has_changed(places: Sequence[StoredRun]) -> bool:
+    """Scan again, and say whether the checkpoints are other ones now."""
+    before = [place.sizes for place in places]
+    return [place.scan().sizes for place in places] != before
+
+
+def names_in(stores: Sequence[Store]) -> list[str]:
+    """The runs and weights files that a load name could mean."""
+    suffixes = "|".join(map(re.escape, WEIGHT_SUFFIXES))
+    pattern = re.compile(rf"([^./][^/]*?)(?:/checkpoints/.*/manifest\.json|{suffixes})")
+    return sorted({match[1] for store in stores for key in store.list() if (match := pattern.fullmatch(key))})
+
+
+def _choose(found: FoundRun) -> list[str]:
+    """Fill in the newest checkpoint that passes its checksums. Returns warnings about those that do not."""
+    found.heads = [(place, head) for place in found.places if (head := place.head())]
+    warnings = []
+    got_further = False
+    for name in _candidates(found):
+        for place in (place for place in found.places if name in place.sizes):
+            try:
+                found.newest = _fetch(found, place, name)
+            except DamagedError as error:
+                warnings.append(f"skipping the damaged checkpoint {place.url}/checkpoints/{name}: {error}")
+                # With no manifest and no results, it was the first to be sent to this place.
+                is_first = name.endswith(FIRST) or not (place.head() or place.epochs_shown())
+                got_further |= not (isinstance(error, IncompleteError) and is_first)
+            else:
+                found.is_newest_local = place is found.places[0]
+                newer = [other for other in found.checkpoints if age_order(other) > age_order(name)]
+                found.skipped = sorted({*found.skipped, *newer})
+                return warnings
+        found.skipped.append(name)
+    has_only_results = not found.checkpoints and any(place.epochs_shown() > 1 for place in found.places)
+    found.is_lost = got_further or has_only_results
+    return warnings
+
+
+def _candidates(found: FoundRun) -> list[str]:
+    """The highest generation and sequence comes first, unless that is a local one that fell behind.
+
+    Its numbers can mislead: they may come from format 1, or from starts with no --train_url.
+    """
+    names = found.checkpoints
+    if len(found.heads) == 2:
+        here, there = (head for _, head in found.heads)
+        is_same_run = here.record.run_id == there.record.run_id
+        is_behind = (here.record.step, here.record.epoch) < (there.record.step, there.record.epoch)
+        if is_same_run and is_behind and there.name not in here.record.damaged:
+            names.sort(key=lambda name: name != there.name)
+    return names
+
+
+def _fetch(found: FoundRun, place: StoredRun, name: str) -> Manifest:
+    manifest = place.complete(name)
+    for file, facts in manifest.files.items():
+        if not found.download(place, place.key(name, file), facts):
+            raise DamagedError(f"{file} fails its checksum")
+    manifest = place.with_history(manifest)
+    for entry in manifest.record.ranking:  # in format 1, only its own manifest has the checksum
+        for other in found.places if "sha256" not in entry else ():
+            with suppress(DamagedError, KeyError):
+                entry.update(other.manifest(entry["checkpoint"]).files[entry["file"]])
+    return manifest

@@ -1,0 +1,133 @@
+"""What a checkpoint says about its run: the command, the position and the results so far."""
+
+from __future__ import annotations
+
+import copy
+import json
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from common import files
+
+
+@dataclass
+class Command:
+    """What makes two starts the same command."""
+
+    script: str
+    script_digest: str
+    settings: dict[str, Any]  # those that shape the result
+    load_name: str
+    overwrite: bool
+    pretrained: str = ""  # the digest of the weights that the run began from
+    data: str = ""
+    shapes: dict[str, list[int]] = field(default_factory=dict)
+
+    def flags(self) -> dict[str, Any]:
+        return {**self.settings, "ckpt_load_name": self.load_name, "overwrite": self.overwrite}
+
+    def summary(self) -> dict[str, Any]:
+        """The command in a form that is short enough for a status file."""
+        data = files.digest(ascii(self.data).encode())
+        model = files.digest(ascii(sorted(self.shapes.items())).encode())
+        return {**self.flags(), "the data": data[:12], "the model": model[:12]}
+
+
+def changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """The values that differ, in words. One that only one side has is no change, so settings can be added."""
+    shared = [name for name in now if name in then]
+    return [
+        f"{name} was {then[name]!r} and is now {now[name]!r}" for name in shared if then[name] != now[name]
+    ]
+
+
+@dataclass
+class Record:
+    command: Command
+    run_id: str = field(default_factory=lambda: secrets.token_hex(6))
+    sequence: int = 0
+    replaces: list[str] = field(default_factory=list)  # ids of the runs that this one overwrote
+    damaged: list[str] = field(default_factory=list)  # checkpoints that must not count as kept
+
+    settings: dict[str, Any] = field(default_factory=dict)  # what a later command inherits
+    inherited: dict[str, Any] = field(default_factory=dict)  # what this command inherited
+    weights: str = ""  # the file of a checkpoint that holds the model alone
+    best_copy: str = ""  # the name under which the best weights are published
+    is_last_inside: bool = False  # someone else's file is where the last weights would go
+
+    finished: bool = False
+    first_epoch: int = 0  # where the current schedule began
+    epoch: int = 0
+    step: int = 0
+    sample: int = 0  # how far this epoch's order has been used
+    samples_per_step: int = 0  # over all ranks
+    sums: dict[str, list[float]] = field(default_factory=dict)  # this epoch's [total, count]
+
+    history: list[dict[str, Any]] = field(default_factory=list)  # the rows of metrics.jsonl
+    times: list[float] = field(default_factory=list)  # when each row was made, for TensorBoard
+    # Best first: {"checkpoint", "file", "size", "sha256", "score", "row"}. A higher score is better.
+    ranking: list[dict[str, Any]] = field(default_factory=list)
+
+    generation: int = 0  # of the job that wrote the checkpoint; 0 in format 1
+    saved_at: float = 0.0
+    replaced_files: dict[str, list[str]] = field(default_factory=dict)  # an overwritten run's: key, stamps
+    samples: int = 0  # in the latest epoch's data
+    samples_vary: bool = False  # the script itself changes that number between epochs
+    environment: dict[str, Any] = field(default_factory=dict)
+    inexact: str = ""  # the first known reason why the run differs from an unbroken one
+
+    _lines: list[str] = field(default_factory=list, repr=False, compare=False)
+
+    @property
+    def last_epoch(self) -> int:
+        return self.first_epoch + int(self.settings["epoch_size"])
+
+    def history_lines(self) -> list[str]:
+        """Each row of the history as JSON. A row is converted once, so long runs save quickly."""
+        self._lines += map(json.dumps, self.history[len(self._lines) :])
+        return self._lines
+
+    def rank_epoch(self, score: float) -> None:
+        """Enter the epoch that just ended among the best. Its checkpoint is named when it is committed."""
+        self.ranking.append({"checkpoint": "", "file": self.weights, "score": score, "row": self.history[-1]})
+        self.ranking.sort(key=lambda entry: -entry["score"])
+        del self.ranking[self.settings["keep_best"] :]
+
+    def next_checkpoint(self) -> Record:
+        """Count a checkpoint, and return a copy that later steps do not change.
+
+        The ranking's entries stay shared, so that this record learns where they were stored.
+        """
+        self.sequence += 1
+        del self.ranking[self.settings["keep_best"] :]
+        return replace(
+            self,
+            sums=copy.deepcopy(self.sums),
+            history=list(self.history),
+            times=list(self.times),
+            ranking=list(self.ranking),
+            _lines=list(self.history_lines()),
+        )
+
+    def last_copy(self, name: str) -> str:
+        """Where the last weights are published, relative to the output folder."""
+        return name + ("/last" if self.is_last_inside else "") + Path(self.weights).suffix
+
+    def result(self) -> dict[str, Any]:
+        """The content of result.json."""
+        row = self.history[-1] if self.history else {}
+        result = {
+            "status": "finished" if self.finished else "stopped",
+            "epoch": self.epoch,
+            "step": self.step,
+            "metrics": {name: value for name, value in row.items() if name not in ("epoch", "step")},
+            "best": self.ranking[0]["row"] if self.ranking else {},
+        }
+        if self.generation:  # a result from format 1 stays as it was published
+            result["exact"] = not self.inexact
+        if self.inexact:
+            result["inexact_reason"] = self.inexact
+        return result

@@ -1,0 +1,74 @@
+"""Which files should exist for the newest checkpoint. These functions read and write nothing."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from common.args import to_yaml
+from common.checkpoint.manifest import FileFacts, Manifest, facts_of, newest_first
+from common.checkpoint.record import Record
+
+RESULT = "result.json"
+PLATFORM_SYNC_SECONDS = 300
+MAX_UNSYNCED = 6
+
+
+class WantedFile(NamedTuple):
+    """Either its content, or the file of a checkpoint that it is a copy of."""
+
+    facts: FileFacts
+    content: bytes | None = None
+    checkpoint: str = ""
+    file: str = ""
+
+
+def wanted_files(run_name: str, newest: Manifest, is_ending: bool, has_result: bool) -> dict[str, WantedFile]:
+    """A run's results by key, in the order to write them. `has_result` says that a result.json exists."""
+    record = newest.record
+    is_ending = is_ending or record.finished
+    wanted = {}
+    if record.ranking and "sha256" in (best := record.ranking[0]):
+        wanted[f"{run_name}/{record.best_copy}"] = WantedFile(best, None, best["checkpoint"], best["file"])
+    if is_ending:
+        facts = newest.files[record.weights]
+        wanted[record.last_copy(run_name)] = WantedFile(facts, None, newest.name, record.weights)
+    wanted[f"{run_name}/config.yaml"] = _text(to_yaml(record.settings))
+    wanted[f"{run_name}/metrics.jsonl"] = _text("".join(f"{line}\n" for line in record.history_lines()))
+    # Last, since it says that the rest is there. An old one must not say "finished" during more training.
+    if is_ending or has_result:
+        wanted[f"{run_name}/{RESULT}"] = _text(json.dumps(record.result(), indent=2) + "\n")
+    return wanted
+
+
+def result_keys(run_name: str, record: Record) -> set[str]:
+    """Every key that `wanted_files` can name."""
+    inside = (record.best_copy, "config.yaml", "metrics.jsonl", RESULT)
+    return {record.last_copy(run_name), *(f"{run_name}/{file}" for file in inside)}
+
+
+def wanted_checkpoints(manifests: Iterable[Manifest], keep_last: int) -> set[str]:
+    """The newest checkpoints, and the best ones according to each, since any may be resumed."""
+    by_name = {manifest.name: manifest for manifest in manifests}
+    last = newest_first(by_name)[:keep_last]
+    return {*last, *(entry["checkpoint"] for name in last for entry in by_name[name].record.ranking)}
+
+
+def wanted_until_synced(manifests: Sequence[Manifest], now: float, is_ending: bool) -> set[str]:
+    """The further checkpoints to keep, out of `manifests` (newest first), in a folder that a platform syncs.
+
+    The sync may carry a deletion before the newer checkpoint, so one that has had time to leave stays.
+    """
+    recent = [each for each in manifests if now - each.record.saved_at < PLATFORM_SYNC_SECONDS]
+    settled = [each for each in manifests if each not in recent]
+    kept = settled[:1] or recent[-1:]
+    if not is_ending:
+        kept += recent[-1:]  # it is the next to settle
+        kept += recent[:MAX_UNSYNCED]
+    return {name for each in kept for name in wanted_checkpoints([each], keep_last=1)}
+
+
+def _text(text: str) -> WantedFile:
+    content = text.encode(errors="backslashreplace")
+    return WantedFile(facts_of(content), content)

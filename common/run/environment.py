@@ -1,0 +1,57 @@
+"""Describe what a job runs on. Most of it decides the last bits of every sum."""
+
+from __future__ import annotations
+
+import os
+import platform
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+FRAMEWORKS = ("mindspore", "torch", "tensorflow", "keras")
+LIBRARIES = ("numpy", "PIL", "cv2")
+VECTOR_INSTRUCTIONS = ("amx_tile", "avx512f", "avx2", "sve")  # the widest first
+NEVER_DECIDING = ("python", "cores")  # the cores matter only through the threads
+CPU_ONLY = ("processor", "threads")
+
+
+def describe(state: object, ranks: int) -> dict[str, Any]:
+    """A State may add to this, or correct it, with a method `environment` that returns a dict."""
+    found: dict[str, Any] = {"python": platform.python_version()}
+    for name in (*FRAMEWORKS, *LIBRARIES):
+        if version := getattr(sys.modules.get(name), "__version__", None):
+            found[name] = str(version)
+    found |= {"device": "CPU", "processor": _processor(), "cores": cores(), "ranks": ranks}
+    if found.keys() & FRAMEWORKS:
+        found["threads"] = cores()
+    found |= getattr(state, "environment", dict)()
+    return found
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def is_deterministic(environment: dict[str, Any]) -> bool:
+    """Whether a step that is repeated gives the same bits."""
+    return bool(environment.get("deterministic", environment["device"] == "CPU"))
+
+
+def deciding_part(environment: dict[str, Any]) -> dict[str, Any]:
+    """The items that must stay the same for a run to stay exact."""
+    ignored = NEVER_DECIDING if environment.get("device") == "CPU" else (*NEVER_DECIDING, *CPU_ONLY)
+    return {name: value for name, value in environment.items() if name not in ignored}
+
+
+def _processor() -> str:
+    facts = {}
+    with suppress(OSError):
+        first_core = Path("/proc/cpuinfo").read_text(errors="replace").partition("\n\n")[0]
+        for line in first_core.splitlines():
+            name, _, value = line.partition(":")
+            facts[name.strip()] = value.strip()
+    flags = (facts.get("flags") or facts.get("Features", "")).split()
+    widest = next((name for name in VECTOR_INSTRUCTIONS if name in flags), "")
+    model = facts.get("model name") or platform.machine()
+    return f"{model} with {widest}" if widest else model
