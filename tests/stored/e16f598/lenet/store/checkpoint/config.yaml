@@ -1,0 +1,12 @@
+data_url: "sample"
+epoch_size: 2
+batch_size: 200
+lr: 0.01
+seed: 1
+save_every_seconds: 300.0
+save_every_steps: 0
+keep_last: 2
+keep_best: 1
+momentum: 0.9
+hold: 0.7
+steps_per_call: 1

@@ -1,0 +1,9 @@
+data_url: "sample"
+epoch_size: 4
+batch_size: 32
+lr: 0.01
+seed: 1
+save_every_seconds: 300.0
+save_every_steps: 0
+keep_last: 2
+keep_best: 1
