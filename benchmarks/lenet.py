@@ -42,10 +42,11 @@ def speed(folder: Path, parts: list[str]) -> None:
 
 def accuracy(folder: Path) -> None:
     """The default run, timing the bookkeeping from inside. Background time counts as if it stalled."""
-    from common.saver import Saver
-
     import train_lenet_ms
-    from common.uploader import Uploader
+    from common.checkpoint.claims import Claim
+    from common.run.exactness import ResumeCheck
+    from common.run.saver import Saver
+    from common.run.watchdog import Watchdog
 
     spent: Any = Counter()
 
@@ -60,14 +61,24 @@ def accuracy(folder: Path) -> None:
 
         setattr(owner, method, wrapper)
 
-    for owner, method in ((Saver, "save"), (Saver, "_commit"), (Saver, "_plot"), (Uploader, "sync")):
+    for owner, method in ((Saver, "save"), (Saver, "_commit"), (Saver, "_plot"), (Saver, "_upload")):
+        timed(owner, method)
+    checks: Any = [
+        (ResumeCheck, "step_done"),
+        (Claim, "write"),
+        (Watchdog, "beat"),
+        (Watchdog, "_arm_backstop"),
+    ]
+    for owner, method in checks:
         timed(owner, method)
     began = time.monotonic()
     train_lenet_ms.main(
         [f"--data_url={MNIST}", f"--output_dir={folder}/local", f"--train_url={folder}/store"]
     )
     wall = time.monotonic() - began
-    saving = spent["save"] + spent["_commit"] + spent["sync"] - spent["_plot"]
+    saving = spent["save"] + spent["_commit"] + spent["_upload"]
+    checking = sum(spent[method] for _, method in checks)
+    print(f"the resume check, the status file and the watchdog: {checking / wall:.2%}")
     print(
         f"of {wall:.1f} s: saving and upload {saving / wall:.2%}, curves and events {spent['_plot'] / wall:.2%}"
     )

@@ -13,21 +13,15 @@ from typing import Any
 
 from benchmarks.measure import python, run
 from benchmarks.seaweed import seaweed
-from common import checkpoint
-from common.checkpoint.record import Command, Record
-from common.storage import FolderStore, open_store
+from common.storage import open_store
 from common.storage.s3 import S3Store
-from common.uploader import Uploader
+from common.uploader import upload
 
 
 def upload_speed(folder: Path, url: str) -> None:
-    record = Record(Command("", "", {}, "", False), settings={"keep_last": 2}, weights="w", best_copy="b")
-
-    def fill(target: Path) -> None:
-        with (target / "w").open("wb") as file:
-            file.writelines(os.urandom(1_000_000) for _ in range(500))
-
-    checkpoint.commit(folder / "big/run/checkpoints" / checkpoint.new_name(1, True), fill, record)
+    (folder / "big").mkdir()
+    with (folder / "big/weights").open("wb") as file:
+        file.writelines(os.urandom(1_000_000) for _ in range(500))
     (folder / "empty").mkdir()
     os.environ.pop("AWS_CA_BUNDLE", None)  # rclone refuses it, and loopback needs none
     remote = f":s3,provider=SeaweedFS,env_auth,endpoint='{os.environ['AWS_ENDPOINT_URL']}':benchmark"
@@ -36,18 +30,12 @@ def upload_speed(folder: Path, url: str) -> None:
     for turn in range(3):
         ours.append(python("-m", "benchmarks.storage", folder / "big", f"{url}/ours{turn}"))
         theirs.append(run("rclone", "copy", folder / "big", f"{remote}/rclone{turn}"))
-    assert sum(entry.size for entry in open_store(f"{url}/ours0").list().values()) > 500e6
+    assert sum(entry.size for entry in open_store(f"{url}/ours0").list().values()) == 500e6
     our_time, their_time = (statistics.median(cost.seconds for cost in costs) for costs in (ours, theirs))
     print(
         f"500 MB, median of 3: ours {our_time:.2f} s, rclone {their_time:.2f} s: {their_time / our_time:.2f}x as fast"
     )
     print(f"extra memory: {max(cost.peak_mb for cost in ours) - idle.peak_mb:.0f} MB")
-
-
-def sync_once(folder: Path, url: str) -> None:
-    shelf = checkpoint.Shelf(FolderStore(folder), "run").scan()
-    record = next((shelf.manifest(name).record for name in shelf.sizes), None)
-    Uploader(FolderStore(folder), open_store(url), "run").sync(record)
 
 
 def bytes_moved(folder: Path, url: str) -> None:
@@ -80,7 +68,7 @@ def bytes_moved(folder: Path, url: str) -> None:
 
 def main() -> None:
     if sys.argv[1:]:
-        sync_once(Path(sys.argv[1]), sys.argv[2])
+        upload(sys.argv[1], sys.argv[2])
         return
     with tempfile.TemporaryDirectory() as name, seaweed(Path(name)) as url:
         upload_speed(Path(name), url)

@@ -98,6 +98,13 @@ class Machine:
             timeout=600,
         )
 
+    def other_disk(self, name):
+        """Another machine, with the same destination and command."""
+        other = Machine(self.folder / name, self.script, self.flags)
+        other.store, other.places[-1] = self.store, self.places[-1]
+        other.env = self.env | other.env | {"PYTHONPATH": self.env["PYTHONPATH"]}
+        return other
+
     def wipe(self):
         shutil.rmtree(self.local, ignore_errors=True)
 

@@ -1,11 +1,13 @@
 """A linear model in NumPy. It starts in a moment, so the core's many cases can run as real commands."""
 
+import ctypes
 import importlib
 import json
 import os
 import sys
 import time
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -31,6 +33,10 @@ class ToyConfig(Settings):
     val_losses: tuple[float, ...] = setting((), "reported instead of the real ones", "local")
     poison_at: int = setting(0, "make the momentum infinite at this step", "local")
     ballast_kb: int = setting(0, "extra size of a checkpoint", "local")
+    hang_at: int = setting(0, "never return from this step", "local")
+    hang_in: Literal["sleep", "native code"] = setting("sleep", "where it hangs", "local")
+    evaluation_pause: float = setting(0.0, "seconds an evaluation", "local")
+    samples: tuple[int, ...] = setting((), "how many of the samples each epoch uses", "local")
     note: str = setting("", "a file of the user's own to append to", "local")
 
 
@@ -71,6 +77,15 @@ class Model:
         self.w = np.array(found["w"])
 
 
+def hang(place):
+    print("hanging", flush=True)
+    if place == "sleep":
+        time.sleep(3600)
+    mutex = ctypes.create_string_buffer(64)
+    for _ in range(2):  # a deadlock, in which no signal handler can run
+        ctypes.CDLL(None).pthread_mutex_lock(mutex)
+
+
 def main(argv=None):
     if "TOY_PLOTS" not in os.environ:
         sys.modules["matplotlib"] = sys.modules["tensorboard"] = None  # they take a second to import
@@ -88,10 +103,12 @@ def main(argv=None):
             run.report({"val_loss": np.mean((x @ model.w - y) ** 2)})
             return
         for epoch in run.epochs():
-            for indices in run.batches(len(x)):
+            for indices in run.batches(cfg.samples[epoch] if cfg.samples else len(x)):
                 if run.record.step + 1 == cfg.die_at:
                     run.wait_until_saved()
                     os.kill(os.getpid(), 9)
+                if run.record.step + 1 == cfg.hang_at:
+                    hang(cfg.hang_in)
                 time.sleep(cfg.pause)
                 error = x[indices] @ model.w - y[indices] + cfg.noise * run.random("noise").normal()
                 model.velocity = 0.9 * model.velocity + error @ x[indices] / len(indices)
@@ -100,6 +117,7 @@ def main(argv=None):
                 if run.record.step + 1 == cfg.poison_at:
                     model.velocity[0] = np.inf
                 run.step_done(loss=np.mean(error**2))
+            time.sleep(cfg.evaluation_pause)
             if cfg.note:
                 (run.output_dir / cfg.note).parent.mkdir(parents=True, exist_ok=True)
                 with (run.output_dir / cfg.note).open("a") as file:

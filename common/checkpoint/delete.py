@@ -31,6 +31,9 @@ def overwritten_files(place: StoredRun, record: Record) -> list[str]:
         entry = place.entry(key) if key in place.entries or is_last_weights else None
         if entry and entry.stamp in stamps:
             keys.append(key)
+    best = f"{place.run_name}/{record.best_copy}"
+    if record.replaces and not record.ranking and best in place.entries and best not in keys:
+        keys.append(best)  # the overwritten run's job wrote it at the last moment
     return keys
 
 

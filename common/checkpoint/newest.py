@@ -107,7 +107,9 @@ class FoundRun:
         """Refuse to publish over a file in a place that holds nothing else of this run."""
         for place in self.places:
             is_ours = place.sizes or (self.newest and f"{self.name}/config.yaml" in place.other_files)
-            if not is_ours and place.entry(key):
+            if is_ours or not place.entry(key):
+                continue
+            if not StoredRun(place.store, self.name).scan().sizes:  # else another job has just published it
                 raise UserError(
                     f"{place.store.url}/{key} belongs to no run and is never replaced: choose another "
                     f"--ckpt_save_name, move the file, or start from it with {advice}."

@@ -1,0 +1,55 @@
+"""The cap on MindSpore's oneDNN. The machine's own processor may be any, so each test describes one."""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+
+import pytest
+
+from common.frameworks import mindspore_cpu
+from tests.support import ROOT
+
+# It caps at AVX, which every x86 machine has, so that the cap shows on one without AVX-512.
+CONVOLVE = """
+import pathlib, sys, numpy as np, mindspore as ms, torch
+from common.frameworks import mindspore_cpu
+mindspore_cpu.CPU_INFO, mindspore_cpu.AVX2 = pathlib.Path(sys.argv[1]), 0x3
+import common.frameworks.mindspore
+images = np.ones((4, 8, 64, 64), np.float32)
+ms.nn.Conv2d(8, 8, 3)(ms.Tensor(images)).asnumpy()
+torch.nn.Conv2d(8, 8, 3)(torch.tensor(images))
+print("capped again:", mindspore_cpu.cap_onednn())
+"""
+
+
+@pytest.fixture
+def cpu_info(tmp_path, monkeypatch):
+    for name in mindspore_cpu.VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(mindspore_cpu, "CPU_INFO", tmp_path / "cpuinfo")
+    mindspore_cpu.CPU_INFO.write_text("vendor_id\t: AuthenticAMD\nflags\t: avx2 avx512f\n")
+    return mindspore_cpu.CPU_INFO
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the cap is for x86")
+def test_mindspore_is_capped_and_pytorch_is_not(cpu_info):
+    environment = os.environ | {"ONEDNN_VERBOSE": "1"}
+    command = [sys.executable, "-c", CONVOLVE, cpu_info]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=True)
+    of_mindspore, of_pytorch = re.findall(r"cpu,isa:(.*)", done.stdout)
+    assert of_mindspore == "Intel AVX" != of_pytorch
+    assert "capped again: False" in done.stdout and "set ONEDNN_MAX_CPU_ISA=AVX2" in done.stderr
+
+
+@pytest.mark.parametrize("name", mindspore_cpu.VARIABLES)
+def test_the_users_value_wins(cpu_info, monkeypatch, name):
+    monkeypatch.setenv(name, "ALL")
+    assert not mindspore_cpu.cap_onednn()
+
+
+@pytest.mark.parametrize("words", ["GenuineIntel avx2 avx512f", "AuthenticAMD avx2"])
+def test_other_processors_are_left_alone(cpu_info, words):
+    cpu_info.write_text(words)
+    assert not mindspore_cpu.cap_onednn()
