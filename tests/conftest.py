@@ -1,10 +1,12 @@
+import compileall
+import gc
 import os
 import re
 
 import pytest
 
 from tests import s3_server
-from tests.support import DOUBLES, Machine
+from tests.support import DOUBLES, ROOT, Machine
 
 # Whatever cloud or platform the tests are started on, they must not find it.
 for name in list(os.environ):
@@ -13,6 +15,50 @@ for name in list(os.environ):
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ["TF_NUM_INTEROP_THREADS"] = "1"  # two tests run at once
 os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
+
+# The cores that pytest was started with, before a worker takes its share. Only Linux tells.
+ALL_CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+
+
+def keep_to_own_cores(worker, workers):
+    """MindSpore starts a spinning thread for each core that it sees, so jobs that share cores starve.
+
+    Commands inherit this. The shares are equal, because the number of cores changes a run's bits.
+    """
+    share = max(len(ALL_CORES) // workers, 1)
+    first = worker * share % len(ALL_CORES)
+    os.sched_setaffinity(0, ALL_CORES[first : first + share])
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        # Where Python may not write bytecode, each of hundreds of starts would compile these again.
+        for package in ("common", "tools"):
+            compileall.compile_dir(ROOT / package, quiet=2)
+    elif ALL_CORES:
+        keep_to_own_cores(int(config.workerinput["workerid"][2:]), config.workerinput["workercount"])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The test modules import three frameworks, whose objects the garbage collector need never search."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture
+def all_cores():
+    """The commands of this test see every core, so a framework runs several threads."""
+    if not ALL_CORES:
+        pytest.skip("only Linux lets a process choose its cores")
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, ALL_CORES)
+    yield ALL_CORES
+    os.sched_setaffinity(0, own)
 
 
 @pytest.fixture

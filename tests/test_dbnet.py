@@ -21,7 +21,7 @@ TINY = (
 )
 TINY += " --epoch_size 2 --eval_every 1 --num_workers 0 --save_every_steps 3"
 
-pytestmark = pytest.mark.xdist_group("lenet")  # two MindSpore jobs at once starve each other
+pytestmark = pytest.mark.xdist_group("dbnet")
 
 
 @pytest.fixture(scope="module")

@@ -97,7 +97,6 @@ def needed_by(name):
             yield from needed_by(requirement.name)
 
 
-@pytest.mark.xdist_group("lenet")
 def test_a_bare_copy_with_only_mindspore(tmp_path):
     packages = environment(tmp_path / "image")
     for distribution in needed_by("mindspore"):

@@ -57,10 +57,12 @@ def test_kills(lenet, trained):
     assert (lenet.store / "checkpoint.ckpt").read_bytes() == (trained.store / "checkpoint.ckpt").read_bytes()
 
 
-def test_kills_through_s3(lenet, trained, bucket):
+def test_kills_through_s3_on_several_threads(lenet, tmp_path, bucket, all_cores):
+    straight = Machine(tmp_path / "straight", LENET, QUICK)  # `trained` saw fewer cores
+    straight.run()
     lenet.places[-1] = bucket.url
     lenet.flags += ["--save_every_steps", 7]
-    assert_survives_kills(lenet.trial(open_store(bucket.url)), trained.outcome(), kills=1, seed=1)
+    assert_survives_kills(lenet.trial(open_store(bucket.url)), straight.outcome(), kills=1, seed=1)
 
 
 @pytest.mark.parametrize("mode", [pytest.param("MOUNT", marks=pytest.mark.long), "MOXING"])
