@@ -19,14 +19,14 @@ SCRIPT = ROOT / "train_dbnet_ms.py"
 TINY = (
     "--imagenet false --inner_channels 16 --crop_size 64 --scale_range 0.5,1 --eval_size 64,96 --batch_size 2"
 )
-TINY += " --epoch_size 2 --eval_every 1 --num_workers 0 --save_every_steps 3"
+TINY += " --epoch_size 2 --eval_every 1 --num_workers 0 --save_every_steps 5"
 
 pytestmark = pytest.mark.xdist_group("dbnet")
 
 
 @pytest.fixture(scope="module")
 def pages(tmp_path_factory):
-    return sample.write(tmp_path_factory.mktemp("pages"), {"train": 12, "val": 3})
+    return sample.write(tmp_path_factory.mktemp("pages"), {"train": 8, "val": 3})
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_kills_of_dbnet_plus_plus_on_two_ranks(machines):
 def test_learns_the_sample_then_predicts_scores_and_exports(tmp_path):
     user = Machine(tmp_path, SCRIPT)
     user.env |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
-    user.run()
+    user.run("--epoch_size", 4)  # half of the sample's epochs are enough
     best = user.result()["best"]["hmean"]
     assert best > 0.85
 

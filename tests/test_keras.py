@@ -43,7 +43,9 @@ def machine(folder, data):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, data):
     straight = machine(tmp_path_factory.mktemp("keras"), data)
-    straight.run()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RESUMABLE_TRAINING_CACHE", straight.env["RESUMABLE_TRAINING_CACHE"])
+        call(straight)
     return straight
 
 
@@ -90,13 +92,14 @@ def test_an_early_stopped_run_is_finished_and_can_train_further(tmp_path, data, 
     assert len(further) == 2 and further[0]["learning_rate"] == pytest.approx(0.03)
 
 
-def test_two_logical_devices(tmp_path, data):
+def test_two_logical_devices(tmp_path):
+    data = sample.write(tmp_path / "data", 20)  # mirrored steps are slow
     straight, broken = machine(tmp_path / "straight", data), machine(tmp_path / "broken", data)
     for each in (straight, broken):
         each.flags += ["--cpu_devices", 2, "--epoch_size", 2]
     straight.run()
-    assert straight.result()["step"] == 2 * (108 // 4)
-    broken.run("--stop_after_steps", 31)
+    assert straight.result()["step"] == 2 * (36 // 4)
+    broken.run("--stop_after_steps", 13)
     broken.wipe()
     broken.run()
     assert broken.outcome() == straight.outcome()

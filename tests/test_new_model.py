@@ -69,11 +69,12 @@ def test_the_classifier_in_a_bare_copy_survives_kills(tmp_path):
     shutil.copytree(ROOT / "common", tmp_path / "copy/common")
     script = shutil.copy(ROOT / "examples/train_torch_cls.py", tmp_path / "copy")
     straight, killed = (
-        Machine(tmp_path / name, script, ["--cutmix", 0.5]) for name in ("straight", "killed")
+        Machine(tmp_path / name, script, ["--cutmix", 0.5, "--epoch_size", 2])
+        for name in ("straight", "killed")
     )
     straight.env["OMP_NUM_THREADS"] = killed.env["OMP_NUM_THREADS"] = "1"
     straight.run()
-    killed.flags += ["--save_every_steps", 4]
+    killed.flags += ["--save_every_steps", 9]
     assert_survives_kills(killed.trial(), straight.outcome(), kills=1)
     scores = json.loads(straight.run("--mode", "eval", "--ckpt_load_name", "checkpoint").splitlines()[-1])
     assert scores["accuracy"] == straight.result()["best"]["accuracy"] > 0.9

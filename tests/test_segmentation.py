@@ -46,10 +46,22 @@ def machine(folder, data):
     return made
 
 
+def call(machine, *flags):
+    """The command in this process, which has already paid for importing PyTorch."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # as OMP_NUM_THREADS does for the commands
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("RESUMABLE_TRAINING_CACHE", machine.env["RESUMABLE_TRAINING_CACHE"])
+            train_torch_seg.main(machine.command(*flags)[2:])
+    finally:
+        torch.set_num_threads(threads)
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, data):
     straight = machine(tmp_path_factory.mktemp("segmentation"), data)
-    straight.run("--num_workers", 0, "--deliver_package", "true")
+    call(straight, "--num_workers", 0, "--deliver_package", "true")
     return straight
 
 
@@ -86,7 +98,7 @@ def test_signal_to_the_whole_group_saves_and_leaves_no_workers(segmenter, traine
     assert segmenter.outcome() == trained.outcome()
 
 
-def test_two_ranks(tmp_path, data, segmenter):
+def test_two_ranks(tmp_path, data, segmenter, capsys):
     straight = machine(tmp_path / "straight", data)
     straight.flags += ["--num_workers", 0]
     port = free_port()
@@ -102,14 +114,13 @@ def test_two_ranks(tmp_path, data, segmenter):
     for node in nodes:
         straight.end(node)
     # One process scores the same, so the ranks saw each validation image exactly once.
-    alone = json.loads(
-        straight.run("--mode", "eval", "--ckpt_load_name", "checkpoint", "--weights", "last").splitlines()[-1]
-    )
+    call(straight, "--mode", "eval", "--ckpt_load_name", "checkpoint", "--weights", "last")
+    alone = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert {name: alone[name] for name in ("miou", "pixel_accuracy")}.items() <= straight.result()[
         "metrics"
     ].items()
 
-    segmenter.flags += ["--save_every_steps", 1, "--num_workers", 0]
+    segmenter.flags += ["--save_every_steps", 2, "--num_workers", 0]
     disks = with_two_ranks(segmenter, "torchrun")
     assert_survives_kills(segmenter.trial(disks=disks), straight.outcome(), kills=1, seed=1)
     assert outcome(segmenter.trial().newest())[1][-1]["step"] == 6
@@ -147,7 +158,7 @@ def test_predict_onnx_and_the_package_agree_with_the_model(trained, data, tmp_pa
 
     user = Machine(tmp_path, SCRIPT, ["--ckpt_load_name", "checkpoint", "--train_url", trained.store])
     photo = data / "images/0001.png"
-    user.run("--mode", "predict", "--input", photo)
+    call(user, "--mode", "predict", "--input", photo)
     user.run("--mode", "export")
     with Image.open(trained.store / "checkpoint-predictions/0001_mask.png") as mask:
         predicted = np.asarray(mask)
@@ -198,7 +209,7 @@ def test_imagenet_weights_from_the_hub_or_a_file_are_needed_once(segmenter, tmp_
     }
     segmenter.flags += ["--imagenet", "true", "--lr", 0, "--stop_after_steps", 1]
     assert "--imagenet_file" in segmenter.run(status=2)
-    segmenter.run("--imagenet_file", "model.safetensors")
+    call(segmenter, "--imagenet_file", tmp_path / "model.safetensors")
     segmenter.wipe()
     assert "from step 1" in segmenter.run()
     weights = torch.load(segmenter.store / "checkpoint.pth")["state_dict"]
