@@ -8,7 +8,9 @@ from __future__ import annotations
 import argparse
 import os
 import random
+import re
 import shutil
+import subprocess
 import sys
 import tempfile
 import threading
@@ -25,10 +27,12 @@ from common.checkpoint.manifest import MANIFEST, Manifest
 from common.errors import JobError, StoreError
 from common.storage import FolderStore, downloaded, open_store
 from tools.compare import outcome
-from tools.kills import MOMENTS, Trial
+from tools.kills import MOMENTS, Trial, kill_tree
 
 # Each script on its sample, small enough for a start to take seconds.
+TOY = "tests/toy.py"
 RECIPES = {
+    TOY: "--epoch_size 60 --save_every_steps 7 --pause 0.02",
     "train_lenet_ms.py": "--epoch_size 24 --steps_per_call 1 --save_every_steps 25",
     "train_keras.py": "--epoch_size 24 --batch_size 4 --patience 8 --image_size 32 --save_every_steps 25",
     "train_torch_seg.py": "--epoch_size 4 --batch_size 4 --decoder_channels 16,16 --cutmix 0.5 --num_workers 1 "
@@ -36,6 +40,7 @@ RECIPES = {
     "train_dbnet_ms.py": "--epoch_size 4 --inner_channels 16 --crop_size 64 --eval_size 64,96 --eval_every 1 "
     "--context_mode pynative --save_every_steps 3",
 }
+FAULTS = ("", "", "flipped bit", "cut file", "full disk", "outage", "early", "frozen", "old disk")
 OUTAGE_SECONDS = 6
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"), "1")
 
@@ -45,22 +50,34 @@ class Run:
 
     def __init__(self, script: str, disk: Path, destination: str, chance: random.Random) -> None:
         flags = [*RECIPES[script].split(), "--store_timeout_seconds=2", f"--train_url={destination}"]
-        command = [sys.executable, str(ROOT / script), *flags, f"--output_dir={disk}/output"]
+        self.command = [sys.executable, str(ROOT / script), *flags]
         env = os.environ | ONE_THREAD | {"RESUMABLE_TRAINING_CACHE": str(disk / "cache")}
+        env["PYTHONPATH"] = str(ROOT)
         self.trial = Trial(
-            lambda _: command, [disk / "output", disk / "cache"], open_store(destination), env=env
+            lambda _: [*self.command, f"--output_dir={disk}/output"],
+            [disk / "output", disk / "cache"],
+            open_store(destination),
+            env=env,
+            wipe=self._put_aside,
         )
         self.disk, self.chance = disk, chance
+        self.linger = 0.2 if script == TOY else 1.0
         self.safe_step = 0  # no start may begin before this
         self.counts: Counter[str] = Counter()
+        self.frozen: psutil.Popen | None = None
 
     def kill(self, start_up_seconds: float, server: psutil.Process | None, can_fill: bool) -> bool:
         """One start that ends badly. False if it finished instead."""
         trial, chance = self.trial, self.chance
-        fault = chance.choice(["", "", "", "flipped bit", "cut file", "full disk", "outage", "early"])
+        fault = chance.choice(FAULTS)
+        if fault == "frozen":
+            self._thaw()
+            self._start_and_freeze()
+        elif fault == "old disk":
+            self._bring_back_old_disk()
         if fault == "full disk" and can_fill:
             return self._fill_disk()
-        step, moment, trial.linger = trial.kept_step + 1, chance.choice(MOMENTS), 1.0
+        step, moment, trial.linger = trial.kept_step + 1, chance.choice(MOMENTS), self.linger
         if fault == "outage" and server:
             outage = threading.Timer(chance.uniform(0.5, 1) * start_up_seconds, self._pause, [server])
             outage.start()
@@ -83,17 +100,85 @@ class Run:
             self.safe_step = trial.kept_step
             if fault in ("flipped bit", "cut file"):
                 self._damage(fault)
+            elif chance.random() < 0.3:
+                self._thaw()
         return is_killed
 
     def finish(self) -> Manifest:
-        last = self.trial.finish()
-        self._check_start()
+        """Run to the end. Then the last frozen job thaws, and the oldest disk comes back."""
+        self._run_to_end()
+        results = self._results()
+        self._thaw()
+        if self._bring_back_old_disk():
+            self._run_to_end()
+        assert self._results() == results, f"a finished run was changed:\n{self.trial.output}"
+        last = self.trial.newest()
+        assert last and last.record.finished and not last.record.inexact
         return last
+
+    def _run_to_end(self) -> None:
+        self.trial.finish()
+        self._check_start()
+
+    def _results(self) -> list[str]:
+        store = self.trial.store
+        keys = [key for key in store.list() if re.search(r"^checkpoint\.|best\.|result\.json|metrics", key)]
+        return [store.digest(key) for key in sorted(keys) if "/checkpoints/" not in key]
 
     def _check_start(self) -> None:
         step, said = self.trial.started_at, self.trial.output
         assert step is None or step >= self.safe_step, f"it began at {step}, not {self.safe_step}:\n{said}"
-        assert "Traceback" not in said, said
+        self._check_output(said)
+
+    def _check_output(self, said: str) -> None:
+        assert not re.search("Traceback|no longer exact|no progress", said), said
+        self.counts["resumes checked"] += "Resume checked" in said
+
+    def _put_aside(self, folder: Path) -> None:
+        """Wipe the machine, but now and then keep its disk, to bring it back much later."""
+        old = self.disk / "old"
+        if folder.name == "output" and folder.exists() and not old.exists():
+            folder.rename(old)
+        shutil.rmtree(folder, ignore_errors=True)
+
+    def _bring_back_old_disk(self) -> bool:
+        if not (self.disk / "old").exists():
+            return False
+        shutil.rmtree(self.disk / "output", ignore_errors=True)
+        (self.disk / "old").rename(self.disk / "output")
+        self.counts["old disk"] += 1
+        return True
+
+    def _start_and_freeze(self) -> None:
+        """A job on another machine, which stops responding. The platform then starts the next."""
+        shutil.rmtree(self.disk / "frozen", ignore_errors=True)
+        env = {**(self.trial.env or {}), "RESUMABLE_TRAINING_CACHE": str(self.disk / "frozen/cache")}
+        command = [*self.command, f"--output_dir={self.disk}/frozen/output"]
+        job = psutil.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        while job.poll() is None:
+            with suppress(StoreError):
+                if self.trial.holds(self.trial.kept_step + 1):
+                    break
+            time.sleep(0.02)
+        time.sleep(self.chance.uniform(0, self.linger))
+        with suppress(psutil.Error):
+            job.suspend()
+        self.frozen = job
+        self.counts["frozen"] += 1
+
+    def _thaw(self) -> None:
+        """The frozen job must stop by itself, unless no later job got as far as claiming the run."""
+        if not (job := self.frozen):
+            return
+        self.frozen = None
+        is_replaced = self.trial.jobs()[0].pid != job.pid
+        with suppress(psutil.Error):
+            job.resume()
+        if not is_replaced:
+            kill_tree(job)
+        said = job.communicate(timeout=600)[0]
+        self._check_output(said)
+        assert not is_replaced or "has taken over" in said or "Finished" in said, said
 
     def _damage(self, fault: str) -> None:
         store, whole = self.trial.store, self.trial.checkpoints()
@@ -112,7 +197,7 @@ class Run:
 
     def _pause(self, server: psutil.Process) -> None:
         server.suspend()
-        time.sleep(OUTAGE_SECONDS)
+        time.sleep(OUTAGE_SECONDS * self.linger)
         server.resume()
         self.counts["outage"] += 1
 
@@ -129,7 +214,7 @@ class Run:
         filler = threading.Thread(target=fill)
         filler.start()
         try:
-            self.finish()
+            self._run_to_end()
         except JobError:
             said = self.trial.output
             assert "free some disk space" in said and "Traceback" not in said, said
@@ -151,11 +236,13 @@ def campaign(
     straight.trial.kill_after(1, "any moment", chance)  # only to time a start
     start_up_seconds = time.monotonic() - began
     shutil.rmtree(folder / script)
+    shutil.rmtree(disk)
     expected, totals = outcome(straight.finish()), Counter[str]()
-    while totals["SIGKILL"] < args.kills:
+    kills = args.toy_kills if script == TOY else args.kills
+    while totals["SIGKILL"] < kills:
         shutil.rmtree(disk)
         run = Run(script, disk, f"{base}/{script}-{totals['runs']}", chance)
-        while run.counts["SIGKILL"] + totals["SIGKILL"] < args.kills:
+        while run.counts["SIGKILL"] + totals["SIGKILL"] < kills:
             if not run.kill(start_up_seconds, server, bool(args.small_disk)):
                 break
         found = outcome(run.finish())
@@ -182,7 +269,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--store", choices=["folder", "s3"], default="folder")
-    parser.add_argument("--kills", type=int, default=26, help="for each script")
+    parser.add_argument("--kills", type=int, default=13, help="for each script")
+    parser.add_argument("--toy_kills", type=int, default=450, help="for the tests' quick model")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--small_disk", type=Path)
     parser.add_argument("scripts", nargs="*", default=list(RECIPES))

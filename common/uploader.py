@@ -107,7 +107,7 @@ class BackgroundUpload:
         self.longest_seconds = 0.0
         self.replaced: ReplacedError | None = None  # the one failure that is not tried again
         self._changed = threading.Condition()
-        self._asked = self._done = 0
+        self._asked = self._done = self._failed_request = 0
         self._waiting_since: float | None = None
         self._error: Exception | None = None
         self._failed_at = 0.0
@@ -139,7 +139,8 @@ class BackgroundUpload:
             while self._done < self._asked:
                 if self.replaced:
                     raise self.replaced
-                is_failing = self._error and (is_late() or self._failed_at > give_up)
+                has_had_its_tries = self._failed_request == self._asked and self._failed_at > give_up
+                is_failing = self._error and (is_late() or has_had_its_tries)
                 if is_failing or (is_late() and time.monotonic() > grace):
                     raise JobError(
                         f"results did not reach {self.remote_url}: {self._error or 'time ran out'}. They are "
@@ -171,7 +172,7 @@ class BackgroundUpload:
                 if not self._error or began - warned_at > WARN_EVERY_SECONDS:
                     log.warning(f"upload failed, and will be tried again: {error}")
                     warned_at = began
-                self._error, self._failed_at = error, time.monotonic()
+                self._error, self._failed_request, self._failed_at = error, asked, time.monotonic()
                 with self._changed:
                     self._changed.wait(pause)
                 pause = min(2 * pause, LONGEST_PAUSE_SECONDS)

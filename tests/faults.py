@@ -14,7 +14,7 @@ import traceback
 from pathlib import Path
 
 from common import uploader
-from common.run import Run
+from common.run import Run, heartbeat
 from common.storage import FolderStore
 from tests import toy
 from tests.support import snapshot
@@ -66,6 +66,7 @@ def run_child(folder, flags, fault, at):
             print(f"safe {run.record.step}")
 
     Run._save, uploader.FIRST_PAUSE_SECONDS = save_and_settle, 0.001
+    heartbeat.PAUSE_SECONDS = 0
     os.fsync = lambda _: None  # for speed: a killed process loses nothing that it has written
     sys.addaudithook(before)
     try:

@@ -170,10 +170,12 @@ def test_a_manifest_does_not_grow_with_the_history(toy):
 
 def test_small_files_are_read_in_little_address_space(tmp_path):
     (tmp_path / "labels.txt").write_text("1,2,3,go\n")
-    code = "import pathlib; from common import files; from common.tasks import mnist; "
-    code += f"print(files.read_text(pathlib.Path({str(tmp_path)!r}, 'labels.txt'), 4096), len(mnist.load(mnist.SAMPLE, 'train')))"
+    code = (
+        "import pathlib, sys; from common import files; from common.tasks import mnist; "
+        "mnist.load(mnist.SAMPLE, 'train'); print(files.read_text(pathlib.Path(sys.argv[1]), 4096))"
+    )
     said = subprocess.check_output(
-        [sys.executable, "-c", code],
+        [sys.executable, "-c", code, tmp_path / "labels.txt"],
         cwd=ROOT,
         env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30)),
@@ -185,7 +187,7 @@ def test_a_synced_folder_is_pruned_when_the_job_ends(toy, tmp_path):
     files.write(tmp_path / "data/seed", b"1")
     toy.places = []
     toy.env |= {"MA_JOB_DIR": str(tmp_path), "train_url": str(toy.store), "data_url": "data"}
-    toy.run("--save_every_steps", 1)
+    toy.run("--save_every_steps", 1, "--keep_best", 0)
     assert [int(folder.name[:6]) for folder in toy.checkpoints()] == [1, 29, 30]
 
 

@@ -5,7 +5,6 @@ import re
 
 import pytest
 
-from tests.conftest import ALL_CORES
 from tests.support import ROOT, Machine
 
 
@@ -74,14 +73,16 @@ def test_rounding_noise_is_told_from_lost_state(forgetful, tmp_path):
 def test_pytorch_gets_its_threads_back(forgetful):
     forgetful.run(env={"OMP_NUM_THREADS": "1", "DIE_AT": "19"}, status=-9)
     said = forgetful.run(env={"OMP_NUM_THREADS": "2", "MKL_DYNAMIC": "false"})
-    assert "Using 1 threads instead of 2" in said and "8 repeated steps matched" in said
+    assert "threads is 1 as before the restart, not 2" in said and "8 repeated steps matched" in said
     assert forgetful.result()["exact"] is True
 
 
-@pytest.mark.skipif(len(ALL_CORES) < 2, reason="needs two cores")
-def test_another_core_count_is_named(tmp_path):
+def test_another_core_count_is_named(tmp_path, all_cores):
+    if len(all_cores) < 2:
+        pytest.skip("this needs two cores")
+
     def on_cores(count):
-        return {"preexec_fn": lambda: os.sched_setaffinity(0, sorted(ALL_CORES)[:count])}
+        return {"preexec_fn": lambda: os.sched_setaffinity(0, all_cores[:count])}
 
     lenet = Machine(tmp_path, ROOT / "train_lenet_ms.py", ["--steps_per_call", 1, "--stop_after_steps", 1])
     lenet.run(**on_cores(2))

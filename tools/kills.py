@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -44,6 +45,7 @@ class Trial:
     kills: list[Kill] = field(default_factory=list)
     linger: float = 0.2  # "any moment" is within this many seconds
     damaged: set[str] = field(default_factory=set)  # checkpoints that do not count as kept
+    wipe: Callable[[Path], None] = partial(shutil.rmtree, ignore_errors=True)
     output: str = ""  # of the latest start
     started_at: int | None = None  # the step at which it began, if it claimed the run
 
@@ -70,7 +72,7 @@ class Trial:
         moment = moment if is_killed else "a clean stop"
         self.kills.append(Kill(moment, newest.record.step if newest else 0))
         for disk in self.disks:
-            shutil.rmtree(disk, ignore_errors=True)
+            self.wipe(disk)
         return True
 
     def kill_repeatedly(self, kills: int, steps: int, seed: int, may_stop: bool = False) -> None:
@@ -119,7 +121,7 @@ class Trial:
                     time.sleep(pause)
 
             try:
-                wait_for(lambda: step is not None and self._holds(step), 0.05)
+                wait_for(lambda: step is not None and self.holds(step), 0.05)
                 family = process.children(recursive=True) if process.poll() is None else []
                 if moment == "mid-save":
                     wait_for(self._is_saving, 0.0005, 1)
@@ -145,7 +147,7 @@ class Trial:
             raise JobError(f"the command {ending}:\n{self.output[-3000:]}")
         return status is None
 
-    def _holds(self, step: int) -> bool:
+    def holds(self, step: int) -> bool:
         return not step or bool((last := self.newest()) and last.record.step >= step)
 
     def _is_saving(self) -> bool:

@@ -187,7 +187,7 @@ class State:
         if not (stored.get("device") == "CPU" and threads and now):
             return
         if now != threads and threads <= MAX_THREADS_A_CORE * cores():
-            log.info(f"Using {threads} threads instead of {now}, as before the restart, to stay exact.")
+            log.info(f"To stay exact, the number of threads is {threads} as before the restart, not {now}.")
             torch.set_num_threads(threads)
 
     def capture(self) -> Callable[[Path], None]:

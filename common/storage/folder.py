@@ -113,10 +113,6 @@ class FolderStore(Store):
     def _write_and_rename(self, path: Path, source: IO[bytes]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         prefix = f".{files.digest(os.fsencode(path.name))[:16]}"
-        # This clears what a kill left. It also keeps a frozen job from finishing its rename later.
-        for name in os.listdir(path.parent):
-            if name.startswith(prefix):
-                (path.parent / name).unlink(missing_ok=True)
         temporary = path.with_name(f"{prefix}-{secrets.token_hex(4)}{files.PARTIAL}")
         try:
             with temporary.open("wb") as file:
@@ -124,6 +120,10 @@ class FolderStore(Store):
             files.fsync(temporary)
             check_size(temporary.stat().st_size, source.tell())
             self.before_change()
+            # This clears what a kill left. It also keeps a frozen job from finishing its rename later.
+            for name in os.listdir(path.parent):
+                if name.startswith(prefix) and name != temporary.name:
+                    (path.parent / name).unlink(missing_ok=True)
             os.replace(temporary, path)
         except BaseException:
             with suppress(OSError):

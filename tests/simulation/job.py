@@ -82,7 +82,7 @@ class Job:
 
         saves_each_step = chance.random() < 0.5
         lag = chance.choice([0, 0, 0.5, 1])  # how often training runs ahead of an upload
-        stop_at = 0 if self.is_gentle else record.step + chance.choice([1, 3, 100, 100, 100])
+        stop_at = 0 if self.is_gentle else record.step + chance.choice([1, 3, 5, 100, 100, 100])
         while not record.finished:
             weights += f"step {record.step} at {cfg.lr};".encode()
             record.step += 1

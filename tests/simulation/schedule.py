@@ -45,7 +45,8 @@ class ViolationError(Exception):
 
 
 class Schedule:
-    def __init__(self, seed):
+    def __init__(self, seed, events):
+        self.events = events
         self.seed, self.chance = seed, random.Random(seed)
         self.world = World(self.chance, self._after_change)
         self.view = StoredRun(MemoryStore(self.world.destination), "checkpoint")
@@ -60,7 +61,7 @@ class Schedule:
         chance, world, other = self.chance, self.world, OTHER_COMMANDS[self.scenario]
         if self.scenario == "train further" or (self.scenario == "overwrite" and chance.random() < 0.5):
             world.run([self._job(PLAIN, is_gentle=True)])
-        world.rates = {event: chance.choice(rates) for event, rates in RATES.items()}
+        world.rates |= {event: chance.choice(RATES[event]) for event in self.events}
         world.run([self._job(chance.choice([PLAIN, other])) for _ in range(chance.choice([2, 3, 3]))])
 
         # A late write stays only if the job that made it could not repair it, or never knew of it.
@@ -154,9 +155,9 @@ def without_protection():
         yield
 
 
-def simulate(seed):
+def simulate(seed, events=tuple(RATES)):
     """Run one schedule. Raises ViolationError, or returns counts of what happened in it."""
-    schedule = Schedule(seed)
+    schedule = Schedule(seed, events)
     chance, world = schedule.chance, schedule.world
     clock = SimpleNamespace(time=lambda: world.now, strftime=time.strftime, localtime=time.localtime)
     level = log.level
