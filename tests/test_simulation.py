@@ -23,7 +23,7 @@ def test_without_the_protection_an_old_disk_undoes_a_finished_run():
     with without_protection():
         for seed in range(10 * SCHEDULES):
             try:
-                simulate(seed, events=["outage"])  # so that no two jobs run at once
+                simulate(seed, events=["disconnect"])  # so that no two jobs run at once
             except ViolationError as error:
                 if error.is_old_disk_case:
                     return

@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import psutil
@@ -22,6 +21,10 @@ from common.errors import JobError, StoreError
 from common.storage import Store
 
 MOMENTS = ("mid-save", "mid-upload", "any moment")
+
+
+def wipe(disk: Path) -> None:
+    shutil.rmtree(disk, ignore_errors=True)
 
 
 @dataclass
@@ -45,7 +48,7 @@ class Trial:
     kills: list[Kill] = field(default_factory=list)
     linger: float = 0.2  # "any moment" is within this many seconds
     damaged: set[str] = field(default_factory=set)  # checkpoints that do not count as kept
-    wipe: Callable[[Path], None] = partial(shutil.rmtree, ignore_errors=True)
+    wipe: Callable[[Path], None] = wipe
     output: str = ""  # of the latest start
     started_at: int | None = None  # the step at which it began, if it claimed the run
 

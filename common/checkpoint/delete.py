@@ -34,7 +34,7 @@ def overwritten_files(place: StoredRun, record: Record) -> list[str]:
     best = f"{place.run_name}/{record.best_copy}"
     if record.replaces and not record.ranking and best in place.entries and best not in keys:
         keys.append(best)  # the overwritten run's job wrote it at the last moment
-    return keys
+    return sorted(keys, key=lambda key: key.endswith("/config.yaml"))  # it marks the rest as a run's
 
 
 def delete_overwritten_file(place: StoredRun, store: Store, key: str) -> None:

@@ -28,13 +28,13 @@ def wanted_files(run_name: str, newest: Manifest, is_ending: bool, has_result: b
     """A run's results by key, in the order to write them. `has_result` says that a result.json exists."""
     record = newest.record
     is_ending = is_ending or record.finished
-    wanted = {}
+    # First, since it shows that the weights beside it are this run's, and not someone else's.
+    wanted = {f"{run_name}/config.yaml": _text(to_yaml(record.settings))}
     if record.ranking and "sha256" in (best := record.ranking[0]):
         wanted[f"{run_name}/{record.best_copy}"] = WantedFile(best, None, best["checkpoint"], best["file"])
     if is_ending:
         facts = newest.files[record.weights]
         wanted[record.last_copy(run_name)] = WantedFile(facts, None, newest.name, record.weights)
-    wanted[f"{run_name}/config.yaml"] = _text(to_yaml(record.settings))
     wanted[f"{run_name}/metrics.jsonl"] = _text("".join(f"{line}\n" for line in record.history_lines()))
     # Last, since it says that the rest is there. An old one must not say "finished" during more training.
     if is_ending or has_result:

@@ -8,7 +8,7 @@ from common.errors import JobError, ReplacedError, StoreError, UserError
 from common.run.plan import Model, Planner
 from common.run.takeover import take_over
 from common.settings import Settings
-from tests.simulation.world import Disk, MemoryStore
+from tests.simulation.world import MAX_TURNS, Disk, MemoryStore
 
 MODEL = Model({"w": [1]}, "weights.ckpt", "best.ckpt")
 EPOCHS, STEPS_AN_EPOCH = 3, 2
@@ -41,12 +41,12 @@ class Places:
 
 
 class Job:
-    def __init__(self, world, name, command, keep_last, after_end, is_gentle=False):
-        """A gentle job has an empty disk, and runs to its end."""
+    def __init__(self, world, name, command, keep_last, after_end, is_gentle=False, disk=None):
+        """A gentle job runs to its end, on the given disk or else an empty one."""
         self.world, self.name, self.command, self.after_end = world, name, command, after_end
         self.keep_last, self.is_gentle = keep_last, is_gentle
         self.baton = threading.Semaphore(0)
-        self.disk = self.manager = None
+        self.disk, self.manager = disk, None
         self.generation = self.frozen_until = self.failing_requests = 0
         self.is_killed = self.had_outage = self.has_written_late = self.is_on_old_disk = False
         self.outcome = "killed"
@@ -55,8 +55,10 @@ class Job:
         world = self.world
         in_use = [job.disk for job in world.running]
         old = [disk for disk in world.disks.values() if disk.name.startswith("disk") and disk not in in_use]
-        self.is_on_old_disk = bool(old) and not self.is_gentle and world.chance.random() < 0.6
-        self.disk = world.chance.choice(old) if self.is_on_old_disk else Disk(world, f"disk-{self.name}")
+        if old and not self.is_gentle and world.chance.random() < 0.6:
+            self.disk = world.chance.choice(old)
+        self.is_on_old_disk = bool(self.disk)
+        self.disk = self.disk or Disk(world, f"disk-{self.name}")
         world.note(self, f"starts on {self.disk.name}: {self.command}")
         try:
             self.outcome = self._train()
@@ -80,6 +82,9 @@ class Job:
         manager.publish_locally(is_ending=False)
         self._upload(tries=1)
 
+        if world.happens("disconnect"):
+            world.note(self, "loses the destination for good")
+            self.failing_requests, self.had_outage = MAX_TURNS, True
         saves_each_step = chance.random() < 0.5
         lag = chance.choice([0, 0, 0.5, 1])  # how often training runs ahead of an upload
         stop_at = 0 if self.is_gentle else record.step + chance.choice([1, 3, 5, 100, 100, 100])

@@ -29,6 +29,7 @@ RATES = {
     "freeze": (0, 0.003, 0.02),
     "kill": (0, 0.001, 0.004),
     "outage": (0, 0, 0.005),
+    "disconnect": (0, 0, 0.4),
     "delay": (0, 0, 0.05),
 }
 
@@ -61,7 +62,7 @@ class Schedule:
         chance, world, other = self.chance, self.world, OTHER_COMMANDS[self.scenario]
         if self.scenario == "train further" or (self.scenario == "overwrite" and chance.random() < 0.5):
             world.run([self._job(PLAIN, is_gentle=True)])
-        world.rates |= {event: chance.choice(RATES[event]) for event in self.events}
+        world.rates = {event: chance.choice(RATES[event]) for event in self.events}
         world.run([self._job(chance.choice([PLAIN, other])) for _ in range(chance.choice([2, 3, 3]))])
 
         # A late write stays only if the job that made it could not repair it, or never knew of it.
@@ -75,18 +76,23 @@ class Schedule:
         if head and head.name in self.reported and not is_unrepaired:
             self._check_results()
 
-        world.rates = dict.fromkeys(RATES, 0)
+        world.rates = {}
         world.now += 1000
         for command in (PLAIN, other):
             world.run([last := self._job(command, is_gentle=True)])
             if last.outcome == "finished":
-                self._check_results()
-                return
-        raise ViolationError("no command can finish the run", self)
+                break
+        else:
+            raise ViolationError("no command can finish the run", self)
+        self._check_results()
+        # Last, the disk of a job that did not end well comes back.
+        for job in [job for job in self.jobs if job.outcome not in ("finished", "refused")][:1]:
+            world.run([self._job(job.command, is_gentle=True, disk=job.disk)])
+            self._check_results()
 
-    def _job(self, command, is_gentle=False):
+    def _job(self, command, **options):
         name = "ABCDEFG"[len(self.jobs)]
-        self.jobs.append(Job(self.world, name, command, self.keep_last, self._after_end, is_gentle))
+        self.jobs.append(Job(self.world, name, command, self.keep_last, self._after_end, **options))
         return self.jobs[-1]
 
     def _newest(self):

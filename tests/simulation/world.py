@@ -97,7 +97,7 @@ class World:
         self.waiting, self.running = [], []  # jobs
         self.delayed = []  # writes on their way: the job, the key and the content
         self.has_delayed_write = False
-        self.rates = dict.fromkeys(("switch", "start", "freeze", "kill", "outage", "delay"), 0)
+        self.rates = {}  # the chance of each kind of event
         self._ended = threading.Semaphore(0)
 
     def read_path(self, path):
@@ -128,23 +128,23 @@ class World:
             raise Killed
         self.turns += 1
         assert self.turns < MAX_TURNS, "the jobs never end"
-        if self._happens("kill"):
+        if self.happens("kill"):
             self._kill(job)
         if not is_remote:
             return  # other jobs cannot see this disk, so a pause here equals one at the next request
         if self.delayed and self.chance.random() < 0.02:
             self._land_one()
-        if self._happens("freeze"):
+        if self.happens("freeze"):
             self.note(job, "frozen")
             job.frozen_until = self.turns + self.chance.choice([30, 200, MAX_TURNS])
             self.now += self.chance.choice([1, 1000])
-        wants_start = self.waiting and self._happens("start")
-        if wants_start or job.frozen_until > self.turns or self._happens("switch"):
+        wants_start = self.waiting and self.happens("start")
+        if wants_start or job.frozen_until > self.turns or self.happens("switch"):
             other = self._next_job(wants_start)
             if other is not job:
                 other.baton.release()
                 job.baton.acquire()
-        if self._happens("outage"):
+        if self.happens("outage"):
             self.note(job, "cannot reach the destination")
             job.failing_requests, job.had_outage = self.chance.choice([1, 3, 100]), True
         if job.failing_requests:
@@ -152,7 +152,7 @@ class World:
             raise StoreError("the destination is unreachable")
 
     def change_destination(self, job, key, content):
-        if self._happens("delay"):  # the request timed out, and lands after its retry or after a kill
+        if self.happens("delay"):  # the request timed out, and lands after its retry or after a kill
             self.delayed.append((job, key, content))
             self.has_delayed_write = True
             if self.chance.random() < 0.5:
@@ -171,8 +171,8 @@ class World:
         self.note(job, "a delayed request lands")
         self._change(job, key, content)
 
-    def _happens(self, event):
-        return self.chance.random() < self.rates[event]
+    def happens(self, event):
+        return self.chance.random() < self.rates.get(event, 0)
 
     def _kill(self, job):
         self.note(job, "killed")
