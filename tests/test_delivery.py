@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -200,3 +201,11 @@ def test_a_synced_folder_always_keeps_a_checkpoint_that_has_had_time_to_leave():
         held = [each for each in held if each.name in wanted]
         age = second - held[-1].record.saved_at
         assert len(held) <= 8 and min(second, 300) <= age <= 600
+
+
+def test_the_manuals_example_of_the_uploader(tmp_path, bucket):
+    code = re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/storage.md").read_text())[1]
+    files.write(tmp_path / "output/a.txt", b"one")
+    command = [sys.executable, "-c", code.replace("my-bucket", bucket.name)]
+    said = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert said.startswith(b"1 files") and open_store(f"s3://{bucket.name}").read("output/a.txt") == b"one"
