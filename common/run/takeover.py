@@ -114,7 +114,7 @@ def _claim(planner: Planner, decide: Callable[[], Plan]) -> tuple[Plan, Claim]:
         try:
             if planner.refresh():  # the earlier owner saved once more before it could see the claim
                 plan = decide()
-                _introduce(status, plan, earlier)
+                _introduce(status, plan, [status, *earlier])
         except UserError:
             claim.withdraw()
             raise
