@@ -3,7 +3,9 @@ FLOOR_PYTHON ?= python3.9
 FLOOR = .venv-floor
 FLOOR_TESTS = args inputs lenet mnist platforms properties ranks running solver starting storage uploading
 BIN = .venv/bin
-INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL = $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# pip would compile on one core, and the packages' own tests too. Like pip, ignore files that do not compile.
+COMPILE = PYTHONWARNINGS=ignore $(BIN)/python -m compileall -qq -j 0 -x 'site-packages/.*/tests/' .venv/lib || true
 
 .PHONY: demo test test-long test-floor lint
 
@@ -32,10 +34,12 @@ $(BIN)/python:
 
 .venv/.demo: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[mindspore]'
+	$(COMPILE)
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
+	$(COMPILE)
 	touch $@ .venv/.demo
 
 $(FLOOR)/.ready: pyproject.toml constraints-floor.txt
