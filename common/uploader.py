@@ -43,7 +43,7 @@ class OutputDiff:
         self.local, self.remote = local, remote
         self.settled: dict[str, Entry] = {}  # local versions that need not be sent
         self._failed: set[str] = set()
-        self._renamed: set[str] = set()
+        self._warnings: set[str] = set()
 
     def changed(self, skip: Callable[[str], bool] = lambda key: False) -> dict[str, Entry]:
         """The local files that may need sending. Hidden files never do."""
@@ -51,7 +51,13 @@ class OutputDiff:
         inside = os.path.relpath(os.path.realpath(self.remote.url), root)  # a destination within the folder
 
         def is_left_out(key: str) -> bool:
-            return key.rpartition("/")[2].startswith(".") or key == inside or skip(key)
+            if key.rpartition("/")[2].startswith(".") or key == inside or skip(key):
+                return True
+            path = self.local.root / key
+            is_unreadable = not os.access(path, os.R_OK | os.X_OK) and path.is_dir()  # such as lost+found
+            if is_unreadable:
+                self._warn_once(f"cannot read the folder {path}, so it is not uploaded")
+            return is_unreadable
 
         entries = self.local.list(skip=is_left_out)
         return {key: entry for key, entry in entries.items() if self.settled.get(key) != entry}
@@ -87,10 +93,13 @@ class OutputDiff:
         try:
             return raw.decode("utf-8")
         except UnicodeDecodeError:
-            if key not in self._renamed:
-                self._renamed.add(key)
-                log.warning(f"the name of {self.local.root / key} is not UTF-8: it is sent as {quote(raw)}")
+            self._warn_once(f"the name of {self.local.root / key} is not UTF-8: it is sent as {quote(raw)}")
             return quote(raw)
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            log.warning(text)
 
     def _is_there(self, key: str, entry: Entry) -> bool:
         found = self.remote.stat(self.remote_key(key))

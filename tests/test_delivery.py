@@ -119,15 +119,67 @@ def test_a_file_that_grows_loses_no_row(toy, name):
     assert (toy.store / name).read_text() == f"{padding}0\n1\n2\n"
 
 
-def test_a_file_that_was_opened_before_the_resume_grows_on(toy, tmp_path):
-    opening = '        rows = (run.output_dir / "rows.csv").open("a", buffering=1)\n        run.resume(model)'
-    text = toy.script.read_text().replace("        run.resume(model)", opening)
-    toy.script = tmp_path / "mine.py"
-    toy.script.write_text(text.replace("time.sleep(cfg.evaluation_pause)", "print(epoch, file=rows)"))
+def edit(toy, old, new):
+    text = toy.script.read_text()
+    assert old in text
+    toy.script = toy.folder / "mine.py"
+    toy.script.write_text(text.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("opening", "expected"),
+    [
+        ("", "0\n1\n2\n"),
+        ("epoch\\n", "epoch\n0\n1\n2\n"),
+        ("{cfg.stop_after_steps}!\\n", "20!\n0\n1\n0!\n2\n"),
+    ],
+)
+def test_a_file_that_was_opened_before_the_resume_grows_on(toy, opening, expected):
+    opened = 'os.makedirs(cfg.output_dir); rows = open(cfg.output_dir + "/rows.csv", "a", buffering=1)'
+    edit(toy, "with Run(", f"{opened}\n    with Run(")
+    edit(toy, "run.resume(model)", f'rows.write(f"{opening}"); run.resume(model)')
+    edit(toy, "time.sleep(cfg.evaluation_pause)", "print(epoch, file=rows)")
     toy.run("--stop_after_steps", 20)
     toy.wipe()
     toy.run()
-    assert (toy.store / "rows.csv").read_text() == "0\n1\n2\n"
+    assert (toy.store / "rows.csv").read_text() == expected
+
+
+def test_a_file_that_each_start_writes_anew_is_not_fetched_back(toy):
+    edit(
+        toy, "run.resume(model)", '(run.output_dir / "args.json").write_text(str(cfg.lr)); run.resume(model)'
+    )
+    toy.run("--ckpt_save_name", "prev")
+    toy.wipe()
+    toy.run("--ckpt_load_name", "prev", "--lr", 0.02)
+    assert (toy.store / "args.json").read_text() == "0.02"
+
+
+def test_a_rerun_sends_the_file_that_an_outage_kept_back(toy, bucket):
+    toy.places[-1], store = bucket.url, open_store(bucket.url)
+    store.write("losses.csv", b"old")
+    bucket.fault = lambda method, path: 403 if "/checkpoints/" in path else None
+    toy.run("--note", "losses.csv", "--upload_wait_seconds", 0, status=1)
+    bucket.fault = lambda method, path: None
+    toy.run()
+    assert store.read("losses.csv") == b"0\n1\n2\n"
+
+
+def test_confirming_a_finished_run_leaves_a_later_runs_rows(toy):
+    toy.flags = ["--note", "losses.csv"]
+    toy.run("--ckpt_save_name", "prev")
+    toy.other_disk("second").run("--ckpt_load_name", "prev")
+    assert "already finished" in toy.run("--ckpt_save_name", "prev")
+    assert (toy.store / "losses.csv").read_text().split() == list("012345")
+
+
+def test_a_file_from_before_there_was_a_destination_grows_on(toy):
+    toy.flags = ["--note", "losses.csv"]
+    toy.run("--train_url=", "--stop_after_steps", 25)
+    toy.run("--stop_after_steps", 2)
+    toy.wipe()
+    toy.run()
+    assert (toy.store / "losses.csv").read_text() == "0\n1\n2\n"
 
 
 @pytest.mark.parametrize("link", ["checkpoint", "checkpoint/checkpoints"])

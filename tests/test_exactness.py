@@ -122,3 +122,12 @@ def test_a_script_may_change_its_sample_count_between_epochs(toy):
     toy.run("--stop_after_steps", 8)
     toy.run()
     assert toy.result()["step"] == 23 and toy.result()["exact"] is True
+
+
+def test_a_script_may_change_its_step_and_its_fingerprinted_data_at_the_very_resume(toy, tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/seed").write_text("1")
+    (tmp_path / "mine.py").write_text(toy.script.read_text().replace("else len(x))", "else 0, 4 + epoch)"))
+    toy.script, toy.flags = tmp_path / "mine.py", ["--samples", "40,32,24", "--data_url", "data"]
+    toy.run("--stop_after_steps", 10)
+    assert "warning" not in toy.run() and toy.result()["exact"] is True

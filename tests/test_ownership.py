@@ -153,3 +153,19 @@ def test_the_status_file_tells_how_each_job_ended_and_only_a_few_are_kept(toy):
     assert [job.state for job in jobs] == ["finished", "failed", "running", "stopped", "stopped"]
     assert "diverged" in jobs[1].error and not jobs[2].is_alive()
     assert (jobs[0].first_step, jobs[0].step) == (4, 30) and jobs[0].updated_at > began
+
+
+def test_an_old_disk_with_a_higher_generation_leaves_the_run_that_overwrote_it(toy):
+    toy.run("--stop_after_steps", 5)
+    for _ in range(2):
+        toy.run("--train_url=", "--stop_after_steps", 2)
+    toy.other_disk("second").run("--lr", 0.02, "--overwrite", "true")
+    before = snapshot(toy.store)
+    assert "holds another run" in toy.run(status=2)
+    assert snapshot(toy.store) == before
+
+
+def test_a_job_that_is_refused_late_withdraws_its_claim(toy):
+    toy.run("--stop_after_steps", 3)
+    toy.run("--samples", "36,36,36", status=2)
+    assert [job.generation for job in toy.trial().jobs()] == [1]

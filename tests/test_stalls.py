@@ -104,3 +104,12 @@ def test_a_workers_own_error_arrives():
 
     with pytest.raises(UserError, match="sample 0 is damaged"):
         next(loader.load(bad_sample, ROWS, 1, 0, workers=2))
+
+
+def test_a_rank_that_waits_for_an_evaluation_outlasts_a_signal():
+    dog = watchdog.Watchdog(0, Stopper(0), on_stall=print)
+    dog._rank, dog._ranks = 1, 2
+    assert not dog._judge(silent=600, idle=600, stopping=600)
+    dog._rank = 0
+    assert not dog._judge(silent=30, idle=30, stopping=30) and dog._judge(silent=90, idle=90, stopping=90)
+    dog.close()

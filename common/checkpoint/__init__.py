@@ -5,9 +5,9 @@ manifest   the stored format: names, manifests and checksums
 stored     what one place holds under a run's name
 newest     chooses the newest checkpoint among the places, and downloads it
 claims     which job owns the run, and each job's status file
-results    says which files should exist for the newest checkpoint
+results    says which files and checkpoints should exist for the newest checkpoint
 publish    makes one place match that
-delete     deletes a run's files; nothing else does
+delete     deletes the files that are no longer wanted
 manager    commits a checkpoint, then publishes and uploads it in a safe order
 plots      curves and TensorBoard events
 """

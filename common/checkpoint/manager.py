@@ -121,10 +121,11 @@ class CheckpointManager:
         nearby = self._source(wanted, may_download=False) if "sha256" in best else None
         return nearby or self.found.best_weights(self.newest)
 
-    def upload(self, send_outputs: Callable[[], None], has_newer: Callable[[], bool]) -> None:
+    def upload(self, send_outputs: Callable[[bool], None], has_newer: Callable[[], bool]) -> None:
         """Make the destination match what was last published here.
 
-        `send_outputs` sends the script's own files. `has_newer` says that another upload is waiting.
+        `send_outputs` sends the script's own files, with the large ones if it is given True.
+        `has_newer` says that another upload is waiting.
         """
         assert self.remote
         with self._lock:
@@ -142,7 +143,7 @@ class CheckpointManager:
         self,
         remote: Publisher,
         published: Published,
-        send_outputs: Callable[[], None],
+        send_outputs: Callable[[bool], None],
         has_newer: Callable[[], bool],
     ) -> None:
         newest, is_ending, kept = published
@@ -159,13 +160,13 @@ class CheckpointManager:
                 if has_newer():
                     return
                 raise JobError(f"the checkpoint {newest.name} was damaged or deleted before its upload")
-            if not is_overwriting:
-                send_outputs()  # first, so that no checkpoint is ahead of the rows that a script has logged
+            if not is_overwriting:  # so that no checkpoint is ahead of the rows that a script has logged
+                send_outputs(False)
             remote.put_manifest(newest)
             place.scan()
         self._has_uploaded = True
         remote.delete_overwritten(newest)
-        send_outputs()
+        send_outputs(True)
         remote.match(newest, is_ending, self._unsynced(remote, is_ending), is_destination=True)
 
         def should_stop() -> bool:

@@ -173,17 +173,20 @@ def _choose(found: FoundRun) -> list[str]:
 
 
 def _candidates(found: FoundRun) -> list[str]:
-    """The highest generation and sequence comes first, unless that is a local one that fell behind.
+    """The highest generation and sequence comes first, unless the local folder has fallen behind.
 
     Its numbers can mislead: they may come from format 1, or from starts with no --train_url.
     """
     names = found.checkpoints
-    if len(found.heads) == 2:
-        here, there = (head for _, head in found.heads)
-        is_same_run = here.record.run_id == there.record.run_id
+    if len(found.heads) < 2:
+        return names
+    (_, here), (destination, there) = found.heads
+    if here.record.run_id == there.record.run_id:
         is_behind = (here.record.step, here.record.epoch) < (there.record.step, there.record.epoch)
-        if is_same_run and is_behind and there.name not in here.record.damaged:
+        if is_behind and there.name not in here.record.damaged:
             names.sort(key=lambda name: name != there.name)
+    elif here.record.run_id in there.record.replaces:  # the local run has been overwritten
+        names.sort(key=lambda name: name not in destination.sizes)
     return names
 
 

@@ -33,7 +33,8 @@ class Command:
         """The command in a form that is short enough for a status file."""
         data = files.digest(ascii(self.data).encode())
         model = files.digest(ascii(sorted(self.shapes.items())).encode())
-        return {**self.flags(), "the data": data[:12], "the model": model[:12]}
+        summary = {**self.flags(), "the data": data[:12], "the model": model[:12]}
+        return {**summary, "pretrained": self.pretrained[:12]} if self.pretrained else summary
 
 
 def changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

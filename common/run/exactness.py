@@ -68,6 +68,11 @@ class ResumeCheck:
         record, earlier = plan.record, _earlier_jobs(plan)
         self.record, self.status, self.write_status = record, status, write_status
         self._is_same_command = plan.is_same_command
+        then = plan.source.newest.record.command if plan.source and plan.source.newest else record.command
+        now = record.command
+        self._is_other_batch_size = then.settings.get("batch_size") != now.settings.get("batch_size")
+        # With the same files and the same script, only the script itself can change the number of samples.
+        self._is_data_proven = bool(now.data) and then.script_digest == now.script_digest
         self._samples_seen = {job.samples for job in earlier}
         self.first_step = self._saved_step = record.step
         self._is_deterministic = environment.is_deterministic(record.environment)
@@ -95,7 +100,7 @@ class ResumeCheck:
         if record.samples not in (0, samples):
             change = f"the data had {record.samples} samples and now has {samples}"
             # A script may change the number itself, but only between epochs.
-            is_known_to_vary = record.samples_vary or samples in self._samples_seen
+            is_known_to_vary = record.samples_vary or self._is_data_proven or samples in self._samples_seen
             if not is_first_epoch_here or (is_known_to_vary and not record.sample):
                 record.samples_vary = True
             elif self._is_same_command:
@@ -105,7 +110,8 @@ class ResumeCheck:
                 )
             elif record.sample:
                 mark_inexact(record, f"at step {record.step}, {change}")
-        if record.samples_per_step not in (0, samples_per_step) and is_first_epoch_here:
+        is_regrouped = is_first_epoch_here and (record.sample or self._is_other_batch_size)
+        if is_regrouped and record.samples_per_step not in (0, samples_per_step):
             change = f"a step now takes {samples_per_step} samples, not {record.samples_per_step}"
             log.warning(
                 f"{change}: continuing from the same sample and the same point of the schedule, "

@@ -51,7 +51,7 @@ class Heartbeat:
                     return
                 asked = self._asked
             try:
-                with suppress(StoreError):  # the uploads report an outage
+                with suppress(StoreError, OSError):  # the saves report an outage or a full disk
                     self.claim.write()
                     if not is_asked:
                         self.claim.check()

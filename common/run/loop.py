@@ -163,7 +163,7 @@ class Run:
             now = environment.describe(state, group.size)
             group.together(lambda: self._begin_saving(plan, now) if plan else None)
             self._seconds_to_save = sum(map(math.prod, model.shapes.values())) / ASSUMED_WEIGHTS_A_SECOND
-            self._watchdog.start()
+            self._watchdog.start(group.rank, group.size)
         self._saved_at = time.monotonic()
         return has_loaded
 
@@ -443,6 +443,8 @@ class Run:
                     self._salvage(repr(error))
             except JobError as failure:
                 log.error(failure)
+                if self._saver and isinstance(failure, UserError):
+                    self._saver.withdraw_if_unused()
                 self._salvage(str(failure))
                 sys.exit(failure.status)
         if is_stopped and self._stopper.signal:

@@ -119,6 +119,8 @@ class Saver:
             with explaining_failure(record, self.folder):
                 self.manager.publish_locally(is_ending=True)
                 self._plot(record)
+                if self.outputs:
+                    self.outputs.note_changes()
         _log_outcome(record)
         journal.write_to(None)  # the log must not grow after its upload
         self._deliver(is_ending=True)
@@ -138,6 +140,17 @@ class Saver:
         except JobError as error:
             log.error(error)
         self.heartbeat.close("failed", reason, LAST_STATUS_SECONDS)
+
+    def withdraw_if_unused(self) -> None:
+        """A job that is refused before its first save must not end the job that was training the run."""
+        claim, newest = self.manager.claim, self.manager.newest
+        if claim.is_taken and not (
+            self._saving or (newest and newest.record.generation == claim.status.generation)
+        ):
+            self.heartbeat.close("failed", "", seconds=LAST_STATUS_SECONDS)
+            self._is_delivery_pending = False
+            with suppress(StoreError):
+                claim.withdraw()
 
     def close(self) -> None:
         if self.upload:
@@ -169,6 +182,8 @@ class Saver:
             self.manager.commit(record, write_all)
             if is_first:
                 journal.write_to(self.folder / "train.log")
+            if self.outputs:
+                self.outputs.note_changes()
             if self.upload:
                 self.upload.request()
             if time.monotonic() - self._plotted_at > PLOT_EVERY_SECONDS:
@@ -195,17 +210,17 @@ class Saver:
         assert outputs and upload
         errors: list[StoreError] = []
 
-        def send_outputs() -> None:
+        def send_outputs(with_bulk: bool) -> None:
             errors.clear()
             try:
-                outputs.send()
+                outputs.send(with_bulk)
             except StoreError as error:  # one bad file must not hold up the checkpoint
                 errors.append(error)
 
         if self.manager.newest:
             self.manager.upload(send_outputs, has_newer=lambda: upload.has_waiting_request)
         else:
-            send_outputs()
+            send_outputs(True)
         if errors:
             raise errors[0]
 

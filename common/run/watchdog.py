@@ -30,13 +30,15 @@ class Watchdog:
         self.step_limit, self.stopper, self.on_stall = 60 * stall_minutes, stopper, on_stall
         self._beat_at = time.monotonic()
         self._is_in_step = False
+        self._rank, self._ranks = 0, 1
         self._slowest = {True: 0.0, False: 0.0}  # in a step, and in anything else
         self._is_closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._signals, self._wakeup = socket.socketpair()
         self._earlier_wakeup: int | None = None
 
-    def start(self) -> None:
+    def start(self, rank: int, ranks: int) -> None:
+        self._rank, self._ranks = rank, ranks
         self._signals.setblocking(False)
         self._wakeup.setblocking(False)
         if threading.current_thread() is threading.main_thread():
@@ -50,7 +52,10 @@ class Watchdog:
         """Note progress. Anything but an ordinary step, such as a compilation, may take very long."""
         now = time.monotonic()
         self._slowest[self._is_in_step] = max(self._slowest[self._is_in_step], now - self._beat_at)
+        is_leaving_steps = self._is_in_step and not is_step_next
         self._beat_at, self._is_in_step = now, is_step_next
+        if is_leaving_steps and self.step_limit and self._thread.is_alive():
+            self._arm_backstop()  # what follows may keep the watchdog's thread from doing so
 
     def close(self) -> None:
         self._is_closed.set()
@@ -89,10 +94,13 @@ class Watchdog:
     def _judge(self, silent: float, idle: float, stopping: float) -> str:
         """Why the job must end, if it must. All three times are in seconds since the last progress."""
         slowest = self._slowest[self._is_in_step]
-        is_idle = idle >= min(silent, IDLE_STOP_SECONDS) / 2
-        if stopping > max(
-            IDLE_STOP_SECONDS if is_idle else BUSY_STOP_SECONDS, 3 * slowest - silent + stopping
-        ):
+        # Outside a step, a rank may be waiting for another one's evaluation. Rank 0 then judges for all.
+        may_be_waiting = self._ranks > 1 and not self._is_in_step
+        is_idle = idle >= min(silent, IDLE_STOP_SECONDS) / 2 and not may_be_waiting
+        has_had_time = (
+            stopping > (IDLE_STOP_SECONDS if is_idle else BUSY_STOP_SECONDS) and silent > 3 * slowest
+        )
+        if has_had_time and not (may_be_waiting and self._rank):
             cause = "a signal" if self.stopper.signal else "--max_minutes"
             return f"{cause} has asked the job to stop, but it has made no progress for {silent:.0f} s"
         usual = SLOWEST_FACTOR * slowest
@@ -106,7 +114,7 @@ class Watchdog:
             return ""
         return (
             f"training has made no progress for {silent:.0f} s: a step, a data loader or another rank is "
-            "stuck. If it is only slow, raise --stall_minutes"
+            "stuck. If it is only slow, raise --stall_minutes, or iterate over long work with run.watch"
         )
 
     def _hear_signals(self) -> None:
@@ -119,7 +127,7 @@ class Watchdog:
         """If native code is stuck with the interpreter's lock, this thread cannot run, but that timer can."""
         seconds = max(LONG_SECONDS, SLOWEST_FACTOR * max(self._slowest.values()), self.step_limit)
         if self._is_in_step and self.step_limit:
-            seconds = self.step_limit + IDLE_STOP_SECONDS
+            seconds = self.step_limit + BUSY_STOP_SECONDS
         seconds = min(seconds, max(self.stopper.deadline - time.monotonic(), 0) + 2 * BUSY_STOP_SECONDS)
         faulthandler.dump_traceback_later(seconds, file=STDERR, exit=True)
 

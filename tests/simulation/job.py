@@ -123,7 +123,7 @@ class Job:
     def _upload(self, tries):
         for _ in range(tries):
             try:
-                self.manager.upload(send_outputs=lambda: None, has_newer=lambda: False)
+                self.manager.upload(send_outputs=lambda with_bulk: None, has_newer=lambda: False)
                 return True
             except StoreError:
                 continue
