@@ -6,6 +6,8 @@ BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # pip would compile on one core, and the packages' own tests too. Like pip, ignore files that do not compile.
 COMPILE = PYTHONWARNINGS=ignore $(BIN)/python -m compileall -qq -j 0 -x 'site-packages/.*/tests/' .venv/lib || true
+# The tests need only torchvision's transforms. Later releases do not import beside a CPU-only PyTorch.
+TORCHVISION = torchvision==0.16.2
 
 .PHONY: demo test test-long test-floor lint
 
@@ -39,6 +41,7 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
+	$(BIN)/python -c 'import torchvision' 2>/dev/null || $(INSTALL) --no-deps $(TORCHVISION)
 	$(COMPILE)
 	touch $@ .venv/.demo
 

@@ -100,7 +100,7 @@ def describe(values: Mapping[str, Any]) -> str:
 
 
 class Progress:
-    """A bar with rate and time left on a terminal; a line every few seconds in a job log."""
+    """A bar with rate and time left on a terminal; a line every few seconds in a job log. A total of 0 is unknown."""
 
     bar: Any = None  # the one on screen, which log lines must step around
 
@@ -112,7 +112,7 @@ class Progress:
         is_watched = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
         if is_watched and (tqdm := optional("tqdm", "progress bar")):
             self.own_bar = Progress.bar = tqdm.tqdm(
-                desc=title, total=total, initial=done, unit=unit, unit_scale=unit == "B", leave=False
+                desc=title, total=total or None, initial=done, unit=unit, unit_scale=unit == "B", leave=False
             )
 
     def advance(self, count: int = 1, **values: float) -> None:
@@ -124,7 +124,8 @@ class Progress:
             rate = (self.done - self.done_at_line) / seconds
             left = timedelta(seconds=round(max(self.total - self.done, 0) / rate))
             speed = f"{rate / 1e6:.1f} MB/s" if self.unit == "B" else f"{1000 / rate:.1f} ms/{self.unit}"
-            parts = self.title, f"{self.done}/{self.total}", describe(values), speed, f"{left} left"
+            count_text = f"{self.done}/{self.total}" if self.total else str(self.done)
+            parts = self.title, count_text, describe(values), speed, f"{left} left" if self.total else ""
             log.info("  ".join(filter(None, parts)))
             self.line_time, self.done_at_line = time.monotonic(), self.done
 

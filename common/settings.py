@@ -92,6 +92,19 @@ class Settings:
         # What the user chose, which beats a stored run, and what a platform passed besides.
         self.given = {f.name for f in fields(self) if getattr(self, f.name) != f.default}
         self.platform_flags: dict[str, str] = {}
+        self.own_values: dict[
+            str, tuple[str, Any]
+        ] = {}  # from a script's own argparse: the kind and the value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A value that the script sets counts as given, just as a flag does."""
+        super().__setattr__(name, value)
+        if name in self.__dataclass_fields__ and "given" in vars(self):
+            self.given = self.given | {name}
+
+    def fill_in(self, name: str, value: Any) -> None:
+        """Set a value that the user left open."""
+        vars(self)[name] = value
 
     @classmethod
     def about(cls, name: str) -> About:
@@ -105,6 +118,7 @@ class Settings:
     def of_kind(self, *kinds: Kind) -> dict[str, Any]:
         """The values of these kinds, in the form that JSON stores."""
         values = {f.name: getattr(self, f.name) for f in fields(self) if self.about(f.name).kind in kinds}
+        values |= {name: value for name, (kind, value) in self.own_values.items() if kind in kinds}
         return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
 
     def inherit(self, stored: Mapping[str, Any], on_sample: bool) -> None:
@@ -120,4 +134,4 @@ class Settings:
             value = tuple(value) if isinstance(value, list) else value
             if left_sample and name in preset and value == preset[name]:
                 value = default
-            setattr(self, name, value)
+            self.fill_in(name, value)

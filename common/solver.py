@@ -87,12 +87,15 @@ class Solver:
     backword = backward
 
     def state_dict(self) -> dict[str, Any]:
-        """The loss scale. Save between optimizer steps: half-added gradients are not kept."""
-        return self.scaler.state_dict() if self.scaler else {}
+        """The loss scale, and the number of backward passes since the last step."""
+        scale = self.scaler.state_dict() if self.scaler else {}
+        return {**scale, "pending": self._pending} if self._pending else scale
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self.scaler and state:
-            self.scaler.load_state_dict(dict(state))
+        scale = dict(state)
+        self._pending = scale.pop("pending", 0)
+        if self.scaler and scale:
+            self.scaler.load_state_dict(scale)
 
     def save_checkpoint(self, save_path: str | Path, state: Mapping[str, Any], is_best: bool) -> None:
         """Write `state`, and if it is the best a copy named model_best.pth. Both are whole on return."""

@@ -155,6 +155,7 @@ def record_to_json(record: Record) -> dict[str, Any]:
         "replaced_files": record.replaced_files,
         "samples": record.samples,
         "samples_vary": record.samples_vary,
+        "loader": record.loader,
         "environment": record.environment,
         "inexact": record.inexact,
     }
@@ -199,6 +200,7 @@ def record_from_json(stored: dict[str, Any]) -> Record:
         replaced_files=stored.get("replaced_files", {}),
         samples=stored.get("samples", 0),
         samples_vary=stored.get("samples_vary", False),
+        loader=stored.get("loader", {}),
         environment=stored.get("environment", {"oneDNN capped": False}),  # format 1 never capped it
         inexact=stored.get("inexact", ""),
     )

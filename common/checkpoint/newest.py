@@ -173,7 +173,7 @@ def _choose(found: FoundRun) -> list[str]:
 
 
 def _candidates(found: FoundRun) -> list[str]:
-    """The highest generation and sequence comes first, unless the local folder has fallen behind.
+    """The highest generation and sequence comes first, unless it is a local one that has trained no further.
 
     Its numbers can mislead: they may come from format 1, or from starts with no --train_url.
     """
@@ -182,12 +182,16 @@ def _candidates(found: FoundRun) -> list[str]:
         return names
     (_, here), (destination, there) = found.heads
     if here.record.run_id == there.record.run_id:
-        is_behind = (here.record.step, here.record.epoch) < (there.record.step, there.record.epoch)
-        if is_behind and there.name not in here.record.damaged:
+        is_ahead = _progress(here) > _progress(there)
+        if not is_ahead and there.name not in here.record.damaged:
             names.sort(key=lambda name: name != there.name)
     elif here.record.run_id in there.record.replaces:  # the local run has been overwritten
         names.sort(key=lambda name: name not in destination.sizes)
     return names
+
+
+def _progress(manifest: Manifest) -> tuple[int, int, bool]:
+    return manifest.record.step, manifest.record.epoch, manifest.record.finished
 
 
 def _fetch(found: FoundRun, place: StoredRun, name: str) -> Manifest:

@@ -77,6 +77,7 @@ class Record:
     replaced_files: dict[str, list[str]] = field(default_factory=dict)  # an overwritten run's: key, stamps
     samples: int = 0  # in the latest epoch's data
     samples_vary: bool = False  # the script itself changes that number between epochs
+    loader: dict[str, Any] = field(default_factory=dict)  # the position in what `run.iterate` reads
     environment: dict[str, Any] = field(default_factory=dict)
     inexact: str = ""  # the first known reason why the run differs from an unbroken one
 

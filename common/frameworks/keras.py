@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import cycle, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,13 @@ import tensorflow as tf
 
 from common import files
 from common.errors import UserError
+from common.frameworks import keras_data
 from common.frameworks.keras_state import Saved, State
 from common.report import log
 from common.run import Run
+from common.run.batches import derive_seed, seed_globals
 from common.run.ranks import Group
+from common.run.sources import fast_forward
 from common.settings import Settings
 
 __all__ = ["Resumable", "Saved", "State", "dataset", "export", "load_timm", "setup", "strategy"]
@@ -86,14 +89,24 @@ def dataset(make_batch: MakeBatch, rows: Callable[[], Sequence[np.ndarray]], ste
         is_sequence = example.ndim == 2 and example.dtype.kind == "i"
         return tf.TensorSpec([None, *([None] if is_sequence else example.shape[1:])], example.dtype)
 
-    def generate() -> Iterator[Any]:  # Keras prefetches past the end of an epoch that was cut short
-        return map(make_batch, islice(cycle(rows()), steps))
+    signature = tf.nest.map_structure(describe, make_batch(rows()[0]))
+    return _prefetched(lambda: map(make_batch, rows()), signature, steps)
 
-    signature = tf.nest.map_structure(describe, next(generate()))
-    batches = tf.data.Dataset.from_generator(generate, output_signature=signature)
+
+def _prefetched(batches: Callable[[], Iterator[Any]], signature: Any, steps: int) -> tf.data.Dataset:
+    def generate() -> Iterator[Any]:
+        batch = None
+        given = batches()
+        for _ in range(steps):  # Keras prefetches past the end of an epoch that was cut short
+            batch = next(given, batch)
+            if batch is None:
+                return
+            yield batch
+
+    dataset = tf.data.Dataset.from_generator(generate, output_signature=signature)
     options = tf.data.Options()
     options.autotune.enabled = False  # an epoch's end would wait for the tuner's thread, up to a minute
-    return batches.apply(tf.data.experimental.assert_cardinality(steps)).prefetch(2).with_options(options)
+    return dataset.apply(tf.data.experimental.assert_cardinality(steps)).prefetch(2).with_options(options)
 
 
 class Resumable(keras.callbacks.Callback):
@@ -115,26 +128,46 @@ class Resumable(keras.callbacks.Callback):
             raise ValueError("build the model and compile it, with steps_per_execution=1, before Resumable")
         self.run, self.others, self.state = run, others, State(model, others, published)
         run.monitor = run.monitor or "val_loss"
+        run.loads_in_threads = True
         run.resume(self.state, data)
         record = run.record
-        if record.epoch and record.epoch == record.first_epoch and not record.sample:
-            self.state.begin_new_schedule()
-        self.epochs = {
-            "initial_epoch": record.epoch,
-            "epochs": record.epoch if record.finished else record.last_epoch,
-        }
+        self.epochs = {"initial_epoch": record.epoch, "epochs": record.epoch}
+        if run.cfg.mode == "eval":  # one epoch whose steps pass idle, so that only the validation runs
+            self.epochs["initial_epoch"] = max(record.epoch - 1, 0)
+            self.epochs["epochs"] = max(record.epoch, 1)
+        elif not record.finished:
+            self.epochs["epochs"] = record.last_epoch
         self._left = run.epochs()
         self._plan: tuple[int, ...] = ()  # the arguments of `Run.batches`
-        self._skipped = 0
+        self._prepare_epoch: Callable[[int], None] = lambda epoch: None
+        self._rows: Any = ()
+        self._epoch = self._skipped = 0
 
     def batches(
-        self, make_batch: MakeBatch, samples: int, size: int = 0, max_steps: int = 0
+        self, make_batch: Any, samples: int = 0, size: int = 0, max_steps: int = 0
     ) -> tf.data.Dataset:
-        """The training data: `make_batch(indices)`, in the run's order, with `size` indices for each device."""
+        """The training data, seeded for each epoch and without the batches that are finished.
+
+        Give it a `tf.data.Dataset` or a `PyDataset` of batches, or arrays as `(x, y)`, or a function
+        `make_batch(indices)` and the number of `samples`. For arrays and a function, a batch has `size`
+        samples for each device, by default --batch_size. `max_steps` shortens an epoch.
+        """
+        if isinstance(make_batch, tf.data.Dataset):
+            return self._batches_of_dataset(make_batch, max_steps)
         size = (size or self.run.cfg.batch_size) * self.state.model.distribute_strategy.num_replicas_in_sync
+        if isinstance(make_batch, keras.utils.PyDataset):
+            epochs = keras_data.PyDatasetEpochs(make_batch, self.run.cfg.seed)
+            make_batch, samples, size = epochs.make_batch, len(make_batch), 1
+            self._prepare_epoch = epochs.begin
+        elif not callable(make_batch):
+            make_batch, samples = keras_data.from_arrays(make_batch)
         self._plan, self._steps = (samples, size, max_steps), self.run.count_steps(samples, size, max_steps)
-        self._rows: Any = ()
-        self._data = dataset(make_batch, lambda: list(self._rows) or [np.arange(size)], self._steps)
+
+        def seeded(row: np.ndarray) -> Any:
+            seed_globals(derive_seed(self.run.cfg.seed, "batch", self._epoch, int(row[0])))
+            return make_batch(row)
+
+        self._data = dataset(seeded, lambda: list(self._rows) or [np.arange(size)], self._steps)
         return self._data
 
     def set_model(self, model: keras.Model) -> None:
@@ -152,9 +185,11 @@ class Resumable(keras.callbacks.Callback):
             )
         if self.params["steps"] != self._steps:
             raise ValueError("shorten an epoch with resumable.batches(max_steps=...), not steps_per_epoch")
+        self._epoch = epoch
+        self._prepare_epoch(epoch)
         self._rows = self.run.batches(*self._plan)
         self._skipped = self._steps - len(self._rows)
-        if self.run.record.sample:
+        if self._skipped:
             self._rejoin_epoch()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -172,12 +207,43 @@ class Resumable(keras.callbacks.Callback):
         metrics = {name: value for name, value in logs.items() if np.ndim(value) == 0}
         self.run.epoch_done(self.model.stop_training, **metrics)
 
+    def _batches_of_dataset(self, given: tf.data.Dataset, max_steps: int) -> tf.data.Dataset:
+        is_endless = given.cardinality() == tf.data.INFINITE_CARDINALITY
+        if is_endless and not max_steps:
+            raise ValueError(
+                "this dataset never ends: give resumable.batches the steps of an epoch as max_steps"
+            )
+        source = keras_data.DatasetSource(given, self.run.cfg.seed, 0)
+        count = max_steps if is_endless else source.length() or sum(1 for _ in source.batches(0))
+        self._plan, self._steps = (count, 1, max_steps), self.run.count_steps(count, 1, max_steps)
+        streams: dict[int, Iterator[Any]] = {}  # an endless one, by the number of its next batch
+
+        def rest_of_epoch() -> Iterator[Any]:
+            steps_left = len(self._rows)
+            first = self._skipped + (self._epoch * self._steps if is_endless else 0)
+            if not steps_left:  # nothing is trained on this batch
+                yield next(source.batches(0))
+                return
+            if (batches := streams.pop(first, None)) is None:
+                batches = source.batches(0 if is_endless else self._epoch)
+                for _ in fast_forward(batches, first) if first else ():
+                    pass
+            yield from islice(batches, steps_left - 1)
+            last = next(batches)
+            if is_endless:
+                streams[first + steps_left] = batches
+            yield last
+
+        self._data = _prefetched(rest_of_epoch, given.element_spec, self._steps)
+        return self._data
+
     def _rejoin_epoch(self) -> None:
         """`fit` can only begin an epoch at its first step, so let the steps that are done pass idle."""
         model, step, idle = self.model, self.model.train_function, iter(range(self._skipped))
         if not self.state.has_metrics():  # under a strategy, only a step creates them
             model.evaluate(self._data.take(1), verbose=0)
-        self.state.apply_all()  # `fit` has cleared the metrics, and a scheduler may have set the rate again
+        if self.run.cfg.mode == "train":
+            self.state.apply_all()  # `fit` has cleared the metrics, and a scheduler may have set the rate again
 
         def step_or_idle(iterator: Any) -> Any:
             return step(iterator) if next(idle, None) is None else model.get_metrics_result()

@@ -41,6 +41,8 @@ class State:
         self.first_rate = float(keras.ops.convert_to_numpy(model.optimizer.learning_rate))
         self._arrays: dict[str, np.ndarray] = {}  # what was restored
         self._counters: dict[str, Any] = {}
+        constants = {name: each for name, each in self._variables().items() if not each.trainable}
+        self._never_finite = {name for name, each in constants.items() if not _is_finite(each.numpy())}
         try:
             self.published.to_json()
         except (NotImplementedError, TypeError) as error:
@@ -87,11 +89,7 @@ class State:
 
         def write(folder: Path) -> None:
             for name, array in arrays.items():
-                if (
-                    array.dtype.kind == "f"
-                    and not name.startswith("metrics")
-                    and not np.isfinite(array).all()
-                ):
+                if not (name.startswith("metrics") or name in self._never_finite or _is_finite(array)):
                     raise NonFiniteError(name)
             np.savez(folder / VARIABLES_FILE, **arrays)
             (folder / COUNTERS_FILE).write_text(text)
@@ -193,3 +191,7 @@ def _named(kind: str, variables: Sequence[keras.Variable]) -> dict[str, keras.Va
     # By position: the number in "dense_3" only counts the layers that this process happens to have made.
     paths = [re.sub(r"_\d+(?=[/_]|$)", "", variable.path) for variable in variables]
     return {f"{kind}/{index}/{paths[index]}": variable for index, variable in enumerate(variables)}
+
+
+def _is_finite(array: np.ndarray) -> bool:
+    return np.asarray(array).dtype.kind != "f" or bool(np.isfinite(array).all())

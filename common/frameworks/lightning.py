@@ -13,13 +13,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from packaging.version import Version
 
 from common import files
 from common.errors import StoreError
 from common.frameworks.lightning_archive import LogArchive
+from common.frameworks.torch_data import generators_of
 from common.report import log
 from common.run.batches import stream
 
+OLDEST_EXACT = Version("2.5.6")  # 2.2 to 2.5.2 resume with other results
 UNRANKED = "unranked.ckpt"
 PATH_KEYS = ("best_model_path", "kth_best_model_path", "last_model_path")
 
@@ -81,6 +84,7 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
             PACKAGES[0].seed_everything(seed)
         self._newest = ""  # the file to resume from
         self._ending: dict[str, Any] = {}  # what Lightning does after it has saved an epoch
+        self._layers: dict[str, Any] = {}  # what fine-tuning changes, and Lightning does not save
         self._restored: dict[str, Any] = {}
         self._resumed_epoch: int | None = None  # until its files have been brought here
         self._is_first_epoch = self._is_delivered = True
@@ -95,7 +99,7 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         return self.archive.fetch_latest() if self.archive else None
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "seed": self.seed, "ending": self._ending}
+        return {**super().state_dict(), "seed": self.seed, "ending": self._ending, "layers": self._layers}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Lightning drops the ranking if the folder has changed. Here it moves along."""
@@ -116,10 +120,13 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._take_over(trainer)  # even if no epoch is left
+        if Version(PACKAGES[0].__version__) < OLDEST_EXACT and trainer.is_global_zero:
+            log.warning(f"this version of Lightning may not resume exactly: install {OLDEST_EXACT} or newer")
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         super().on_train_start(trainer, pl_module)
         self._take_over(trainer)  # some strategies restore this late
+        _restore_layers(pl_module, self._restored.get("layers", {}))
         ending, self._restored, self._is_first_epoch = self._restored.get("ending", {}), {}, True
         trainer.should_stop = trainer.should_stop or ending.get("stopped_early", False)
         for config, value in zip(_plateaus(trainer), ending.get("plateaus", ())):
@@ -132,7 +139,7 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.manual_seed(seed)
-        for generator in _generators(trainer.train_dataloader):
+        for generator in generators_of(trainer.train_dataloader):
             generator.manual_seed(seed)
         if self._is_first_epoch:  # its loader was started before any hook could seed it
             iter(trainer.fit_loop._data_fetcher)
@@ -148,6 +155,7 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         stopped_early = any(getattr(each, "stopped_epoch", 0) == epoch > 0 for each in trainer.callbacks)
         plateaus = [None if (epoch + 1) % c.frequency else metrics.get(c.monitor) for c in _plateaus(trainer)]
         self._ending = {"stopped_early": stopped_early, "plateaus": plateaus}
+        self._layers = _describe_layers(pl_module)
         is_stale = self.monitor and trainer.enable_validation and not self._has_validated
         saved = "" if is_stale else self._rank(trainer, pl_module)
         if self.keeps_last:
@@ -234,19 +242,32 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
             log.warning(f"logs.zip was not delivered, and will be tried again: {error}")
 
 
+def _describe_layers(pl_module: Any) -> dict[str, Any]:
+    modules = dict(pl_module.named_modules())
+    return {
+        "frozen": [name for name, parameter in pl_module.named_parameters() if not parameter.requires_grad],
+        "evaluating": [name for name, module in modules.items() if not module.training],
+        "untracked": [
+            name for name, each in modules.items() if not getattr(each, "track_running_stats", True)
+        ],
+    }
+
+
+def _restore_layers(pl_module: Any, layers: dict[str, Any]) -> None:
+    if not layers:
+        return
+    for name, parameter in pl_module.named_parameters():
+        if parameter.is_floating_point():
+            parameter.requires_grad = name not in layers["frozen"]
+    for name, module in pl_module.named_modules():
+        module.training = name not in layers["evaluating"]
+        if hasattr(module, "track_running_stats"):
+            module.track_running_stats = name not in layers["untracked"]
+
+
 def _plateaus(trainer: Any) -> list[Any]:
     configs = trainer.lr_scheduler_configs if trainer.lightning_module.automatic_optimization else []
     return [config for config in configs if config.reduce_on_plateau and config.interval == "epoch"]
-
-
-def _generators(loader: Any) -> list[torch.Generator]:
-    """Those of a loader, of several, and of their samplers."""
-    loader = list(loader.values()) if isinstance(loader, dict) else loader
-    if isinstance(loader, (list, tuple)):
-        return [generator for each in loader for generator in _generators(each)]
-    inner = [getattr(loader, name) for name in ("sampler", "batch_sampler") if hasattr(loader, name)]
-    own = getattr(loader, "generator", None)
-    return [*([own] if isinstance(own, torch.Generator) else []), *_generators(inner)]
 
 
 def _log_folder(trainer: Any) -> Path | None:

@@ -1,4 +1,4 @@
-"""MindSpore: select the device, join the other ranks, and capture and restore state."""
+"""MindSpore: select the device, join the other ranks, and take steps. It also offers State and Resumable."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
@@ -19,18 +19,15 @@ import numpy as np
 from mindspore import communication, nn, ops
 
 from common import files
-from common.errors import NonFiniteError, UserError
-from common.frameworks import mindspore_cpu, state
+from common.errors import UserError
+from common.frameworks.mindspore_callback import Resumable
+from common.frameworks.mindspore_layers import Dropout
+from common.frameworks.mindspore_state import NOT_RESTORED, OPTIMIZER_FILE, State, assign, read
 from common.report import log
 from common.run.ranks import Group
 from common.settings import Settings
 
-# At import, because a user's own loop may run operators before it enters a Run.
-IS_ONEDNN_CAPPED = mindspore_cpu.cap_onednn()
-
-OPTIMIZER_FILE = "optimizer.ckpt"
-# These come from the settings and the step. A stored value would hide a changed setting.
-NOT_RESTORED = ("learning_rate", "momentum")
+__all__ = ["NOT_RESTORED", "OPTIMIZER_FILE", "Dropout", "Resumable", "State", "TrainStep", "read", "setup"]
 
 # The scheduler that msrun would have started. It ends when rank 0 does, and its input closes.
 SCHEDULER = """
@@ -155,7 +152,7 @@ def share_statistics(net: nn.Cell, group: Group) -> None:
     if group.size > 1 and statistics:
         first = group.gather(np.concatenate([p.asnumpy().ravel() for p in statistics.values()]))[0]
         ends = np.cumsum([p.size for p in statistics.values()])
-        _assign(statistics, dict(zip(statistics, np.split(first, ends))))
+        assign(statistics, dict(zip(statistics, np.split(first, ends))))
 
 
 def load_timm(net: nn.Cell, arrays: Mapping[str, np.ndarray]) -> None:
@@ -168,93 +165,7 @@ def load_timm(net: nn.Cell, arrays: Mapping[str, np.ndarray]) -> None:
     }
     parameters = dict(net.parameters_and_names())
     split = {name: name.rpartition(".") for name in parameters}
-    _assign(
+    assign(
         parameters,
         {name: arrays[f"{layer}.{theirs.get(kind, kind)}"] for name, (layer, _, kind) in split.items()},
     )
-
-
-class State:
-    """A network, and optionally its optimizer and any other cells or parameters to keep."""
-
-    weights_file = "weights.ckpt"
-    best_file = "best.ckpt"
-
-    def __init__(self, net: nn.Cell, *others: nn.Cell | ms.Parameter) -> None:
-        self.weights = dict(net.parameters_and_names())
-        known = {id(parameter) for parameter in self.weights.values()}
-        self.rest = {
-            parameter.name: parameter
-            for other in others
-            for parameter in (other.get_parameters() if isinstance(other, nn.Cell) else [other])
-            if id(parameter) not in known and not parameter.name.startswith(NOT_RESTORED)
-        }
-
-    def shapes(self) -> dict[str, list[int]]:
-        return _shapes(self.weights)
-
-    def environment(self) -> dict[str, Any]:
-        if device() != "CPU":
-            return {"device": device()}
-        return {"oneDNN capped": IS_ONEDNN_CAPPED, "ONEDNN_MAX_CPU_ISA": mindspore_cpu.users_limit()}
-
-    def capture(self) -> Callable[[Path], None]:
-        groups = {self.weights_file: self.weights, OPTIMIZER_FILE: self.rest}
-        copies = {
-            file: {name: p.asnumpy().copy() for name, p in group.items()} for file, group in groups.items()
-        }
-
-        def write(folder: Path) -> None:
-            for file, arrays in copies.items():
-                for name, array in arrays.items():
-                    if not np.isfinite(array).all():
-                        raise NonFiniteError(name)
-                    if file == OPTIMIZER_FILE and array.dtype == np.float32:
-                        # A dead unit's momentum decays to a denormal, which a new process's first steps flush.
-                        array[np.abs(array) < np.finfo(np.float32).tiny] = 0
-                if arrays:
-                    tensors = [{"name": name, "data": ms.Tensor.from_numpy(a)} for name, a in arrays.items()]
-                    ms.save_checkpoint(tensors, str(folder / file))
-                    (folder / file).chmod(0o644)  # MindSpore's 0400 would hide it from a platform's sync
-
-        return write
-
-    def restore(self, folder: Path) -> None:
-        _assign(self.weights, read(folder / self.weights_file))
-        if self.rest:
-            stored = read(folder / OPTIMIZER_FILE) if (folder / OPTIMIZER_FILE).exists() else {}
-            if _shapes(stored) != _shapes(self.rest):
-                raise UserError(state.OTHER_OPTIMIZER)
-            _assign(self.rest, stored)
-
-    def load_weights(self, path: Path, partial: bool) -> None:
-        found = read(path)
-        names = state.fitting(path, self.shapes(), _shapes(found), partial)
-        _assign(self.weights, {name: found[name] for name in names})
-        if self.rest and not partial:
-            is_there = all(name in found and found[name].size == p.size for name, p in self.rest.items())
-            _assign(self.rest, found if is_there else {})
-            state.tell_optimizer(is_there)
-
-
-def read(path: Path) -> dict[str, np.ndarray]:
-    """The arrays in a .ckpt file."""
-    try:
-        return {
-            name: p.asnumpy() for name, p in ms.load_checkpoint(str(path)).items() if not isinstance(p, str)
-        }
-    except (ValueError, RuntimeError, TypeError, KeyError):
-        raise UserError(
-            f"{path} is not a whole MindSpore .ckpt file: check the name, or copy it again."
-        ) from None
-
-
-def _shapes(tensors: Mapping[str, Any]) -> dict[str, list[int]]:
-    return {name: list(tensor.shape) for name, tensor in tensors.items()}
-
-
-def _assign(parameters: Mapping[str, ms.Parameter], arrays: Mapping[str, np.ndarray]) -> None:
-    # By exact name: load_param_into_net guesses at prefixes, and can load moments as weights.
-    for name in parameters.keys() & arrays.keys():
-        parameter = parameters[name]
-        parameter.set_data(ms.Tensor(arrays[name].reshape(parameter.shape), parameter.dtype))

@@ -1,4 +1,4 @@
-"""MindSpore layers that compute what the stock ones do, in a form that trains faster on a CPU."""
+"""MindSpore layers that compute what the stock ones do, but train faster on a CPU, or resume exactly."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 from mindspore import nn, ops
+
+HASH_BITS = 24
 
 
 class ConvPool(nn.Conv2d):
@@ -35,3 +37,37 @@ class ConvPool(nn.Conv2d):
             a, b = ops.split(x, channels, 1)
             x = a + ops.relu(b - a)  # the maximum, with a cheaper gradient
         return x
+
+
+class Dropout(nn.Cell):
+    """As `nn.Dropout(p=p)`, but its random state is a parameter, which a checkpoint keeps.
+
+    MindSpore's generators cannot be restored. So each mask is a hash of a key, a count and each element's place.
+    """
+
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__()
+        if not 0 <= p < 1:
+            raise ValueError(f"p is {p}: make it at least 0 and less than 1")
+        self.threshold, self.scale = round(p * 2**HASH_BITS), 1 / (1 - p)
+        key = np.random.randint(2**30)  # ms.set_seed seeds this generator too
+        self.count = ms.Parameter(ms.Tensor([key], ms.int32), name="count", requires_grad=False)
+        is_parallel = ms.get_auto_parallel_context("parallel_mode") != "stand_alone"
+        self.rank = ms.communication.get_rank() if is_parallel else 0
+
+    def construct(self, x: ms.Tensor) -> ms.Tensor:
+        if not self.training or not self.threshold:
+            return x
+        key = _scramble(_scramble(self.count) + self.rank)
+        ops.assign(self.count, ops.depend(self.count + 1, key))
+        places = ops.arange(x.size, dtype=ms.int32)
+        numbers = _scramble(ops.bitwise_xor(_scramble(places + key), key))
+        is_kept = ops.bitwise_and(numbers, 2**HASH_BITS - 1) >= self.threshold
+        return x * (is_kept.astype(x.dtype) * self.scale).reshape(x.shape)
+
+
+def _scramble(numbers: ms.Tensor) -> ms.Tensor:
+    """An integer hash: each bit of the result depends on every bit of the input."""
+    for _ in range(2):
+        numbers = ops.bitwise_xor(numbers, ops.bitwise_and(numbers // 65536, 65535)) * 73244475
+    return ops.bitwise_xor(numbers, ops.bitwise_and(numbers // 65536, 65535))

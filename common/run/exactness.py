@@ -19,7 +19,7 @@ MAX_RECORDED = 512
 NOISE_A_STEP = 0.005  # how far a loss may drift, as a share, where the kernels are not deterministic
 LIKELY_CAUSES = (
     "The likely cause is state that was not given to State, such as a scheduler, a counter or a random "
-    "generator of your own. Data that is not taken from run.batches or run.load does this too, and so "
+    "generator of your own. Data that is not taken from run.iterate or run.batches does this too, and so "
     "does an edited script"
 )
 
@@ -97,7 +97,7 @@ class ResumeCheck:
         """Check the size of the data and of a step, which no fingerprint of files can cover."""
         record = self.record
         is_first_epoch_here = record.step == self.first_step
-        if record.samples not in (0, samples):
+        if samples and record.samples not in (0, samples):
             change = f"the data had {record.samples} samples and now has {samples}"
             # A script may change the number itself, but only between epochs.
             is_known_to_vary = record.samples_vary or self._is_data_proven or samples in self._samples_seen

@@ -7,27 +7,31 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
+from typing import Any
 
 import numpy as np
 
-from common.errors import JobError
-from common.run.batches import stream
+from common.errors import JobError, UserError
+from common.run.batches import derive_seed, keeping_globals, seed_globals, stream
 from common.storage.threads import in_background
 
-Batch = tuple[np.ndarray, ...]
-MakeSample = Callable[[int, np.random.Generator], Sequence[np.ndarray]]
+Batch = Any  # a tuple or a dict of arrays, like a sample
+MakeSample = Callable[[int, np.random.Generator], Any]
 MakeBatch = Callable[[np.ndarray], Batch]
 
 
 def load(make_sample: MakeSample, rows: np.ndarray, seed: int, epoch: int, workers: int) -> Iterator[Batch]:
     """One batch for each row of indices, in order."""
-    make_batch = partial(_stack, make_sample, seed, epoch)
+    make_batch = partial(_make_batch, make_sample, seed, epoch)
     if not workers or not hasattr(os, "fork"):
-        yield from map(make_batch, rows)
+        for row in rows:
+            with keeping_globals(), one_torch_thread():
+                batch = make_batch(row)
+            yield batch
         return
     # Each worker has a pipe of its own. A shared queue would hang if a worker died while writing to it.
     pipes: dict[int, Connection] = {}
@@ -55,9 +59,37 @@ def load(make_sample: MakeSample, rows: np.ndarray, seed: int, epoch: int, worke
                 os.waitpid(pid, 0)
 
 
-def _stack(make_sample: MakeSample, seed: int, epoch: int, row: np.ndarray) -> Batch:
-    samples = [make_sample(index, stream(seed, "sample", epoch, index)) for index in row.tolist()]
-    return tuple(np.stack(column) for column in zip(*samples))
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """Load as a worker does. With more threads, a transform's sums would be rounded differently."""
+    torch: Any = sys.modules.get("torch")
+    threads = torch.get_num_threads() if torch else 1
+    if threads > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)
+
+
+def _make_batch(make_sample: MakeSample, seed: int, epoch: int, row: np.ndarray) -> Batch:
+    samples = []
+    for index in row.tolist():
+        seed_globals(derive_seed(seed, "sample", epoch, index))
+        samples.append(make_sample(index, stream(seed, "sample", epoch, index)))
+    if isinstance(samples[0], Mapping):
+        return {name: _stack([sample[name] for sample in samples]) for name in samples[0]}
+    return tuple(_stack(column) for column in zip(*samples))
+
+
+def _stack(column: Sequence[Any]) -> np.ndarray:
+    if len(shapes := {tuple(np.shape(item)) for item in column}) > 1:
+        raise UserError(
+            f"the samples of a batch have different shapes, {sorted(shapes)[:2]}: make them equal, or give "
+            "run.iterate a DataLoader with a collate_fn."
+        )
+    return np.stack(column)
 
 
 def _start_worker(make_batch: MakeBatch, rows: np.ndarray) -> tuple[int, Connection]:
@@ -68,7 +100,8 @@ def _start_worker(make_batch: MakeBatch, rows: np.ndarray) -> tuple[int, Connect
         writer.close()  # so that the pipe ends when the worker does
         return pid, reader
     try:
-        _work(make_batch, rows, writer, parent)
+        with one_torch_thread():  # its thread pool does not survive a fork
+            _work(make_batch, rows, writer, parent)
     finally:
         os._exit(0)
 

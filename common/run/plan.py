@@ -46,6 +46,7 @@ class Plan:
     partial: bool = False  # as many as fit
     continues_own: bool = False  # the checkpoint lies under the save name
     is_same_command: bool = False
+    is_unchanged: bool = True  # no training setting differs from the checkpoint's
     carried: dict[str, Path] = field(default_factory=dict)  # files for the first checkpoint
     notes: list[tuple[int, str]] = field(default_factory=list)  # to log, once the plan is certain
 
@@ -98,6 +99,7 @@ class Planner:
             raise UserError(
                 f"{own.where} holds another run: {'; '.join(differences)}. Choose another --ckpt_save_name, "
                 f"continue it with --ckpt_load_name {name}, or replace it with --overwrite true."
+                + _hint_at_free_flags(cfg, differences)
             )
         else:
             plan = self._new_command(command, model, is_last_inside)
@@ -265,7 +267,7 @@ class Planner:
             )
         plan.note(f"{action} from step {record.step}: epoch {record.epoch + 1} to epoch {last_epoch}.")
         if not plan.continues_own:  # the new run must stand alone, so it takes the best weights along
-            record.run_id, record.replaces, record.replaced_files = Record(command).run_id, [], {}
+            record.replaced_files = {}
             best = source.best_weights() if record.ranking else None
             file = f"best{model.suffix}"
             record.ranking = [{**record.ranking[0], "checkpoint": "", "file": file}] if best else []
@@ -292,6 +294,8 @@ class Planner:
         record.damaged = [name for name in own.checkpoints if name in own.skipped + record.damaged]
         others = [each.record for each in (own.newest, *(head for _, head in own.heads)) if each]
         replaced = {run_id for other in others for run_id in (other.run_id, *other.replaces)}
+        if not plan.continues_own:
+            record.run_id = _new_run_id(own.places[-1].url, record.command, taken=replaced)
         record.replaces = sorted(replaced - {record.run_id})
 
         for place in own.places:
@@ -329,6 +333,7 @@ class Planner:
         cfg, then = self.cfg, plan.record.command
         for change in changes(then.settings, now.settings):
             plan.note(f"Changed: {change}.")
+            plan.is_unchanged = False
         defaults = type(cfg)()
         self.places.settle(defaults, {}, data=cfg.data_url)
         for name, default in defaults.of_kind("training", "model").items():
@@ -339,6 +344,14 @@ class Planner:
         if _is_edited(then, now):
             text = f"{now.script} is not the text that {cfg.ckpt_load_name!r} was trained with"
             plan.note(text, logging.WARNING)
+
+
+def _new_run_id(url: str, command: Command, taken: set[str]) -> str:
+    """Two jobs that begin one command at one destination train the same run, even if neither saw the other."""
+    run_id = ascii([url, command.script_digest, command.summary()])
+    while (run_id := files.digest(run_id.encode())[:12]) in taken:
+        continue
+    return run_id
 
 
 def _is_edited(then: Command, now: Command) -> bool:
@@ -359,6 +372,14 @@ def _data_change(then: str, now: str) -> str:
     if before[2] == after[2]:
         return "the number and size of the files are the same, but their content has changed; "
     return f"it had {before[2]}, and now has {after[2]}; "
+
+
+def _hint_at_free_flags(cfg: Settings, differences: list[str]) -> str:
+    for name in cfg.own_values:
+        if any(difference.startswith(f"{name} was") for difference in differences):
+            flag = name.removeprefix("args.")
+            return f" If {flag} cannot change the result, write Run(args, free=[{flag!r}])."
+    return ""
 
 
 def _no_such_name(problem: str, stores: list[Store]) -> UserError:

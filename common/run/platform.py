@@ -62,7 +62,7 @@ class Places:
         selected = self.models[0] if self.models else ""
         is_fresh = cfg.mode == "train" and not cfg.ckpt_load_name and not cfg.pretrained
         if is_fresh and "ckpt_url" in cfg.platform_flags and selected.endswith(WEIGHT_SUFFIXES):
-            cfg.pretrained = selected
+            cfg.fill_in("pretrained", selected)
 
     def settle(self, cfg: Settings, stored: Mapping[str, Any], data: str = "") -> None:
         """Choose the data, then fill in the settings that the user left open."""
@@ -73,9 +73,8 @@ class Places:
         if self.platform and inherited == SAMPLE:
             inherited = ""
         data = data or self.data or inherited or ("" if self.platform else SAMPLE)
-        cfg.data_url = (
-            data if data in ("", SAMPLE) or is_url(data) else os.path.abspath(os.path.expanduser(data))
-        )
+        is_path = data not in ("", SAMPLE) and not is_url(data)
+        cfg.fill_in("data_url", os.path.abspath(os.path.expanduser(data)) if is_path else data)
         cfg.inherit(stored, on_sample=data == SAMPLE)
 
     def fetch_data(self) -> Path | None:

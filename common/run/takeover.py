@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from common.checkpoint.claims import (
     ALIVE_SECONDS,
@@ -28,6 +28,12 @@ from common.run.plan import Plan, Planner
 from common.run.ranks import Group
 
 CLAIM_TRIES = 12
+
+
+class Restored(NamedTuple):
+    record: Record
+    has_loaded: bool  # any weights
+    checkpoint: Path | None  # the folder that was restored, if no setting has changed since
 
 
 def take_over(planner: Planner, decide: Callable[[], Plan]) -> tuple[Plan, CheckpointManager]:
@@ -55,15 +61,15 @@ def take_over(planner: Planner, decide: Callable[[], Plan]) -> tuple[Plan, Check
     return plan, manager
 
 
-def restore_on_all_ranks(group: Group, plan: Plan | None, state: State, scratch: Path) -> tuple[Record, bool]:
-    """Rank 0 has the plan. Returns each rank's record, and whether any weights were loaded."""
+def restore_on_all_ranks(group: Group, plan: Plan | None, state: State, scratch: Path) -> Restored:
+    """Only rank 0 has the plan."""
     told: Any = None
     source = None
     if plan:
         source = plan.source.path if plan.source else plan.weights
         stored = {**record_to_json(plan.record), "history": plan.record.history, "times": plan.record.times}
-        told = [stored, source and source.name, bool(plan.source), plan.partial]
-    stored, name, is_checkpoint, is_partial = group.share(told)
+        told = [stored, source and source.name, bool(plan.source), plan.partial, plan.is_unchanged]
+    stored, name, is_checkpoint, is_partial, is_unchanged = group.share(told)
     if name and group.size > 1:
         paths = []
         if source:
@@ -74,7 +80,8 @@ def restore_on_all_ranks(group: Group, plan: Plan | None, state: State, scratch:
         state.restore(source)
     elif source:
         state.load_weights(source, is_partial)
-    return plan.record if plan else record_from_json(stored), bool(source)
+    record = plan.record if plan else record_from_json(stored)
+    return Restored(record, bool(source), source if is_checkpoint and is_unchanged else None)
 
 
 def check_ranks_agree(group: Group, own: dict[str, Any]) -> None:
@@ -103,7 +110,7 @@ def _claim(planner: Planner, decide: Callable[[], Plan]) -> tuple[Plan, Claim]:
         status = Status(highest + 1, process_space=process_space(), command=plan.record.command.summary())
         if not planner.cfg.overwrite:
             _refuse_if_another_command_is_alive(destination.url, earlier, status)
-        _introduce(status, plan, earlier)
+        status.run_id, status.first_step = plan.record.run_id, plan.record.step
         claim = Claim(destination.store, own.name, status)
         try:
             if not claim.take():
@@ -114,10 +121,11 @@ def _claim(planner: Planner, decide: Callable[[], Plan]) -> tuple[Plan, Claim]:
         try:
             if planner.refresh():  # the earlier owner saved once more before it could see the claim
                 plan = decide()
-                _introduce(status, plan, [status, *earlier])
         except UserError:
             claim.withdraw()
             raise
+        status.run_id = plan.record.run_id
+        status.first_step = status.step = plan.record.step
         return plan, claim
     raise JobError(f"other jobs keep claiming the run at {destination.url}: stop them, then start one.")
 
@@ -137,14 +145,3 @@ def _refuse_if_another_command_is_alive(url: str, earlier: list[Status], own: St
                 "Choose another --ckpt_save_name, or replace that run with --overwrite true. If that job "
                 f"has just died, start again in {ALIVE_SECONDS // 60} minutes."
             )
-
-
-def _introduce(status: Status, plan: Plan, earlier: list[Status]) -> None:
-    """Say in the claim which run this job trains, and from where."""
-    record = plan.record
-    if not plan.continues_own:
-        # An earlier job of this command may have checkpoints that never left its disk. It is the same run.
-        same = [each.run_id for each in earlier if not changes(each.command, status.command)]
-        record.run_id = next((each for each in same if each and each not in record.replaces), record.run_id)
-    status.run_id = record.run_id
-    status.first_step = status.step = record.step
