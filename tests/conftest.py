@@ -2,11 +2,13 @@ import compileall
 import gc
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 
 from tests import s3_server
-from tests.support import DOUBLES, ROOT, Machine
+from tests.support import DOUBLES, ROOT, ForkedMachine, Machine
 
 # Whatever cloud or platform the tests are started on, they must not find it.
 for name in list(os.environ):
@@ -72,6 +74,20 @@ def unbroken(tmp_path_factory):
     machine = Machine(tmp_path_factory.mktemp("unbroken"))
     machine.run()
     return machine.outcome()
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    command, pipe = [sys.executable, "-m", "tests.fork_server"], subprocess.PIPE
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(command, cwd=ROOT, env=environment, stdin=pipe, stdout=pipe, text=True) as server:
+        yield server
+
+
+@pytest.fixture
+def forked(fork_server, tmp_path):
+    """Makes machines for a PyTorch script, whose jobs start quickly."""
+    return lambda name, script, flags=(): ForkedMachine(fork_server, tmp_path / name, script, flags)
 
 
 @pytest.fixture(scope="session")

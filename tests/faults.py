@@ -62,7 +62,7 @@ def run_child(folder, flags, fault, at):
         """One thing at a time, so that the operations come in the same order at each start."""
         save(run, *args, **options)
         run.wait_until_saved()
-        if not run._saver.failure:
+        if not run._job.saver.failure:
             print(f"safe {run.record.step}")
 
     Run._save, uploader.FIRST_PAUSE_SECONDS = save_and_settle, 0.001

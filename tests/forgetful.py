@@ -2,14 +2,12 @@
 
 import os
 import random
-import sys
 
 import torch
 
 from common.frameworks.torch import State
 from common.run import Run
 
-sys.modules["matplotlib"] = sys.modules["tensorboard"] = None  # they take a second to import
 FORGET = os.environ.get("FORGET")
 IS_NOISY = "NOISY" in os.environ
 
@@ -29,6 +27,7 @@ class NoisyState(State):
         return {"device": "a noisy GPU"}
 
 
+torch.set_num_threads(int(os.environ.get("THREADS", 1)))
 torch.manual_seed(1)
 x = torch.randn(40, 4)
 y = x.sum(1, keepdim=True)

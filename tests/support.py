@@ -130,3 +130,19 @@ def assert_survives_kills(trial, expected, kills=3, seed=0):
     assert resumed, "no kill landed before the end"
     # A request that was on its way at the kill may still land, and keep one checkpoint more.
     assert all(kill.resumed_step >= kill.kept_step > 0 for kill in resumed), trial.kills
+
+
+class ForkedMachine(Machine):
+    """A machine whose jobs start as forks of tests/fork_server.py."""
+
+    def __init__(self, server, folder, script, flags=()):
+        super().__init__(folder, script, flags)
+        self.server = server
+
+    def run(self, *flags, status=0, env=()):
+        said = self.folder / "said"
+        start = {"argv": self.command(*flags)[1:], "env": self.env | dict(env), "cwd": str(self.folder)}
+        print(json.dumps({**start, "output": str(said)}), file=self.server.stdin, flush=True)
+        ending, output = int(self.server.stdout.readline()), said.read_text()
+        assert ending == status and "Traceback" not in output, output
+        return output

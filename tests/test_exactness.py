@@ -7,10 +7,12 @@ import pytest
 
 from tests.support import ROOT, Machine
 
+pytestmark = pytest.mark.xdist_group("forked")
+
 
 @pytest.fixture
-def forgetful(tmp_path):
-    return Machine(tmp_path, ROOT / "tests/forgetful.py")
+def forgetful(forked):
+    return forked("machine", ROOT / "tests/forgetful.py")
 
 
 def resume_after_a_kill(machine, **env):
@@ -62,17 +64,17 @@ def test_forgotten_state_is_caught(forgetful, forgotten, step):
     assert f"at step {step}" in result["inexact_reason"]
 
 
-def test_rounding_noise_is_told_from_lost_state(forgetful, tmp_path):
+def test_rounding_noise_is_told_from_lost_state(forgetful, forked):
     said = resume_after_a_kill(forgetful, NOISY="1")
     assert "within the device's rounding noise" in said and "warning" not in said
     assert forgetful.result()["exact"] is True
-    other = Machine(tmp_path / "other", forgetful.script)
+    other = forked("other", forgetful.script)
     assert "no longer exact" in resume_after_a_kill(other, NOISY="1", FORGET="counter")
 
 
 def test_pytorch_gets_its_threads_back(forgetful):
-    forgetful.run(env={"OMP_NUM_THREADS": "1", "DIE_AT": "19"}, status=-9)
-    said = forgetful.run(env={"OMP_NUM_THREADS": "2", "MKL_DYNAMIC": "false"})
+    forgetful.run(env={"DIE_AT": "19"}, status=-9)
+    said = forgetful.run(env={"THREADS": "2"})
     assert "threads is 1 as before the restart, not 2" in said and "8 repeated steps matched" in said
     assert forgetful.result()["exact"] is True
 

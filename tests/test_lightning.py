@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from common.errors import StoreError, UserError
-from common.frameworks.lightning import SaveCheckpoint
+from common.frameworks.lightning import PACKAGES, SaveCheckpoint
 from tests.lightning_user import train
 from tests.support import ROOT, free_port
 
@@ -159,3 +159,45 @@ def test_the_one_private_name_is_still_there():
     assert "iter(self._data_fetcher)" in inspect.getsource(fit_loop.setup_data)
     private = [name for name in vars(SaveCheckpoint) if name.startswith("_") and not name.startswith("__")]
     assert not [name for name in private if hasattr(pl.callbacks.ModelCheckpoint, name)]
+
+
+def test_a_backbone_stays_unfrozen_after_a_resume(tmp_path):
+    class Net(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.backbone = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4))
+            self.head = torch.nn.Linear(4, 1)
+
+        def training_step(self, x, _):
+            return (self.head(self.backbone(x)) - x.sum(1, keepdim=True)).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.head.parameters(), 0.01)
+
+    def fit(name, epochs):
+        saver = SaveCheckpoint(epochs, seed=1, path_final_save=tmp_path / name)
+        callbacks = [saver, pl.callbacks.BackboneFinetuning(1, train_bn=False)]
+        options = {
+            "default_root_dir": tmp_path / f"{name}{epochs}",
+            "enable_progress_bar": False,
+            "logger": False,
+        }
+        net, loader = (
+            Net(),
+            torch.utils.data.DataLoader(torch.linspace(-1, 1, 48).reshape(16, 3), 4, shuffle=True),
+        )
+        pl.Trainer(max_epochs=epochs, callbacks=callbacks, **options).fit(
+            net, loader, ckpt_path=saver.fetch_latest()
+        )
+        return {key: tensor.tolist() for key, tensor in net.state_dict().items()}
+
+    for epochs in (1, 3):
+        fit("broken", epochs)
+    assert fit("broken", 5) == fit("straight", 5)
+
+
+def test_an_inexact_version_of_lightning_is_named(tmp_path, monkeypatch, capsys):
+    for package in PACKAGES:
+        monkeypatch.setattr(package, "__version__", "2.5.2")
+    train(tmp_path, None, epochs=1)
+    assert "install 2.5.6 or newer" in capsys.readouterr().err

@@ -34,11 +34,64 @@ def test_ten_lines_add_the_promise(tmp_path, capsys, framework):
     assert status == 0 and "continued from step" in said and "Identical" in said
 
 
+@pytest.mark.long
 def test_the_checker_catches_a_forgotten_optimizer(tmp_path, capsys):
     status, said = check(tmp_path, capsys, CODE["PyTorch"].replace("net, optimizer, scheduler))", "net))"))
-    step = int(re.search(r"continued from step (\d+)", said)[1])
-    assert status == 1 and f"first differ in epoch {step // 32 + 1}." in said
+    assert status == 1 and "first differ in epoch 2." in said and "at step 33, in the weights" in said
     assert "weights.pth/0.weight, by up to" in said and "a restart loses something" in said
+
+
+OWN_GENERATOR = ("model = Model(cfg)", "model, own = Model(cfg), np.random.default_rng(1)")
+BROKEN_TOYS = {
+    "at step 11, in the data order": [
+        OWN_GENERATOR,
+        (
+            "run.batches(cfg.samples[epoch] if cfg.samples else len(x))",
+            "run.iterate(own.permutation(40).reshape(10, 4))",
+        ),
+    ],
+    "at step 11, in the random numbers": [OWN_GENERATOR, ('run.random("noise")', "own")],
+    "at step 11, in the optimizer": [('np.array(rest["velocity"])', "self.velocity")],
+    # Only a kill inside an epoch shows this one.
+    "at step 16, in the weights": [
+        ("(1 - run.fraction())", "(decay := 0.9 * decay)"),
+        (
+            "        for epoch in run.epochs():\n",
+            "        for epoch in run.epochs():\n            decay = 1\n",
+        ),
+    ],
+}
+
+
+@pytest.mark.parametrize("verdict", BROKEN_TOYS)
+def test_the_checker_names_the_step_and_the_part(tmp_path, capsys, verdict):
+    code = (ROOT / "tests/toy.py").read_text()
+    for old, new in BROKEN_TOYS[verdict]:
+        assert old in code
+        code = code.replace(old, new)
+    status, said = check(tmp_path, capsys, code, kills=1)
+    assert status == 1 and verdict in said and "a restart loses something" in said
+    assert "killed at the end of epoch 1" in said and "killed inside epoch 2" in said
+
+
+def test_the_checker_takes_a_command_that_names_no_script(capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    with pytest.raises(SystemExit, match="0"):
+        check_resume.main([sys.executable, "-m", "tests.toy"])
+    assert "killed inside epoch 2: continued from step 15" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("example", ["train_ms_model.py", "train_torch_loader.py"])
+def test_an_example_marks_ten_lines_or_fewer(example):
+    lines = (ROOT / "examples" / example).read_text().splitlines()
+    assert 5 < sum("  # new" in line for line in lines) <= 10
+    assert all("  # new" in line for line in lines if re.search(r"\b(run|resumable)\.\w", line))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("example", ["train_ms_model.py", "train_torch_loader.py"])
+def test_an_example_passes_the_checker(tmp_path, capsys, example):
+    assert check(tmp_path, capsys, (ROOT / "examples" / example).read_text(), kills=3)[0] == 0
 
 
 def test_the_checker_catches_an_unseeded_shuffle(tmp_path, capsys):

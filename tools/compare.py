@@ -1,4 +1,4 @@
-"""Say where two runs part: the first epoch, and the tensors."""
+"""Say where two runs part: the first step and its cause, the first epoch, and the tensors."""
 
 from __future__ import annotations
 
@@ -13,6 +13,17 @@ import numpy as np
 from common.checkpoint.manifest import Manifest
 
 NAMES_SHOWN = 8
+# In the order in which a step uses them, so the first that differs is the cause.
+PARTS = {
+    "order": "data order. It takes other samples",
+    "batches": "data order or the data's random numbers. Its batch holds other values",
+    "random": "random numbers. It draws another amount from the global generators",
+    "losses": "random numbers, or other state. With the same batch and the same weights, its loss differs",
+    "optimizer": "optimizer. Its loss is the same, but the optimizer's or a scheduler's state then differs",
+    "weights": "weights. Its loss is the same, but its update differs: an optimizer or scheduler lost its state",
+}
+
+Steps = dict[int, dict[str, Any]]  # what tools/traced.py noted, by step
 
 
 def outcome(last: Manifest) -> tuple[dict[str, str], list[dict[str, Any]]]:
@@ -45,6 +56,18 @@ def first_difference(*runs: dict[Path, Manifest]) -> str:
             ]
             break
     return "\n".join(found)
+
+
+def first_differing_step(one: Steps, other: Steps) -> str:
+    for step in sorted(one.keys() & other.keys()):
+        # A script that runs several steps in one call may have grouped them differently.
+        parts = PARTS if one[step]["steps"] == other[step]["steps"] else ("optimizer", "weights")
+        for part in parts:
+            if part in one[step] and part in other[step] and one[step][part] != other[step][part]:
+                return f"The runs first differ at step {step}, in the {PARTS[part]}."
+    if max(one, default=0) != max(other, default=0):
+        return f"The runs differ in their data order: they take {max(one)} and {max(other)} steps."
+    return "Every step is the same, so the difference is in the evaluation or in state that no step uses."
 
 
 def _differing(*checkpoints: tuple[Path, Manifest]) -> Iterator[str]:

@@ -58,35 +58,25 @@ class Trial:
 
     def finish(self) -> Manifest:
         """Run to the end, and return the last checkpoint."""
-        self._start(None, "", random.Random())
+        self._start(lambda: False, "", random.Random())
         if not (last := self.newest()):
             raise JobError(f"the command left no checkpoint in {self.store.url}: does it use Run?")
         return last
 
-    def kill_after(self, step: int, moment: str, chance: random.Random, stop_at: int = 0) -> bool:
-        """Start, and SIGKILL once the destination holds `step`. False if the run finished first.
+    def kill_after(self, step: int, moment: str, chance: random.Random) -> bool:
+        """Start, and SIGKILL once the destination holds `step`. False if the run finished first."""
+        return self._count_kill(self._start(lambda: self.holds(step), moment, chance), moment)
 
-        A run that is too quick to hit stops by itself at the step `stop_at`, if that is given.
-        """
-        flags = [f"--stop_after_steps={stop_at - self.kept_step}"] if stop_at else []
-        is_killed, newest = self._start(step, moment, chance, flags), self.newest()
-        if not is_killed and (not newest or newest.record.finished):
-            return False
-        moment = moment if is_killed else "a clean stop"
-        self.kills.append(Kill(moment, newest.record.step if newest else 0))
-        for disk in self.disks:
-            self.wipe(disk)
-        return True
+    def kill_when(self, is_due: Callable[[], bool], moment: str, flags: Sequence[str] = ()) -> bool:
+        """Start with these further flags, and SIGKILL once `is_due`. False if the run finished first."""
+        return self._count_kill(self._start(is_due, moment, random.Random(0), flags), moment)
 
-    def kill_repeatedly(self, kills: int, steps: int, seed: int, may_stop: bool = False) -> None:
+    def kill_repeatedly(self, kills: int, steps: int, seed: int) -> None:
         """Kill at random steps in the first four fifths of a run, taking the moments in turn."""
         chance = random.Random(seed)
         for number, step in enumerate(sorted(chance.uniform(0, 0.8 * steps) for _ in range(kills))):
             step = max(int(step), self.kept_step + 1)
-            stop_at = min(step + steps // 10 + 1, steps - 1) if may_stop else 0
-            if step >= steps or not self.kill_after(
-                step, MOMENTS[(seed + number) % len(MOMENTS)], chance, stop_at
-            ):
+            if step >= steps or not self.kill_after(step, MOMENTS[(seed + number) % len(MOMENTS)], chance):
                 return
 
     def checkpoints(self, limit: int | None = None) -> list[Manifest]:
@@ -106,7 +96,18 @@ class Trial:
         """The status of the latest jobs, the newest first."""
         return read_statuses(self.store, StoredRun(self.store, self.name).scan().entries)
 
-    def _start(self, step: int | None, moment: str, chance: random.Random, flags: Sequence[str] = ()) -> bool:
+    def _count_kill(self, is_killed: bool, moment: str) -> bool:
+        newest = self.newest()
+        if not is_killed and (not newest or newest.record.finished):
+            return False
+        self.kills.append(Kill(moment if is_killed else "a clean stop", newest.record.step if newest else 0))
+        for disk in self.disks:
+            self.wipe(disk)
+        return True
+
+    def _start(
+        self, is_due: Callable[[], bool], moment: str, chance: random.Random, flags: Sequence[str] = ()
+    ) -> bool:
         deadline = time.monotonic() + self.timeout
         earlier_jobs = {job.job_id for job in self.jobs()}
         with tempfile.TemporaryFile("w+", errors="replace") as output:
@@ -124,7 +125,7 @@ class Trial:
                     time.sleep(pause)
 
             try:
-                wait_for(lambda: step is not None and self.holds(step), 0.05)
+                wait_for(is_due, 0.05)
                 family = process.children(recursive=True) if process.poll() is None else []
                 if moment == "mid-save":
                     wait_for(self._is_saving, 0.0005, 1)

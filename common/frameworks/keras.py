@@ -128,7 +128,6 @@ class Resumable(keras.callbacks.Callback):
             raise ValueError("build the model and compile it, with steps_per_execution=1, before Resumable")
         self.run, self.others, self.state = run, others, State(model, others, published)
         run.monitor = run.monitor or "val_loss"
-        run.loads_in_threads = True
         run.resume(self.state, data)
         record = run.record
         self.epochs = {"initial_epoch": record.epoch, "epochs": record.epoch}

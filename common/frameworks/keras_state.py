@@ -22,7 +22,7 @@ from common.run.environment import cores
 VARIABLES_FILE = "variables.npz"
 COUNTERS_FILE = "counters.json"
 PATIENCE = ("wait", "cooldown_counter", "stopped_epoch")
-COUNTERS = ("best", "best_epoch", *PATIENCE)
+COUNTERS = ("best", "best_epoch", "_ema_weights_in_model", *PATIENCE)  # the third is SwapEMAWeights'
 
 
 class State:
@@ -30,6 +30,7 @@ class State:
 
     weights_file = "weights.keras"
     best_file = "best.keras"
+    loads_in_threads = True
 
     def __init__(
         self, model: keras.Model, callbacks: Sequence[Any] = (), published: keras.Model | None = None

@@ -39,6 +39,7 @@ class Resumable(ms.train.Callback):
         super().__init__()
         self.run, self.evaluate, self.state = run, evaluate, State(net, *others)
         self.sink_size = sink_size if run.cfg.mode == "train" else 0
+        self.state.loads_in_threads = True
         run.resume(self.state, data)
         self._epochs_left = run.epochs()
         self._is_in_epoch = False
@@ -134,7 +135,6 @@ class Resumable(ms.train.Callback):
     def _begin_epoch(self) -> bool:
         self._is_in_epoch = next(self._epochs_left, None) is not None
         if self._is_in_epoch and self.sink_size:
-            self.run.loads_in_threads = True
             self._rows_left = len(self.run.batches(self._steps * self.run.group.size, 1))
         return self._is_in_epoch
 

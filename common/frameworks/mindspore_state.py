@@ -34,6 +34,7 @@ class State:
     weights_file = "weights.ckpt"
     best_file = "best.ckpt"
     restores_in_place = True
+    loads_in_threads = False
 
     def __init__(self, net: nn.Cell, *others: nn.Cell | ms.Parameter) -> None:
         self.weights = dict(net.parameters_and_names())

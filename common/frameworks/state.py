@@ -26,10 +26,14 @@ class Weights(Protocol):
 
 
 class State(Weights, Protocol):
-    """What training needs. Three more methods are optional.
+    """What training needs. It may also have any of these:
 
-    `seed(generator)` is called before each step. `environment()` returns what decides the bits, such as
-    the device and the threads, and `restore_environment(stored)` sets back what it can.
+    - `seed(generator)` is called before each step.
+    - `environment()` returns what decides the bits, and `restore_environment(stored)` sets back what it can.
+    - `has_unused_gradients()` puts a save off while it returns True.
+    - `begin_new_schedule()` is called when a finished run is trained further.
+    - `restores_in_place = True` allows a second `restore`, which undoes a repeated start of an epoch.
+    - `loads_in_threads = True` keeps steps from seeding the global generators that those threads use.
     """
 
     def capture(self) -> Callable[[Path], None]:

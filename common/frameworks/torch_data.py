@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,14 +59,13 @@ class MapSource(Source):
         super().__init__(loader, seed, rank)
         self.batch_size = loader.batch_size or 1
         self.sampler_name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        self.has_skipped = False  # its sampler already leaves the finished batches out
 
     def samples(self) -> int:
         return len(self.loader.dataset) if hasattr(self.loader.dataset, "__len__") else 0
 
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Any]:
         has_workers = self.loader.num_workers > 0
-        drawn = itertools.islice(self._draw(pass_number), 0 if self.has_skipped else start, None)
+        drawn = itertools.islice(self._draw(pass_number), 0 if self.is_past_finished else start, None)
 
         def seeded_indices() -> Iterator[Any]:
             for number, indices in enumerate(drawn, start):
@@ -122,5 +123,13 @@ def _private_copy(loader: Any, seed: int) -> Any:
     """Workers that outlived a pass would keep state that a restart cannot have."""
     own = copy.copy(loader)
     vars(own).update(persistent_workers=False, in_order=True, _iterator=None)
+    own.worker_init_fn = partial(_begin_worker, loader.worker_init_fn)
     own.generator = torch.Generator().manual_seed(seed)
     return own
+
+
+def _begin_worker(users_function: Callable[[int], None] | None, worker: int) -> None:
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()  # a signal to the whole job must leave the trainer time to save; workers follow it out
+    if users_function:
+        users_function(worker)

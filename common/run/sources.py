@@ -28,6 +28,7 @@ class Source:
 
     is_threaded = False  # it loads in threads of this process, which share the global generators
     can_seek = False  # it skips batches without loading them
+    is_past_finished = False  # the loader itself leaves the finished batches out
     batch_size = 1  # where that is known
 
     def __init__(self, loader: Any, seed: int, rank: int) -> None:
@@ -56,11 +57,13 @@ class Source:
 
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Any]:
         """One pass, with its batches counted from `start`. Only a source that `can_seek` skips to there."""
-        seed_globals(derive_seed(self.seed, "pass", pass_number))  # equal on all ranks, for a shared shuffle
+        of_pass = derive_seed(self.seed, "pass", pass_number)  # equal on all ranks, for a shared shuffle
+        seed_globals(of_pass)
         iterator = self.begin(pass_number)
         for index in itertools.count(start):
-            if index and not self.is_threaded:  # the first batch of a generator still has its shuffle to do
-                seed_globals(derive_seed(self.seed, "batch", pass_number, index, self.rank))
+            if not self.is_threaded:
+                # A generator shuffles only when its first batch is asked for, so that seed is shared too.
+                seed_globals(derive_seed(of_pass, "batch", index, self.rank if index else 0))
             try:
                 batch = next(iterator)
             except StopIteration:
@@ -104,8 +107,12 @@ def digest_of(batch: Any) -> str:
             hashed.update(ascii(value).encode())
         elif hasattr(value, "shape"):
             with suppress(TypeError, RuntimeError, ValueError):
-                array = value.asnumpy() if hasattr(value, "asnumpy") else np.asarray(value)
+                array = value.asnumpy() if hasattr(value, "asnumpy") else np.asarray(_detached(value))
                 hashed.update(ascii(array.tolist()).encode() if array.dtype == object else array.tobytes())
 
     add(batch)
     return hashed.hexdigest()[:16]
+
+
+def _detached(value: Any) -> Any:
+    return value.detach().cpu() if hasattr(value, "detach") else value

@@ -1,0 +1,200 @@
+"""One start of a script, from its first check to its exit status. It knows nothing of epochs or batches."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import math
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from common import files
+from common.errors import JobError, UserError
+from common.frameworks.state import State
+from common.report import journal, log
+from common.run import environment, exactness, takeover
+from common.run.output_files import OutputFiles
+from common.run.plan import Model, Plan, Planner
+from common.run.platform import Places
+from common.run.ranks import Group
+from common.run.saver import Saver
+from common.run.stopping import Stopped, Stopper
+from common.run.watchdog import Watchdog
+from common.settings import Settings
+from common.storage import FolderStore
+from common.uploader import BackgroundUpload
+
+ASSUMED_WEIGHTS_A_SECOND = 4e6  # with their optimizer state; for the time limit, until a save has been timed
+NO_VALUES = np.empty(0)
+
+
+class Poll(NamedTuple):
+    should_stop: bool
+    is_save_due: bool  # by rank 0's clock
+    means: np.ndarray
+
+
+class Job:
+    def __init__(self, cfg: Settings, script: Path, setup: Callable[[Any], Group] | None) -> None:
+        self.cfg, self._script, self._setup = cfg, script, setup
+        self.group = Group()
+        self.stopper = Stopper(cfg.max_minutes)
+        self.watchdog = Watchdog(cfg.stall_minutes, self.stopper, self._salvage)
+        self._cleanup = ExitStack()
+        self._seconds_to_save = 0.0
+        # Only rank 0 has these.
+        self.saver: Saver | None = None
+        self.check: exactness.ResumeCheck | None = None
+        self._outputs: OutputFiles | None = None
+
+    def open(self) -> None:
+        cfg = self.cfg
+        self._cleanup.callback(self.watchdog.close)
+        if cfg.pretrained and cfg.ckpt_load_name:
+            raise UserError(
+                "--pretrained starts a new run and --ckpt_load_name continues one: give only one."
+            )
+        if cfg.mode == "predict" and not cfg.input:
+            raise UserError("--mode predict needs something to look at: give --input an image or a folder.")
+        if self._setup:
+            self.group = self._setup(cfg)
+        log.setLevel(logging.ERROR if self.group.rank else logging.INFO)
+        self.stopper.is_immediate = self.group.size == 1
+        self.stopper.listen()
+        self._cleanup.callback(self.stopper.close)
+        self.scratch = self._cleanup.enter_context(files.scratch_folder())
+        self.places = Places(cfg, self._script, self.group)
+        self.places.settle(cfg, self.group.from_rank_0(self._look_up))
+
+    def resume(self, state: State, data: str) -> takeover.Restored:
+        """Put every rank in the state that rank 0 chooses. To train, also begin saving."""
+        cfg, group = self.cfg, self.group
+        self.stopper.is_immediate = False
+        model = Model(state.shapes(), state.weights_file, state.best_file)
+        settings = cfg.of_kind("training", "model")
+        takeover.check_ranks_agree(group, {"data": data, "model": model.shapes, "settings": settings})
+
+        plan = group.together(lambda: None if group.rank else self._plan(data, model))
+        restored = takeover.restore_on_all_ranks(group, plan, state, self.scratch)
+        if cfg.mode != "train":
+            return restored
+        record = restored.record
+        is_new_schedule = record.epoch and record.epoch == record.first_epoch and not record.sample
+        if is_new_schedule and hasattr(state, "begin_new_schedule"):
+            state.begin_new_schedule()
+        if hasattr(state, "restore_environment"):
+            state.restore_environment(record.environment)
+        now = environment.describe(state, group.size)
+        group.together(lambda: self._begin_saving(plan, now) if plan else None)
+        self._seconds_to_save = sum(map(math.prod, model.shapes.values())) / ASSUMED_WEIGHTS_A_SECOND
+        self.watchdog.start(group.rank, group.size)
+        return restored
+
+    def poll(self, values: np.ndarray = NO_VALUES, is_save_due: bool = False) -> Poll:
+        """Ask every rank whether it has a reason to stop. `values` travel along, to be averaged."""
+        stopper, saver = self.stopper, self.saver
+        if saver:
+            saver.poll()
+        seconds_to_save = max(self._seconds_to_save, saver.seconds_to_save if saver else 0)
+        reasons = [stopper.signal, stopper.is_time_up(seconds_to_save), bool(saver and saver.failure)]
+        if self.group.size == 1:
+            return Poll(any(reasons), is_save_due, values)
+        everyone = self.group.gather(np.append([*reasons, is_save_due], values))
+        stopper.hear(int(everyone[:, 0].max()))
+        means = everyone[:, 4:].mean(0).reshape(values.shape)
+        return Poll(bool(everyone[:, :3].any()), bool(everyone[0, 3]), means)
+
+    def close(self, error: BaseException | None) -> bool:
+        """Deliver what there is. Exits unless the status is 0; False lets a script's bug through."""
+        self.stopper.is_immediate = False
+        error = _explained(error)
+        is_stopped = isinstance(error, Stopped)
+        with self._cleanup:
+            self._cleanup.callback(journal.write_to, None)
+            try:
+                if error is None or is_stopped:
+                    # The ranks wait, or their launcher would end rank 0 in the middle of its upload.
+                    self.group.from_rank_0(self._finish)
+                elif isinstance(error, JobError):
+                    raise error
+                else:
+                    self._salvage(repr(error))
+            except JobError as failure:
+                log.error(failure)
+                if self.saver and isinstance(failure, UserError):
+                    self.saver.withdraw_if_unused()
+                self._salvage(str(failure))
+                sys.exit(failure.status)
+        if is_stopped and self.stopper.signal:
+            sys.exit(128 + self.stopper.signal)
+        return is_stopped
+
+    def _look_up(self) -> dict[str, Any]:
+        """Find the run and check the destination, before any time is spent on data. Returns what is inherited."""
+        cfg, places = self.cfg, self.places
+        is_training = cfg.mode == "train"
+        if is_training:
+            self._cleanup.enter_context(places.lock_local_folder())
+        places.check_reachable()
+        self._planner = Planner(cfg, places, self._script, FolderStore(self.scratch / "downloads"))
+        newest = self._planner.own.newest
+        if not is_training:
+            self._planner.source()
+        elif not (newest and newest.record.finished):
+            places.check_writable()
+        if places.remote and cfg.mode != "eval":
+            self._outputs = OutputFiles(
+                places.local, places.remote, cfg.ckpt_save_name if is_training else ""
+            )
+        return self._planner.inherited
+
+    def _plan(self, data: str, model: Model) -> Plan:
+        planner = self._planner
+        if self.cfg.mode == "train":
+            plan, manager = takeover.take_over(planner, lambda: planner.decide(data, model))
+            self.saver = Saver(manager, plan, self._outputs, self.stopper, self.cfg.upload_wait_seconds)
+            self._cleanup.callback(self.saver.close)
+        else:
+            plan = planner.for_inference(model)
+        for level, text in plan.notes:
+            log.log(level, text)
+        return plan
+
+    def _begin_saving(self, plan: Plan, now: dict[str, Any]) -> None:
+        saver = self.saver
+        assert saver
+        if not plan.record.finished:
+            exactness.check_environment(plan.record, now)
+            self.check = exactness.ResumeCheck(plan, saver.manager.claim.status, saver.heartbeat.request)
+        saver.begin()
+
+    def _finish(self) -> None:
+        if self.check:
+            self.check.report()
+        if self.saver:
+            self.saver.finish()
+        elif self._outputs and self.cfg.mode != "train":
+            diff = self._outputs.diff
+            with closing(BackgroundUpload(self._outputs.send, diff.local.url, diff.remote.url)) as upload:
+                upload.request()
+                upload.wait(self.cfg.upload_wait_seconds, self.stopper.is_late)
+
+    def _salvage(self, reason: str) -> None:
+        if self.saver:
+            self.saver.salvage(reason)
+
+
+def _explained(error: BaseException | None) -> BaseException | None:
+    """A full disk can strike any write of the script's or the framework's, and each has its own exception."""
+    reasons = [text for text in map(os.strerror, (errno.ENOSPC, errno.EDQUOT)) if text in str(error)]
+    if not reasons or isinstance(error, JobError):
+        return error
+    return JobError(
+        f"{reasons[0]}. Earlier checkpoints are intact: free some disk space, then run the same command."
+    )
