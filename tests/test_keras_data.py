@@ -64,7 +64,7 @@ def fit(machine, kind, **settings):
         output_dir=str(machine.local), train_url=str(machine.store), epoch_size=3, batch_size=4, **settings
     )
     keras.utils.set_random_seed(1)
-    model = keras.Sequential([keras.Input([3]), keras.layers.Dense(1)])
+    model = keras.Sequential([keras.Input([3]), keras.layers.Dense(1, name="head")])
     model.compile(keras.optimizers.Adam(0.1, use_ema=kind == "arrays", ema_momentum=0.5), "mse")
     with Run(cfg) as run:
         others = [keras.callbacks.SwapEMAWeights(swap_on_epoch=True)] if kind == "arrays" else []

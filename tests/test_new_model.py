@@ -41,12 +41,13 @@ def test_the_checker_catches_a_forgotten_optimizer(tmp_path, capsys):
     assert "weights.pth/0.weight, by up to" in said and "a restart loses something" in said
 
 
+TOYS_BATCHES = "run.batches(cfg.samples[epoch] if cfg.samples else len(x))"
 OWN_GENERATOR = ("model = Model(cfg)", "model, own = Model(cfg), np.random.default_rng(1)")
 BROKEN_TOYS = {
     "at step 11, in the data order": [
         OWN_GENERATOR,
         (
-            "run.batches(cfg.samples[epoch] if cfg.samples else len(x))",
+            TOYS_BATCHES,
             "run.iterate(own.permutation(40).reshape(10, 4))",
         ),
     ],
