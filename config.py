@@ -134,7 +134,7 @@ class DBNetConfig(Settings):
     polygon: bool = setting(False, "find polygons instead of rotated rectangles")
 
     context_mode: Literal["graph", "pynative"] = setting("graph", "MindSpore's mode")
-    mix_precision: bool = setting(True, "mixed precision and a loss scale of 1024, on a GPU or Ascend")
+    mix_precision: bool = setting(True, "mixed precision with a dynamic loss scale, on a GPU or Ascend")
     num_workers: int = setting(4, "loader processes", "free", low=0, high=256)
     device_id: int = setting(-1, "the card of a one-card job; -1: the platform's choice", "local", low=-1)
     device_num: int = setting(0, "cards that the job must have; 0: any number", "local", low=0)

@@ -66,7 +66,7 @@ class ResNet(nn.Cell):
     def __init__(self, is_deep: bool) -> None:
         super().__init__()
         self.conv1, self.bn1 = conv(3, 64, 7, stride=2), nn.BatchNorm2d(64)
-        self.pool = nn.MaxPool2d(3, 2, "pad", 1)
+        self.pool = backend.max_pool_3x3()
         self.channels = [width * (4 if is_deep else 1) for width in (64, 128, 256, 512)]
         for stage, count in enumerate((3, 4, 6, 3) if is_deep else (2, 2, 2, 2)):
             blocks = [Block([64, *self.channels][stage], 64 << stage, 2 if stage else 1, is_deep)]
@@ -212,6 +212,7 @@ def text_map(cfg: DBNetConfig, net: nn.Cell, pixels: np.ndarray) -> tuple[np.nda
     """The probability of text at each pixel of the scaled image, and the scale."""
     canvas, factor = augment.fit(pixels, cfg.eval_size)
     chances = net.set_train(False)(Tensor(canvas.transpose(2, 0, 1)[None].astype(np.float32))).asnumpy()[0]
+    chances = chances.astype(np.float32)  # mixed precision gives float16, which OpenCV refuses
     return chances[: round(pixels.shape[0] * factor), : round(pixels.shape[1] * factor)], factor
 
 
@@ -233,12 +234,13 @@ def evaluate(run: Run, cfg: DBNetConfig, net: nn.Cell, pages: list[data.Page]) -
 def train(run: Run, cfg: DBNetConfig, net: DBNet) -> None:
     splits = load_data(run, cfg)
     optimizer = make_optimizer(cfg, net)
-    if not run.resume(backend.State(net, optimizer), data.fingerprint(splits)) and cfg.imagenet:
+    loss_scale = backend.loss_scale_if(cfg.mix_precision)
+    state = backend.State(net, optimizer, loss_scale)
+    if not run.resume(state, data.fingerprint(splits)) and cfg.imagenet:
         arrays = run.group.together(lambda: imagenet.resnet(cfg.backbone, cfg.imagenet_file))
         backend.load_timm(net.backbone, arrays)
-    is_mixed = cfg.mix_precision and backend.device() != "CPU"
-    loss = L1BalanceCELoss(ms.amp.auto_mixed_precision(net, "O2") if is_mixed else net, cfg)
-    step = backend.TrainStep(loss, optimizer, loss_scale=1024 if is_mixed else 0)
+    loss = L1BalanceCELoss(backend.with_precision(net, loss_scale), cfg)
+    step = backend.TrainStep(loss, optimizer, loss_scale)
     sampler = partial(make_sample, cfg, splits["train"])
 
     for _ in run.epochs():

@@ -49,10 +49,10 @@ class LeNet5(nn.Cell):
 class TrainSteps(nn.Cell):
     """One optimizer step for each batch in a block. A call into a graph costs as much as a step."""
 
-    def __init__(self, net: nn.Cell, optimizer: nn.Optimizer, loss_scale: float) -> None:
+    def __init__(self, net: nn.Cell, optimizer: nn.Optimizer, loss_scale: backend.LossScale | None) -> None:
         super().__init__(auto_prefix=False)
         loss = nn.SoftmaxCrossEntropyWithLogits(sparse=True, reduction="mean")
-        self.step = nn.TrainOneStepCell(nn.WithLossCell(net, loss), optimizer, loss_scale)
+        self.step = backend.one_step(nn.WithLossCell(net, loss), optimizer, loss_scale)
         self.rate = optimizer.learning_rate
 
     def construct(self, pixels: ms.Tensor, labels: ms.Tensor, rates: ms.Tensor) -> ms.Tensor:
@@ -84,11 +84,10 @@ def evaluate(run: Run, net: nn.Cell, digits: mnist.Digits) -> dict[str, float]:
 def train(run: Run, cfg: LeNetConfig, net: nn.Cell) -> None:
     folder = run.data_dir or mnist.SAMPLE
     digits, test = mnist.load(folder, "train"), mnist.load(folder, "t10k")
-    is_mixed = backend.device() == "Ascend"
-    loss_scale = 1024.0 if is_mixed else 1.0
-    optimizer = nn.Momentum(net.trainable_params(), cfg.lr, cfg.momentum, loss_scale=loss_scale)
-    run.resume(backend.State(net, optimizer), data=digits.fingerprint() + test.fingerprint())
-    net = ms.amp.auto_mixed_precision(net, "O2") if is_mixed else net
+    optimizer = nn.Momentum(net.trainable_params(), cfg.lr, cfg.momentum)
+    loss_scale = backend.loss_scale_if(backend.device() == "Ascend")
+    run.resume(backend.State(net, optimizer, loss_scale), data=digits.fingerprint() + test.fingerprint())
+    net = backend.with_precision(net, loss_scale)
     steps = TrainSteps(net, optimizer, loss_scale)
 
     for _ in run.epochs():

@@ -155,7 +155,7 @@ def train(run: Run, cfg: SegmentationConfig, net: UNet, data: Data) -> None:
     plain = [p for p in net.parameters() if p.dim() == 1]
     groups = [{"params": decayed, "weight_decay": cfg.weight_decay}, {"params": plain, "weight_decay": 0.0}]
     optimizer = torch.optim.AdamW(groups, cfg.lr, fused=backend.can_fuse(device))
-    is_mixed = cfg.mix_precision and device.type != "cpu"
+    is_mixed = cfg.mix_precision and backend.is_accelerator(device)
     solver = Solver(
         backend.parallel(net), device, amp=is_mixed, accumulate=cfg.accumulate, clip_norm=cfg.clip_norm
     )
@@ -177,7 +177,7 @@ def train(run: Run, cfg: SegmentationConfig, net: UNet, data: Data) -> None:
                     pixels, targets, _, _ = cutmix(pixels, targets, random)
                 loss = solver.cal_loss(solver.forward(pixels), targets, loss_of)
                 solver.backward(optimizer, loss)
-                total += loss.item()
+                total += loss.detach()  # still on the device: reading it here would make each step wait
             run.step_done(loss=total / cfg.accumulate)
 
         metrics = {}

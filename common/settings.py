@@ -71,6 +71,9 @@ class Settings:
     weights: Literal["best", "last"] = _start("best", "the weights for eval, predict and export")
     split: Literal["val", "test"] = _start("val", "the split for eval, where the data has both")
     device_target: Literal["auto", "CPU", "GPU", "Ascend"] = _start("auto", "the device to use")
+    deterministic: bool = _start(
+        False, "use kernels that give the same bits each time; slower on a GPU or NPU"
+    )
 
     epoch_size: int = setting(5, "epochs to train", low=1)
     batch_size: int = setting(32, "samples per device in a step", low=1)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from common import files
 from common.frameworks import torch as backend
+from common.frameworks import torch_device
 from common.report import log
 from common.storage import is_url, open_store
 
@@ -25,7 +26,7 @@ BEST_FILE = backend.State.best_file
 class Solver:
     """For classification and segmentation.
 
-    `amp` turns mixed precision on: float16 with loss scaling on a card, bfloat16 on a CPU.
+    `amp` turns mixed precision on: bfloat16 where the device has it, else float16 with a dynamic loss scale.
     The optimizer steps at every `accumulate`-th call of `backward`, with the mean gradient,
     which is first scaled down to a norm of `clip_norm` if that is not 0.
     """
@@ -44,20 +45,21 @@ class Solver:
         self.device = torch.device(device)
         self.model = model.to(self.device)
         self.amp, self.accumulate, self.clip_norm = amp, accumulate, clip_norm
-        self.scaler = _grad_scaler(self.device) if amp and self.device.type != "cpu" else None
+        self.dtype = torch_device.low_precision(self.device) if amp else torch.float32
+        self.scaler = torch_device.grad_scaler(self.device) if self.dtype == torch.float16 else None
         self._pending = 0  # backward passes since the last step
         self._has_warned = False
 
     def forward(self, images: Tensor) -> Tensor:
         # DDP need only average on the pass that ends in a step, and decides that in its forward.
         is_partial = self._pending + 1 < self.accumulate and hasattr(self.model, "no_sync")
-        precision = torch.autocast(self.device.type) if self.amp else nullcontext()
+        precision = torch.autocast(self.device.type, self.dtype) if self.amp else nullcontext()
         with self.model.no_sync() if is_partial else nullcontext(), precision:
-            predicts = self.model(images.to(self.device, non_blocking=True))
+            predicts = self.model(torch_device.to_device(images, self.device))
         return predicts.float() if self.amp and isinstance(predicts, Tensor) else predicts
 
     def cal_loss(self, predicts: Tensor, targets: Tensor, criterion: Criterion) -> Tensor:
-        return criterion(predicts, targets.to(self.device, non_blocking=True))
+        return criterion(predicts, torch_device.to_device(targets, self.device))
 
     def cal_loss_cutmix(
         self, predicts: Tensor, targets_a: Tensor, targets_b: Tensor, lam: float, criterion: Criterion
@@ -173,9 +175,3 @@ def cutmix(
         masks = paste(targets)
         return paste(images), masks, masks, lam
     return paste(images), targets, targets[partners], lam
-
-
-def _grad_scaler(device: torch.device) -> Any:
-    if device.type == "cuda" and hasattr(torch.amp, "GradScaler"):
-        return torch.amp.GradScaler("cuda")
-    return getattr(torch, device.type).amp.GradScaler()

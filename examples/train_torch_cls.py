@@ -140,7 +140,7 @@ def train(run: Run, cfg: Config, net: ResNet18, splits: dict[str, list[Item]]) -
             backend.set_rate(optimizer, learning_rate(cfg, run.fraction()))
             loss = solver.cal_loss_cutmix(solver.forward(pixels), labels, others, share, F.cross_entropy)
             solver.backward(optimizer, loss)
-            run.step_done(loss=loss.item())
+            run.step_done(loss=loss)
         run.epoch_done(**evaluate(run, cfg, net, splits["val"]))
 
 

@@ -94,7 +94,7 @@ def train(args: argparse.Namespace, folder: Path) -> None:
                 optimizer.step()
                 scheduler.step()
                 averaged.update_parameters(model)
-                run.step_done(loss=loss.item())  # new
+                run.step_done(loss=loss)  # new
             run.epoch_done(val_error=error_rate(averaged, val_loader, place))  # new
 
 

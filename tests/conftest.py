@@ -12,7 +12,7 @@ from tests.support import DOUBLES, ROOT, ForkedMachine, Machine
 
 # Whatever cloud or platform the tests are started on, they must not find it.
 for name in list(os.environ):
-    if re.match(r"AWS_|S3_|MA_|RANK_|LOCAL_|DATA_DOWNLOAD", name):
+    if re.match(r"AWS_|S3_|MA_|RANK_|LOCAL_|DATA_DOWNLOAD|ASCEND_|OMPI_|VC_", name):
         del os.environ[name]
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ["TF_NUM_INTEROP_THREADS"] = "1"  # two tests run at once

@@ -20,6 +20,10 @@ def with_two_ranks(machine, launcher):
         if launcher == "msrun":
             words = "--worker_num=2 --local_worker_num=2 --join=True --master_addr=127.0.0.1"
             words += f" --master_port={free_port()}"
+        elif launcher == "mpirun":
+            options = f"-n 2 --allow-run-as-root --oversubscribe --bind-to none -x MASTER_PORT={free_port()}"
+            options += " --mca oob_tcp_if_include lo --mca btl self"
+            return ["mpirun", *options.split(), sys.executable, *plain(*flags)]
         else:
             words = f"--nproc-per-node=2 --master-addr=127.0.0.1 --local-addr=127.0.0.1 --master-port={free_port()}"
         return [str(BIN / launcher), *words.split(), *plain(*flags)]

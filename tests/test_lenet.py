@@ -160,12 +160,17 @@ def test_two_ranks_under_msrun(tmp_path):
     assert not disks[1].exists()
 
 
-@pytest.mark.skipif(not (BIN / "msrun").exists(), reason="two ranks do not finish on MindSpore 2.0")
 def test_ranks_from_platform_variables_stop_together_and_continue_as_one(tmp_path, trained):
-    group = {"RANK_SIZE": "2", "MASTER_PORT": str(free_port())}
-    nodes = [Machine(tmp_path / str(rank), LENET, [*QUICK, "--batch_size", 16]) for rank in range(2)]
+    (tmp_path / "table.json").write_text('{"server_list": [{"server_id": "127.0.0.1"}]}')
+    group = {
+        "RANK_SIZE": "2",
+        "MASTER_PORT": str(free_port()),
+        "RANK_TABLE_FILE": str(tmp_path / "table.json"),
+    }
+    flags = [*QUICK, "--batch_size", 16, "--device_target", "CPU"]
+    nodes = [Machine(tmp_path / str(rank), LENET, flags) for rank in range(2)]
     for rank, node in enumerate(nodes):
-        node.env |= {**group, "RANK_ID": str(rank)}
+        node.env |= {**group, "RANK_ID": str(rank), "ASCEND_DEVICE_ID": str(rank)}
     processes = [node.start("--ckpt_save_name", "two", "--save_every_steps", 5) for node in nodes]
     try:
         wait_until(lambda: any(nodes[0].store.glob("two/checkpoints/*/manifest.json")))

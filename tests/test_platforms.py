@@ -141,5 +141,18 @@ def test_pip_requirements_leave_the_image_alone():
     assert lines and not [
         line
         for line in lines
-        if line.startswith(("mindspore", "torch", "tensorflow", "keras", "numpy", "moxing"))
+        if line.startswith(("mindspore", "torch", "tensorflow", "keras", "numpy", "moxing", "matplotlib"))
     ]
+
+
+def test_c2net_has_a_deadline_on_one_device(toy, tmp_path, moxing, data):
+    on_qizhi(toy, "MOXING", moxing, data)
+    (tmp_path / "faults.json").write_text(json.dumps({"hang_once": True}))
+    assert "raise --prepare_minutes" in toy.run("--prepare_minutes", 0.01, status=1)
+
+
+def test_short_epochs_in_a_synced_folder_save_only_when_they_are_the_best(toy, tmp_path, data):
+    toy.places = []
+    toy.env |= {"MA_JOB_DIR": str(tmp_path), "train_url": str(toy.store), "data_url": str(data)}
+    toy.run("--epoch_size", 6, "--val_losses", "2,1,3,3,3,3")
+    assert [each.record.epoch for each in toy.trial().checkpoints()] == [6, 2, 1] and len(toy.rows()) == 6

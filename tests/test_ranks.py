@@ -1,9 +1,11 @@
-"""What ranks must agree on, with the toy over real gloo collectives."""
+"""What ranks must agree on, with the toy as several real processes."""
 
 import json
+import shutil
 
 import pytest
 
+from tests.launchers import with_two_ranks
 from tests.platforms import on_qizhi
 from tests.support import free_port
 
@@ -49,3 +51,20 @@ def test_qizhi_is_prepared_once_for_a_node_and_the_wait_has_a_limit(toy, tmp_pat
     toy.flags = []
     run_two(toy)
     assert toy.result()["step"] == 15
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed")
+def test_mpirun_makes_one_run_of_two_ranks(toy):
+    with_two_ranks(toy, "mpirun")
+    toy.run("--stop_after_steps", 7)
+    toy.wipe()
+    assert toy.run().count("Ranks: 2") == 1
+    assert toy.result()["step"] == 15 and len(toy.trial().jobs()) == 2
+
+
+def test_two_modelarts_nodes_make_one_run(toy):
+    nodes = {"MA_NUM_HOSTS": "2", "VC_WORKER_HOSTS": "127.0.0.1,second", "MASTER_PORT": str(free_port())}
+    machines = toy, toy.other_disk("second")
+    jobs = [machine.start(env={**nodes, "VC_TASK_INDEX": str(node)}) for node, machine in enumerate(machines)]
+    assert [bool(toy.end(job)) for job in jobs] == [True, False]
+    assert toy.result()["step"] == 15 and not machines[1].local.exists()

@@ -4,9 +4,11 @@ import json
 import os
 import random
 import sys
+import time
 import types
 
 import pytest
+from botocore.exceptions import ClientError
 
 from common import files
 from common.errors import StoreError, UserError
@@ -161,3 +163,63 @@ def test_bad_url_is_refused_without_being_repeated(url):
     with pytest.raises(UserError) as refusal:
         open_store(url)
     assert "hush" not in str(refusal.value)
+
+
+def answering(store, monkeypatch, method, answer):
+    """Have `answer(call, request)` stand between the store and one method of its client."""
+    call = getattr(store.client, method)
+    monkeypatch.setattr(store.client, method, lambda **request: answer(call, request))
+
+
+def test_a_completed_upload_whose_answer_was_lost(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(s3, "PART_BYTES", 5 * files.MB)
+    store = open_store(bucket.url)
+
+    def complete_then_deny(call, request):
+        call(**request)
+        raise ClientError(
+            {"Error": {"Code": "NoSuchUpload"}, "ResponseMetadata": {"HTTPStatusCode": 404}}, ""
+        )
+
+    answering(store, monkeypatch, "complete_multipart_upload", complete_then_deny)
+    store.write("large", bytes(6 * files.MB))
+    assert store.stat("large").size == 6 * files.MB
+
+
+def test_each_write_has_its_md5_and_an_empty_page_is_passed(bucket, monkeypatch):
+    store, sums = open_store(bucket.url), []
+
+    def note_md5(call, request):
+        sums.append(request["ContentMD5"])
+        return call(**request)
+
+    def empty_first_page(call, request):
+        return call(**request) if "Marker" in request else {"IsTruncated": True, "NextMarker": "runs/a"}
+
+    answering(store, monkeypatch, "put_object", note_md5)
+    answering(store, monkeypatch, "list_objects", empty_first_page)
+    store.write("b", b"")
+    assert list(store.list()) == ["b"] and sums == ["1B2M2Y8AsgTpgAmY7PhCfg=="]
+
+
+def test_expired_keys_are_read_again(bucket, monkeypatch):
+    store = open_store(bucket.url)
+
+    def expired(call, request):
+        raise ClientError(
+            {"Error": {"Code": "ExpiredToken"}, "ResponseMetadata": {"HTTPStatusCode": 403}}, ""
+        )
+
+    answering(store, monkeypatch, "put_object", expired)
+    store.write("file", b"1")
+    assert store.read("file") == b"1"
+
+
+def test_a_slow_moxing_listing_gets_more_time(moxing, monkeypatch):
+    store = open_store("obs://bucket/runs", timeout=0.5)
+    store.write("run/file", b"1")
+    list_directory = store.moxing.list_directory
+    monkeypatch.setattr(
+        store.moxing, "list_directory", lambda *a, **k: time.sleep(0.8) or list_directory(*a, **k)
+    )
+    assert list(store.list("run")) == ["run/file"]

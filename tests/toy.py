@@ -1,7 +1,6 @@
 """A linear model in NumPy. It starts in a moment, so the core's many cases can run as real commands."""
 
 import ctypes
-import importlib
 import json
 import os
 import sys
@@ -15,6 +14,8 @@ from common.args import parse
 from common.errors import NonFiniteError
 from common.frameworks import state
 from common.run import Run
+from common.run.launch import find_launch
+from common.run.ranks import join
 from common.settings import Settings, setting
 
 
@@ -90,8 +91,7 @@ def main(argv=None):
     if "TOY_PLOTS" not in os.environ:
         sys.modules["matplotlib"] = sys.modules["tensorboard"] = None  # they take a second to import
     cfg = parse(ToyConfig, argv)
-    setup = importlib.import_module("common.frameworks.torch").setup if "WORLD_SIZE" in os.environ else None
-    with Run(cfg, setup) as run:
+    with Run(cfg, lambda cfg: join(find_launch(cfg), cfg, "CPU")) as run:
         folder = run.data_dir
         x = np.random.default_rng(int(next(folder.rglob("seed")).read_text()) if folder else 0).normal(
             size=(40, cfg.width)

@@ -52,20 +52,23 @@ MOVED_NAMES = {
 SHIPPED_SCRIPTS = {
     "train_dbnet_ms.py": (
         "93cffb065515329d1955e2308b9be5f389903fb7e8344d0e1b9cccd4cf1cd61a",
-        "fd360f8cb25dd60cab750bcd861236001984206bebaf0ab2d253006599439a04",
+        "119dabc26f0ec5ee2ffc1cea78af5daaea97c51812f87f4fb2483890bfe9ed1f",
     ),
     "train_keras.py": (
         "4908ee64e54c5561cf2a1fe96f56cb8d7199cb07a597e9f03515879145c9bd4d",
         "eaa8b9e5216f046b2fc2da1bdc7576605d3adb9e8de6e073e65e3d8c4b2c3c37",
     ),
-    "train_lenet_ms.py": ("2fdd7977c15c80cbd8a8d12fca2c1adc6275d2d847bf57061f03769a4cf1d0dc",),
+    "train_lenet_ms.py": (
+        "2fdd7977c15c80cbd8a8d12fca2c1adc6275d2d847bf57061f03769a4cf1d0dc",
+        "c64a08dc541145a7e3aad7ae4f52f63d9cefe79b5ab1745a22385fe67c372f19",
+    ),
     "train_torch_seg.py": (
         "704a867d9d08db358b55d998005701868589ec7ed242a07abe4faaa700973353",
-        "870bf70ccb5b3e6c474b3fcef7f3b76eee0cd54b64292021c50579df441d1231",
+        "1ac164eb9a64e13f7ed42495aa45b969fcdd73f90ab7e72fc6c508da78d30c12",
     ),
     "examples/train_torch_cls.py": (
         "0d9d1001f1c0a266462fafb3aa9215d08eac2f6284c26726ac1d788963ad071e",
-        "1f1a47f3d116cce9e9004a9c9575d59c2a403aef14d9757fc7d5bcf009859900",
+        "e68d9306ff600a9969fd64bf6f6dbd1a5a074bf021fc33ae6f8e20f2bf3449d8",
     ),
 }
 

@@ -20,6 +20,7 @@ from common.frameworks.keras_state import Saved, State
 from common.report import log
 from common.run import Run
 from common.run.batches import derive_seed, seed_globals
+from common.run.launch import find_launch
 from common.run.ranks import Group
 from common.run.sources import fast_forward
 from common.settings import Settings
@@ -33,7 +34,7 @@ def setup(cfg: Settings, cpu_devices: int = 1) -> Group:
     """Select the devices. One process drives them all; `cpu_devices` splits a CPU into several."""
     if keras.backend.backend() != "tensorflow":
         raise UserError(f"Keras is set to {keras.backend.backend()}: set KERAS_BACKEND=tensorflow.")
-    if any(os.environ.get(name, "1") not in ("", "1") for name in ("RANK_SIZE", "WORLD_SIZE")):
+    if find_launch(cfg).size > 1 or os.environ.get("RANK_SIZE", "1") not in ("", "1"):
         raise UserError("Keras uses all GPUs from one process: start this job as one, with no launcher.")
     gpus = [] if cfg.device_target == "CPU" else tf.config.list_physical_devices("GPU")
     if cfg.device_target not in ("auto", "GPU" if gpus else "CPU"):
@@ -41,14 +42,16 @@ def setup(cfg: Settings, cpu_devices: int = 1) -> Group:
             f"--device_target is {cfg.device_target}, but TensorFlow finds none: use --device_target auto."
         )
     tf.get_logger().setLevel("ERROR")
-    if not gpus:
+    if cfg.deterministic or not gpus:
         tf.config.experimental.enable_op_determinism()
+        State.is_deterministic = True
+    if not gpus:
         if tf.config.list_physical_devices("GPU"):
             tf.config.set_visible_devices([], "GPU")
         if cpu_devices > 1:
             parts = [tf.config.LogicalDeviceConfiguration()] * cpu_devices
             tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
-    return Group()
+    return Group(device="GPU" if gpus else "CPU")
 
 
 def strategy() -> tf.distribute.Strategy:

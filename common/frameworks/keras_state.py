@@ -31,6 +31,7 @@ class State:
     weights_file = "weights.keras"
     best_file = "best.keras"
     loads_in_threads = True
+    is_deterministic = False  # until `setup` has asked for such kernels
 
     def __init__(
         self, model: keras.Model, callbacks: Sequence[Any] = (), published: keras.Model | None = None
@@ -65,7 +66,7 @@ class State:
     def environment(self) -> dict[str, Any]:
         found: dict[str, Any] = {"devices": self.model.distribute_strategy.num_replicas_in_sync}
         if tf.config.list_logical_devices("GPU"):
-            return {**found, "device": "GPU"}
+            return {**found, "device": "GPU", "deterministic": self.is_deterministic}
         threads = tf.config.threading.get_intra_op_parallelism_threads()
         threads = threads or int(os.environ.get("TF_NUM_INTRAOP_THREADS") or 0)
         return {**found, "threads": threads or cores()}

@@ -21,13 +21,39 @@ from mindspore import communication, nn, ops
 from common import files
 from common.errors import UserError
 from common.frameworks.mindspore_callback import Resumable
+from common.frameworks.mindspore_device import (
+    LossScale,
+    device,
+    loss_scale_if,
+    max_pool_3x3,
+    one_step,
+    select_device,
+    use_deterministic_kernels,
+    with_precision,
+)
 from common.frameworks.mindspore_layers import Dropout
 from common.frameworks.mindspore_state import NOT_RESTORED, OPTIMIZER_FILE, State, assign, read
 from common.report import log
-from common.run.ranks import Group
+from common.run.launch import PER_DEVICE, Launch, find_launch
+from common.run.ranks import Group, join
 from common.settings import Settings
 
-__all__ = ["NOT_RESTORED", "OPTIMIZER_FILE", "Dropout", "Resumable", "State", "TrainStep", "read", "setup"]
+__all__ = [
+    "NOT_RESTORED",
+    "OPTIMIZER_FILE",
+    "Dropout",
+    "LossScale",
+    "Resumable",
+    "State",
+    "TrainStep",
+    "device",
+    "loss_scale_if",
+    "max_pool_3x3",
+    "one_step",
+    "read",
+    "setup",
+    "with_precision",
+]
 
 # The scheduler that msrun would have started. It ends when rank 0 does, and its input closes.
 SCHEDULER = """
@@ -45,76 +71,58 @@ def setup(cfg: Settings, card: int = -1, cards: int = 0, fusion: Sequence[int] =
     Optionally: the `card` of a one-card job, how many `cards` there must be, and all-reduce `fusion` splits.
     """
     gc.freeze()  # the compiler often collects garbage, and need not search the imports each time
-    size = int(os.environ.get("MS_WORKER_NUM") or os.environ.get("RANK_SIZE") or 1)
-    if cards not in (0, size):
+    launch = find_launch(cfg)
+    if not launch.launcher and os.environ.get("RANK_SIZE", "1") not in ("", "1"):
         raise UserError(
-            f"--device_num is {cards}, but the job has {size}: change it, or start {cards} with msrun."
+            f"RANK_SIZE is {os.environ['RANK_SIZE']}, but RANK_ID is not set: start the job with msrun."
         )
-    device = _select_device(cfg.device_target, card if size == 1 else -1)
-    ms.set_context(mode=ms.GRAPH_MODE)
-    if size == 1 and "MS_ROLE" not in os.environ:
-        return Group()
-    if "MS_ROLE" not in os.environ and not (device == "Ascend" and "RANK_TABLE_FILE" in os.environ):
-        _stand_in_for_msrun(device, size)
+    if cards not in (0, launch.size):
+        raise UserError(
+            f"--device_num is {cards}, but the job has {launch.size}: change it, or start {cards} with msrun."
+        )
+    chosen = select_device(cfg.device_target, card if card >= 0 and launch.size == 1 else launch.device_id)
+    if cfg.deterministic:
+        use_deterministic_kernels()
+    # The mode decides how the ranks' group is made, so it must be set first.
+    is_pynative = getattr(cfg, "context_mode", "") == "pynative"
+    ms.set_context(mode=ms.PYNATIVE_MODE if is_pynative else ms.GRAPH_MODE)
+    if launch.size == 1 and launch.launcher != "msrun":
+        return Group(device=chosen)
+
+    has_rank_table = chosen == "Ascend" and launch.launcher == PER_DEVICE and "RANK_TABLE_FILE" in os.environ
+    if launch.launcher != "msrun" and not has_rank_table:
+        _stand_in_for_msrun(chosen, launch)
+    # Our own group forms first, since it can name a rank that is missing. Only msrun tells no rank beforehand.
+    group = None if launch.launcher == "msrun" else join(launch, cfg, chosen)
     communication.init()
     if os.environ.get("MS_ROLE") == "MS_SCHED":
         sys.exit(0)
     ms.set_auto_parallel_context(parallel_mode="data_parallel", gradients_mean=True)
     if fusion:
         ms.set_auto_parallel_context(all_reduce_fusion_config=list(fusion))
-    return Group(
-        communication.get_rank(),
-        communication.get_group_size(),
-        lambda words: ops.AllGather()(ms.Tensor(words)).asnumpy(),
-        lambda words, source: ops.Broadcast(source)((ms.Tensor(words),))[0].asnumpy(),
-    )
+    return group or join(launch._replace(rank=communication.get_rank()), cfg, chosen)
 
 
 def use_pynative() -> None:
-    ms.set_context(mode=ms.PYNATIVE_MODE)
+    if ms.get_context("mode") != ms.PYNATIVE_MODE:
+        ms.set_context(mode=ms.PYNATIVE_MODE)
     with redirect_stderr(io.StringIO()):  # under NumPy 2, the first operator prints a harmless traceback
         one = ms.Tensor(np.ones(3, np.float32))
         (one - one).asnumpy()
 
 
-def device() -> str:
-    return str(ms.get_context("device_target"))
-
-
-def _select_device(wanted: str, wanted_card: int) -> str:
-    found = device()  # MindSpore starts on the best device whose plug-in loaded
-    if wanted not in ("auto", "CPU", found):
-        raise UserError(
-            f"--device_target is {wanted}, but MindSpore finds only a {found}: use --device_target auto."
-        )
-    chosen = found if wanted == "auto" else wanted
-    card = (
-        str(wanted_card)
-        if wanted_card >= 0
-        else os.environ.get("ASCEND_DEVICE_ID") or os.environ.get("DEVICE_ID")
-    )
-    place = {"device_id": int(card)} if card and chosen != "CPU" else {}
-    if hasattr(ms, "set_device"):
-        ms.set_device(chosen, **place)
-    else:
-        ms.set_context(device_target=chosen, **place)
-    return chosen
-
-
-def _stand_in_for_msrun(device: str, size: int) -> None:
-    """Form the group from RANK_ID and RANK_SIZE, where a platform starts one process for each card."""
-    if "RANK_ID" not in os.environ:
-        raise UserError(f"RANK_SIZE is {size}, but RANK_ID is not set: start the job with msrun.")
-    host = os.environ.get("MASTER_ADDR") or os.environ.get("VC_WORKER_HOSTS", "127.0.0.1").split(",")[0]
-    os.environ.update(MS_WORKER_NUM=str(size), MS_SCHED_HOST=socket.gethostbyname(host))
-    os.environ.update(MS_SCHED_PORT=os.environ.get("MASTER_PORT", "8118"))
-    if os.environ["RANK_ID"] == "0":
+def _stand_in_for_msrun(device: str, launch: Launch) -> None:
+    """Form MindSpore's group where something other than msrun has started the processes."""
+    os.environ.update(MS_WORKER_NUM=str(launch.size), MS_SCHED_HOST=socket.gethostbyname(launch.host))
+    os.environ.update(MS_SCHED_PORT=str(launch.port))
+    if launch.rank == 0:
         environment = {**os.environ, "MS_ROLE": "MS_SCHED"}
         command = [sys.executable, "-c", SCHEDULER, device]
         scheduler = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True)
         assert scheduler.stdin
         os.dup(scheduler.stdin.fileno())  # keeps the pipe open until this process is gone
-    os.environ.update(MS_ROLE="MS_WORKER", MS_NODE_ID=os.environ["RANK_ID"])
+    rank = str(launch.rank)
+    os.environ.update(MS_ROLE="MS_WORKER", MS_NODE_ID=rank, RANK_ID=rank, DEVICE_ID=str(launch.device_id))
 
 
 def export(net: nn.Cell, example: np.ndarray, path: Path) -> None:
@@ -126,15 +134,20 @@ def export(net: nn.Cell, example: np.ndarray, path: Path) -> None:
 
 
 class TrainStep(nn.Cell):
-    """One optimizer step at a given rate. A `loss_scale` needs a card, and skips steps that overflow."""
+    """One optimizer step at a given learning rate. With a `loss_scale`, it skips steps that overflow.
 
-    def __init__(self, loss: nn.Cell, optimizer: nn.Optimizer, loss_scale: float = 0) -> None:
+    A LossScale adapts itself. A number is a fixed scale, which needs a GPU or an NPU.
+    """
+
+    def __init__(
+        self, loss: nn.Cell, optimizer: nn.Optimizer, loss_scale: LossScale | float | None = 0
+    ) -> None:
         super().__init__(auto_prefix=False)
         self.rate = optimizer.learning_rate
-        if loss_scale:
-            self.step = nn.TrainOneStepWithLossScaleCell(loss, optimizer, ms.Tensor(loss_scale, ms.float32))
+        if isinstance(loss_scale, LossScale) or not loss_scale:
+            self.step = one_step(loss, optimizer, loss_scale if isinstance(loss_scale, LossScale) else None)
         else:
-            self.step = nn.TrainOneStepCell(loss, optimizer)
+            self.step = nn.TrainOneStepWithLossScaleCell(loss, optimizer, ms.Tensor(loss_scale, ms.float32))
 
     def construct(self, rate: ms.Tensor, *batch: ms.Tensor) -> Any:
         ops.assign(self.rate, rate)  # in PyNative mode the optimizer would not notice set_data

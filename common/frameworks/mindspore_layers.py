@@ -8,6 +8,8 @@ import mindspore as ms
 import numpy as np
 from mindspore import nn, ops
 
+from common.frameworks import mindspore_device
+
 HASH_BITS = 24
 
 
@@ -21,7 +23,7 @@ class ConvPool(nn.Conv2d):
     def __init__(self, in_channels: int, out_channels: int, size: int, **options: Any) -> None:
         super().__init__(in_channels, out_channels, size, pad_mode="valid", **options)
         self.pool = nn.MaxPool2d(2, 2)
-        self.is_on_cpu = ms.get_context("device_target") == "CPU"
+        self.is_on_cpu = not mindspore_device.is_accelerator()
         self.strided = ops.Conv2D(4 * out_channels, size + 1, stride=2)
         self.shifted_shape = (4 * out_channels, in_channels, size + 1, size + 1)
         taps = np.eye(size * size, dtype=np.float32).reshape(-1, size, size)

@@ -13,7 +13,8 @@ import numpy as np
 from mindspore import nn
 
 from common.errors import NonFiniteError, UserError
-from common.frameworks import mindspore_cpu, state
+from common.frameworks import mindspore_cpu, mindspore_device, state
+from common.frameworks.mindspore_device import LOSS_SCALE_PREFIX
 from common.report import log
 
 # At import, because a user's own loop may run operators before it enters a Run.
@@ -22,6 +23,7 @@ IS_ONEDNN_CAPPED = mindspore_cpu.cap_onednn()
 OPTIMIZER_FILE = "optimizer.ckpt"
 # An optimizer's own parameters of these names come from the settings. A stored value would hide a change.
 NOT_RESTORED = ("learning_rate", "momentum")
+AMP_WRAPPER = re.compile(r"(?<![^.])_backbone\.")  # mixed precision puts this into the names of parameters
 COPY_MARK = "#"  # tells apart the parameters that share a name
 
 
@@ -36,8 +38,10 @@ class State:
     restores_in_place = True
     loads_in_threads = False
 
-    def __init__(self, net: nn.Cell, *others: nn.Cell | ms.Parameter) -> None:
-        self.weights = dict(net.parameters_and_names())
+    def __init__(self, net: nn.Cell, *others: nn.Cell | ms.Parameter | None) -> None:
+        others = tuple(other for other in others if other is not None)
+        self.weights = {AMP_WRAPPER.sub("", name): p for name, p in net.parameters_and_names()}
+        self.has_loss_scale = any(isinstance(other, mindspore_device.LossScale) for other in others)
         cells = [
             cell for each in (net, *others) if isinstance(each, nn.Cell) for _, cell in each.cells_and_names()
         ]
@@ -64,8 +68,8 @@ class State:
         return _shapes(self.weights)
 
     def environment(self) -> dict[str, Any]:
-        if (device := ms.get_context("device_target")) != "CPU":
-            return {"device": device}
+        if (device := mindspore_device.device()) != "CPU":
+            return {"device": device, "deterministic": mindspore_device.is_deterministic()}
         return {"oneDNN capped": IS_ONEDNN_CAPPED, "ONEDNN_MAX_CPU_ISA": mindspore_cpu.users_limit()}
 
     def check_has(self, optimizer: nn.Optimizer | None) -> None:
@@ -94,10 +98,15 @@ class State:
         return write
 
     def restore(self, folder: Path) -> None:
-        assign(self.weights, read(folder / self.weights_file))
+        weights = read(folder / self.weights_file)
+        assign(self.weights, {AMP_WRAPPER.sub("", name): array for name, array in weights.items()})
         if not self.rest:
             return
         stored = read(folder / OPTIMIZER_FILE) if (folder / OPTIMIZER_FILE).exists() else {}
+        # A loss scale exists only on some devices, and finds its value again within a few steps.
+        scales = {name for name in self.rest.keys() ^ stored.keys() if name.startswith(LOSS_SCALE_PREFIX)}
+        stored = {name: array for name, array in stored.items() if name not in scales}
+        stored |= {name: self.rest[name].asnumpy() for name in scales & self.rest.keys()}
         # Checkpoints in format 1 left these out.
         lost = [
             name for name in self.rest.keys() - stored if COPY_MARK in name or name.startswith(NOT_RESTORED)

@@ -32,6 +32,7 @@ class State(Weights, Protocol):
     - `environment()` returns what decides the bits, and `restore_environment(stored)` sets back what it can.
     - `has_unused_gradients()` puts a save off while it returns True.
     - `begin_new_schedule()` is called when a finished run is trained further.
+    - `has_loss_scale = True` says that a step which overflows is skipped, so it is not divergence.
     - `restores_in_place = True` allows a second `restore`, which undoes a repeated start of an epoch.
     - `loads_in_threads = True` keeps steps from seeding the global generators that those threads use.
     """

@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from common.errors import NonFiniteError, UserError
-from common.frameworks import plain, state
+from common.frameworks import plain, state, torch_device
 from common.frameworks.torch_files import load_fitting, read, shapes_of, unwrap
 from common.report import log
 from common.run.environment import cores
@@ -53,6 +53,8 @@ class State:
             if is_wrapper and not any(other is published for other in others):
                 self.others += (published,)  # it counts the models that it has averaged
         self.optimizers = [other for other in others if isinstance(other, Optimizer)]
+        scalers = [getattr(other, "scaler", other) for other in others]  # a Solver has one inside
+        self.has_loss_scale = any(hasattr(each, "get_scale") and each.is_enabled() for each in scalers)
         self._first_counts = [len(optimizer.param_groups) for optimizer in self.optimizers]
         self.options = _cloned([_options_of(group) for group in self._groups()])
         # As the script made them. A finished run that is trained further starts from these again.
@@ -73,8 +75,10 @@ class State:
         own = next((p.device for p in self.model.parameters()), torch.device("cpu"))
         if own.type == "cpu":
             return {"threads": torch.get_num_threads()}
-        name = torch.cuda.get_device_name(own) if own.type == "cuda" else own.type
-        return {"device": name, "deterministic": torch.are_deterministic_algorithms_enabled()}
+        return {
+            "device": torch_device.name_of(own),
+            "deterministic": torch.are_deterministic_algorithms_enabled(),
+        }
 
     def restore_environment(self, stored: Mapping[str, Any]) -> None:
         """On a CPU, the number of threads decides the bits, and the number of cores does not."""
@@ -116,6 +120,7 @@ class State:
             return copies[place]
 
         contents = plain.encode(contents, copy_tensor)
+        torch_device.wait_for_copies()
         trained = self._trained_places()
 
         def write(folder: Path) -> None:
@@ -251,8 +256,8 @@ class State:
         # Into the last save's memory, which is several times faster than allocating.
         buffer = self._buffers.get(place)
         if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-            buffer = self._buffers[place] = torch.empty_like(tensor, device="cpu")
-        return buffer.copy_(tensor.detach())
+            buffer = self._buffers[place] = torch_device.host_buffer(tensor)
+        return buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
 
 
 def _load_into(owner: Any, stored: Any) -> None:

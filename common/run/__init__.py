@@ -16,7 +16,9 @@ own_flags     settings from a script's own argparse
 best_epoch    which metric chooses the best epoch
 stopping      signals and the time limit
 watchdog      ends a job that makes no progress
-ranks         what several processes must agree on
+step_values   the losses given to step_done, which are read from a device in batches
+launch        what the launcher says about this process: its rank and its device
+ranks         what several processes must agree on (over network, which is plain TCP)
 """
 
 from common import _released

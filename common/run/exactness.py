@@ -124,8 +124,8 @@ class ResumeCheck:
     def saved(self) -> None:
         self._saved_step = self.record.step
 
-    def step_done(self, values: Mapping[str, float]) -> None:
-        step = self.status.step = self.record.step
+    def step_done(self, step: int, values: Mapping[str, float]) -> None:
+        self.status.step = step
         if step in self._expected:
             self._compare(step, values)
         if _is_recorded(step - self._saved_step) and (losses := _losses_among(values)):

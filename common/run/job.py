@@ -7,22 +7,21 @@ import logging
 import math
 import os
 import sys
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from common import files
 from common.errors import JobError, UserError
 from common.frameworks.state import State
 from common.report import journal, log
-from common.run import environment, exactness, takeover
+from common.run import environment, exactness, launch, takeover
 from common.run.output_files import OutputFiles
 from common.run.plan import Model, Plan, Planner
 from common.run.platform import Places
-from common.run.ranks import Group
+from common.run.ranks import Group, join_without_setup
 from common.run.saver import Saver
 from common.run.stopping import Stopped, Stopper
 from common.run.watchdog import Watchdog
@@ -31,13 +30,12 @@ from common.storage import FolderStore
 from common.uploader import BackgroundUpload
 
 ASSUMED_WEIGHTS_A_SECOND = 4e6  # with their optimizer state; for the time limit, until a save has been timed
-NO_VALUES = np.empty(0)
+NEWS_SECONDS = 1  # for word of a dead rank to arrive
 
 
 class Poll(NamedTuple):
     should_stop: bool
     is_save_due: bool  # by rank 0's clock
-    means: np.ndarray
 
 
 class Job:
@@ -62,14 +60,20 @@ class Job:
             )
         if cfg.mode == "predict" and not cfg.input:
             raise UserError("--mode predict needs something to look at: give --input an image or a folder.")
-        if self._setup:
-            self.group = self._setup(cfg)
+        self.group = (self._setup or join_without_setup)(cfg)
+        if self.group.network:
+            self._cleanup.callback(self.group.network.close)
         log.setLevel(logging.ERROR if self.group.rank else logging.INFO)
+        launch.check_device(self.group.device, cfg)
         self.stopper.is_immediate = self.group.size == 1
         self.stopper.listen()
         self._cleanup.callback(self.stopper.close)
         self.scratch = self._cleanup.enter_context(files.scratch_folder())
         self.places = Places(cfg, self._script, self.group)
+        log.info(
+            f"Device: {self.group.device or 'chosen by the script'}. Ranks: {self.group.size}. "
+            f"Destination: {self.places.stores[-1].url}"
+        )
         self.places.settle(cfg, self.group.from_rank_0(self._look_up))
 
     def resume(self, state: State, data: str) -> takeover.Restored:
@@ -80,6 +84,8 @@ class Job:
         settings = cfg.of_kind("training", "model")
         takeover.check_ranks_agree(group, {"data": data, "model": model.shapes, "settings": settings})
 
+        if not group.device and hasattr(state, "environment"):  # the script has chosen the device by now
+            launch.check_device(state.environment().get("device", "CPU"), cfg)
         plan = group.together(lambda: None if group.rank else self._plan(data, model))
         restored = takeover.restore_on_all_ranks(group, plan, state, self.scratch)
         if cfg.mode != "train":
@@ -93,27 +99,26 @@ class Job:
         now = environment.describe(state, group.size)
         group.together(lambda: self._begin_saving(plan, now) if plan else None)
         self._seconds_to_save = sum(map(math.prod, model.shapes.values())) / ASSUMED_WEIGHTS_A_SECOND
-        self.watchdog.start(group.rank, group.size)
+        self.watchdog.start(group.network)
         return restored
 
-    def poll(self, values: np.ndarray = NO_VALUES, is_save_due: bool = False) -> Poll:
-        """Ask every rank whether it has a reason to stop. `values` travel along, to be averaged."""
+    def poll(self, is_save_due: bool = False) -> Poll:
+        """Ask every rank whether it has a reason to stop."""
         stopper, saver = self.stopper, self.saver
         if saver:
             saver.poll()
         seconds_to_save = max(self._seconds_to_save, saver.seconds_to_save if saver else 0)
         reasons = [stopper.signal, stopper.is_time_up(seconds_to_save), bool(saver and saver.failure)]
         if self.group.size == 1:
-            return Poll(any(reasons), is_save_due, values)
-        everyone = self.group.gather(np.append([*reasons, is_save_due], values))
+            return Poll(any(reasons), is_save_due)
+        everyone = self.group.gather([*reasons, is_save_due])
         stopper.hear(int(everyone[:, 0].max()))
-        means = everyone[:, 4:].mean(0).reshape(values.shape)
-        return Poll(bool(everyone[:, :3].any()), bool(everyone[0, 3]), means)
+        return Poll(bool(everyone[:, :3].any()), bool(everyone[0, 3]))
 
     def close(self, error: BaseException | None) -> bool:
         """Deliver what there is. Exits unless the status is 0; False lets a script's bug through."""
         self.stopper.is_immediate = False
-        error = _explained(error)
+        error = self._as_failure_of_another_rank(_explained(error))
         is_stopped = isinstance(error, Stopped)
         with self._cleanup:
             self._cleanup.callback(journal.write_to, None)
@@ -129,7 +134,7 @@ class Job:
                 log.error(failure)
                 if self.saver and isinstance(failure, UserError):
                     self.saver.withdraw_if_unused()
-                self._salvage(str(failure))
+                self._salvage(str(failure), failure.status)
                 sys.exit(failure.status)
         if is_stopped and self.stopper.signal:
             sys.exit(128 + self.stopper.signal)
@@ -185,9 +190,19 @@ class Job:
                 upload.request()
                 upload.wait(self.cfg.upload_wait_seconds, self.stopper.is_late)
 
-    def _salvage(self, reason: str) -> None:
+    def _salvage(self, reason: str, status: int = 1) -> None:
         if self.saver:
             self.saver.salvage(reason)
+        if self.group.network:  # only now, since a launcher ends all ranks when the first one exits
+            self.group.network.close(reason, status)
+
+    def _as_failure_of_another_rank(self, error: BaseException | None) -> BaseException | None:
+        """When a rank dies, the framework fails on the others with an error that names none."""
+        network = self.group.network
+        if not (network and isinstance(error, RuntimeError)):
+            return error
+        time.sleep(0 if network.failure else NEWS_SECONDS)
+        return network.failure or error
 
 
 def _explained(error: BaseException | None) -> BaseException | None:

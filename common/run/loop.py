@@ -34,9 +34,12 @@ from common.run.best_epoch import BestEpoch
 from common.run.job import Job
 from common.run.position import Position
 from common.run.ranks import Group
+from common.run.step_values import StepValues
 from common.run.stopping import Stopped
 from common.settings import Settings
 from common.storage import Store, archives, inputs
+
+SYNCED_SAVE_GAP_SECONDS = 60
 
 T = TypeVar("T")
 
@@ -95,8 +98,11 @@ class Run:
             is_left_by_break = error is None and self._steps_here and not self.record.finished
             if is_left_by_break:
                 self.record.finished = self._is_unsaved = True
-            if self._is_unsaved:
-                self._save()
+            try:
+                if self._is_unsaved:
+                    self._save()
+            except JobError as failure:  # a loss that was read only now, or a rank that has died
+                error = failure
         return self._job.close(error)
 
     @property
@@ -147,12 +153,15 @@ class Run:
         """
         data = data or self.__dict__.get("data_dir") or ""
         if isinstance(data, Path):
+            if data != self.__dict__.get("data_dir"):
+                log.info(f"Data: {data}")
             paths = files.visible_files(data) if data.is_dir() else [data]
             data = inputs.fingerprint(filter(self._job.places.is_data(data), paths))
         self._state = cast(State, state)  # only training needs more than Weights
         restored = self._job.resume(self._state, data)
         self.record = restored.record
         self._position = Position(self.record, self.cfg.seed, self.group, state, self._pause)
+        self._values = StepValues(self.record, self.group, may_skip=getattr(state, "has_loss_scale", False))
         if self.record.sample and getattr(state, "restores_in_place", False):
             self._checkpoint_to_rejoin = restored.checkpoint
         self._saved_at = time.monotonic()
@@ -256,18 +265,16 @@ class Run:
         record, position, cfg = self.record, self._position, self.cfg
         if self._is_only_evaluating:
             raise UserError("--mode eval must not train: take the loop's batches from run.iterate.")
-        table = np.array([v if isinstance(v, np.ndarray) else float(v) for v in values.values()], np.float64)
-        table = table.reshape(len(values), -1) if values else np.empty((0, 1))
-        poll = self._job.poll(
-            table, is_save_due=0 < cfg.save_every_seconds <= time.monotonic() - self._saved_at
-        )
-        self._is_save_due |= poll.is_save_due
-        for column in poll.means.T:  # one step at a time, so the sums do not depend on the blocks
-            self._count_step(dict(zip(values, column.tolist())))
-            self._is_save_due |= bool(cfg.save_every_steps) and record.step % cfg.save_every_steps == 0
-        steps = table.shape[1]
+        steps = self._values.add(values)
+        every, before = cfg.save_every_steps, record.step
+        record.step += steps
+        self._steps_here += steps
+        poll = self._job.poll(is_save_due=0 < cfg.save_every_seconds <= time.monotonic() - self._saved_at)
+        self._is_save_due |= poll.is_save_due or bool(every and record.step // every > before // every)
+        if self._values.is_due:
+            self._read_values()
         position.count_steps(steps)
-        self._progress.advance(steps, **self._means())
+        self._progress.advance(steps, **self._values.means())
 
         self._is_unsaved = position.is_known
         has_steps_left = position.is_known and position.steps_left > 0  # else the epoch's own save is next
@@ -309,7 +316,9 @@ class Run:
                 )
             self.report(metrics)
             return
-        values = {**self._means(), **metrics}
+        self._read_values()
+        values = {**self._values.means(), **metrics}
+        is_position_known = self._position.is_known
         self._position.end_epoch()
         record.epoch += 1
         record.finished = self.group.share(is_last) or record.epoch >= record.last_epoch
@@ -323,7 +332,9 @@ class Run:
             f"epoch {record.epoch}/{record.last_epoch}  step {record.step}  {describe(values)}  {seconds:.1f} s"
         )
         should_stop = self._job.poll().should_stop or self._is_at_step_limit()
-        self._save()
+        self._is_unsaved = True
+        if should_stop or not is_position_known or not self._is_too_soon_to_save():
+            self._save()
         if should_stop and not record.finished:
             raise Stopped
 
@@ -335,6 +346,8 @@ class Run:
     def wait_until_saved(self) -> None:
         """Wait until the latest checkpoint has reached the destination. Training never needs this."""
         self._pause()
+        if self.group.size == 1:
+            self._read_values()
         if self._job.saver:
             self._job.saver.wait()
         self._job.watchdog.beat(is_step_next=bool(self._steps_here) and self._position.steps_left > 0)
@@ -367,20 +380,19 @@ class Run:
             f"epoch {self.record.epoch + 1}/{self.record.last_epoch}", steps, "step", done
         )
 
-    def _count_step(self, values: dict[str, float]) -> None:
-        record = self.record
-        record.step += 1
-        self._steps_here += 1
-        for name, value in values.items():
-            if not math.isfinite(value):
-                raise JobError(f"training diverged at step {record.step}: {name} is {value}. Lower --lr.")
-            total, count = record.sums.get(name, (0.0, 0))
-            record.sums[name] = [total + value, count + 1]
-        if self._job.check:
-            self._job.check.step_done(values)
+    def _read_values(self) -> None:
+        for step, values in self._values.read():
+            if self._job.check:
+                self._job.check.step_done(step, values)
 
-    def _means(self) -> dict[str, float]:
-        return {name: total / count for name, (total, count) in self.record.sums.items()}
+    def _is_too_soon_to_save(self) -> bool:
+        """In a folder that the platform syncs, each checkpoint may count against a quota for good."""
+        record = self.record
+        if not self._job.places.is_synced or self.cfg.save_every_steps or record.finished:
+            return False
+        is_among_the_best = any(entry["row"] is record.history[-1] for entry in record.ranking)
+        is_recent = time.monotonic() - self._saved_at < SYNCED_SAVE_GAP_SECONDS
+        return bool(self.group.share(is_recent and not is_among_the_best))
 
     def _is_at_step_limit(self) -> bool:
         return 0 < self.cfg.stop_after_steps <= self._steps_here
@@ -401,6 +413,7 @@ class Run:
 
     def _save(self) -> None:
         self._pause()
+        self._read_values()
         self._position.add_loader_state()
         if self._job.saver and self._job.check:
             self._job.saver.save(self.record, self._state.capture)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import wait
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 from common import files
-from common.errors import StoreError, UserError
+from common.errors import JobError, StoreError, UserError
 from common.report import log
 from common.run import qizhi
 from common.run.ranks import Group
 from common.settings import SAMPLE, WEIGHT_SUFFIXES, Settings
 from common.storage import FolderStore, Store, archives, inputs, is_url, open_store, split_url
+from common.storage.threads import in_background
 
 FIRST_CONTACT_SECONDS = 5
 
@@ -162,7 +164,16 @@ class Places:
     def _prepare_qizhi(self, group: Group) -> None:
         data, models = qizhi.folder("DATASET"), qizhi.folder("PRETRAIN_MODEL")
         is_first = group.is_first_on_node(str(data))
-        group.together(lambda: qizhi.prepare() if is_first else None, self.cfg.prepare_minutes)
+        minutes = self.cfg.prepare_minutes
+        if group.size > 1:
+            group.together(lambda: qizhi.prepare() if is_first else None, minutes)
+        else:
+            preparing = in_background(qizhi.prepare)
+            if not wait([preparing], 60 * minutes).done:
+                raise JobError(
+                    f"c2net has not prepared the inputs in {minutes:g} minutes: raise --prepare_minutes."
+                )
+            preparing.result()
         if any(files.visible_files(data)):
             self.data = str(data)
         if any(files.visible_files(models)):

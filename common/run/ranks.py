@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import socket
+import sys
 import time
 import zlib
 from collections.abc import Callable, Sequence
@@ -17,6 +18,9 @@ import numpy as np
 
 from common import files
 from common.errors import JobError, UserError
+from common.run.launch import Launch, find_launch
+from common.run.network import JOIN_SECONDS, Network
+from common.settings import Settings
 from common.storage.threads import in_background
 
 T = TypeVar("T")
@@ -27,12 +31,14 @@ HEARTBEAT_SECONDS = 2
 
 @dataclass
 class Group:
-    """A framework supplies two collectives on int32 vectors, a type that every backend carries."""
+    """All that the ranks exchange is built on two collectives on int32 vectors. `join` supplies them."""
 
     rank: int = 0
     size: int = 1
     all_gather: Callable[[np.ndarray], np.ndarray] = np.asarray  # every rank's vector, in rank order
     broadcast: Callable[[np.ndarray, int], np.ndarray] = lambda words, _: words  # one rank's vector
+    network: Network | None = None
+    device: str = ""  # its name, if a framework's `setup` chose it
 
     def gather(self, values: Sequence[float] | np.ndarray) -> np.ndarray:
         """Every rank's numbers, exactly, stacked along a new first axis."""
@@ -65,7 +71,7 @@ class Group:
             return work()
         deadline = time.monotonic() + 60 * minutes
         future = in_background(work)
-        while True:  # short collectives keep the framework's own time-outs from firing
+        while True:  # in rounds, so that a failure on any rank is noticed soon
             wait([future], HEARTBEAT_SECONDS)
             is_done = future.done()
             error = future.exception() if is_done else None
@@ -103,3 +109,36 @@ class Group:
             raise JobError(
                 f"lost contact with another rank ({reason}): run the same command again."
             ) from None
+
+
+def join(launch: Launch, cfg: Settings, device: str = "") -> Group:
+    """Meet the job's other ranks, if it has any."""
+    if launch.size == 1:
+        return Group(device=device)
+    network = Network(launch, wait_seconds=max(60 * cfg.prepare_minutes, JOIN_SECONDS))
+
+    def all_gather(words: np.ndarray) -> np.ndarray:
+        return np.frombuffer(bytearray(network.all_gather(words.tobytes())), np.int32)
+
+    def broadcast(words: np.ndarray, source: int) -> np.ndarray:
+        return np.frombuffer(bytearray(network.broadcast(words.tobytes(), source)), np.int32)
+
+    return Group(launch.rank, launch.size, all_gather, broadcast, network, device)
+
+
+def join_without_setup(cfg: Settings) -> Group:
+    """For a script that starts its framework itself. Its processes must not each act as rank 0."""
+    launch = find_launch(cfg)
+    distributed, communication = (
+        sys.modules.get("torch.distributed"),
+        sys.modules.get("mindspore.communication"),
+    )
+    averages_gradients = (distributed and distributed.is_initialized()) or (
+        communication and communication.GlobalComm.INITED
+    )
+    if launch.size > 1 and not averages_gradients:
+        raise UserError(
+            f"this is one of {launch.size} processes, and nothing averages their gradients: give Run the "
+            "framework's setup, or start the framework's process group before Run."
+        )
+    return join(launch, cfg)

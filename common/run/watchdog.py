@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from common.report import log
+from common.run.network import Network
 from common.run.stopping import Stopper
 
 TICK_SECONDS = 0.25
@@ -30,6 +31,7 @@ class Watchdog:
         self.step_limit, self.stopper, self.on_stall = 60 * stall_minutes, stopper, on_stall
         self._beat_at = time.monotonic()
         self._is_in_step = False
+        self._network: Network | None = None
         self._rank, self._ranks = 0, 1
         self._slowest = {True: 0.0, False: 0.0}  # in a step, and in anything else
         self._is_closed = threading.Event()
@@ -37,8 +39,9 @@ class Watchdog:
         self._signals, self._wakeup = socket.socketpair()
         self._earlier_wakeup: int | None = None
 
-    def start(self, rank: int, ranks: int) -> None:
-        self._rank, self._ranks = rank, ranks
+    def start(self, network: Network | None) -> None:
+        if network:
+            self._network, self._rank, self._ranks = network, network.rank, network.size
         self._signals.setblocking(False)
         self._wakeup.setblocking(False)
         if threading.current_thread() is threading.main_thread():
@@ -73,10 +76,14 @@ class Watchdog:
     def _watch(self) -> None:
         # Time is counted in ticks, so that a frozen or sleeping machine does not look like a stall.
         beat_at, silent, idle, stopping = self._beat_at, 0.0, 0.0, 0.0
-        used = 0.0
+        used = alone = 0.0
         while not self._is_closed.wait(TICK_SECONDS):
             self._arm_backstop()
             self._hear_signals()
+            if self._network and self._network.failure:  # the framework may wait for that rank for ever
+                alone += TICK_SECONDS
+                if alone > IDLE_STOP_SECONDS:
+                    self._end(str(self._network.failure).rstrip("."))
             if beat_at != self._beat_at:
                 beat_at, silent, idle, stopping = self._beat_at, 0.0, 0.0, 0.0
                 continue
@@ -88,7 +95,7 @@ class Watchdog:
             if self.stopper.signal or self.stopper.is_late():
                 stopping += TICK_SECONDS
             if reason := self._judge(silent, idle, stopping):
-                self._end(reason)
+                self._end(f"{reason} ({self._network.describe_others()})" if self._network else reason)
         faulthandler.cancel_dump_traceback_later()
 
     def _judge(self, silent: float, idle: float, stopping: float) -> str:

@@ -87,7 +87,7 @@ def retried(
             raise  # an inner call has had its retries, or a guard has said no
         except Exception as error:
             if is_final(error) or attempt == len(PAUSES) or (attempt and time.monotonic() > deadline):
-                reason = _without_secrets(str(error) or type(error).__name__)
+                reason = without_secrets(str(error) or type(error).__name__)[:300]
                 raise StoreError(f"cannot {action} ({reason})") from None
         time.sleep(PAUSES[attempt])
         attempt += 1
@@ -111,9 +111,9 @@ def check_size(found: int | None, expected: int) -> None:
         raise OSError(f"{found or 0} of {expected} bytes arrived")
 
 
-def _without_secrets(text: str) -> str:
+def without_secrets(text: str) -> str:
     for name, value in os.environ.items():
         if len(value) > 3 and re.search(r"KEY|SECRET|TOKEN|PASSWORD|(^|_)[AS]K$", name):
             text = text.replace(value, "***")
     text = re.sub(r"(?i)(signature|credential|accesskeyid|token)(\W{1,3})[^\s&,]+", r"\1\2***", text)
-    return " ".join(without_url_keys(text).split())[:300]
+    return " ".join(without_url_keys(text).split())

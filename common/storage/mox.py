@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -44,7 +45,13 @@ class MoxingStore(Store):
             is_folder = self.moxing.exists(url) and self.moxing.is_directory(url)
             return self.moxing.list_directory(url, recursive=True) if is_folder else []
 
-        keys = [f"{folder}/{name}".strip("/") for name in self._call("list", folder, names)]
+        # moxing shows no progress, so a listing that times out may only be large: each try waits longer.
+        limits = (self.timeout * 4**tries for tries in itertools.count())
+        url = f"{self.url}/{folder}"
+        listed = retried(
+            f"list {url}", lambda: in_background(lambda: names(url)).result(next(limits)), 6 * self.timeout
+        )
+        keys = [f"{folder}/{name}".strip("/") for name in listed]
         return {key: entry for key, entry in zip(keys, in_parallel(self.stat, keys)) if entry}
 
     def stat(self, key: str) -> Entry | None:

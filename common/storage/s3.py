@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import os
 import re
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from common import files
-from common.errors import JobError, UserError
+from common.errors import JobError, StoreError, UserError
 from common.storage.base import Entry, Store, check_size, downloaded_digest, retried
 from common.storage.threads import in_parallel
 
@@ -67,6 +68,15 @@ def _status(error: Exception) -> int:
     return int((getattr(error, "response", None) or {}).get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
 
 
+def _code(error: Exception) -> str:
+    return str((getattr(error, "response", None) or {}).get("Error", {}).get("Code", ""))
+
+
+def _md5(body: bytes) -> str:
+    """The server checks this, and refuses a body that was damaged on its way."""
+    return base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
+
+
 def _is_final(error: Exception) -> bool:
     is_setup = type(error).__name__ in ("NoCredentialsError", "ParamValidationError")
     return is_setup or _status(error) in (401, 403, 404, 405)
@@ -80,7 +90,7 @@ def _entry(size: int, described: dict[str, Any]) -> Entry:
 class S3Store(Store):
     def __init__(self, scheme: str, bucket: str, prefix: str, timeout: float) -> None:
         self.client = connect(scheme, timeout)
-        self.bucket, self.timeout = bucket, timeout
+        self.scheme, self.bucket, self.timeout = scheme, bucket, timeout
         self.prefix = f"{prefix}/" if prefix else ""
         self.url = f"{scheme}://{bucket}/{prefix}".rstrip("/")
 
@@ -94,7 +104,10 @@ class S3Store(Store):
                     entries[item["Key"][len(self.prefix) :]] = _entry(item["Size"], item)
             if not page.get("IsTruncated"):
                 return entries
-            query["Marker"] = page["Contents"][-1]["Key"]
+            marker = page["Contents"][-1]["Key"] if page.get("Contents") else page.get("NextMarker")
+            if not marker or marker == query.get("Marker"):
+                raise StoreError(f"cannot list {self.url}/{folder} (the server cut the listing short)")
+            query["Marker"] = marker
 
     def stat(self, key: str) -> Entry | None:
         head = self._head(key)
@@ -124,7 +137,7 @@ class S3Store(Store):
                     body = file.read(size)
                     note = {"sha256": files.digest(body)}
                     self.before_change()
-                    self.client.put_object(**self._at(key), Body=body, Metadata=note)
+                    self.client.put_object(**self._at(key), Body=body, ContentMD5=_md5(body), Metadata=note)
             check_size(entry.size if (entry := self.stat(key)) else None, size)
 
         self._call("write", key, upload)
@@ -151,12 +164,18 @@ class S3Store(Store):
         def send(start: int) -> dict[str, Any]:
             part = {"PartNumber": start // part_bytes + 1}
             body = os.pread(descriptor, min(part_bytes, size - start), start)
-            sent = self._call("write", key, lambda: self.client.upload_part(**upload, **part, Body=body))
+            content = {"Body": body, "ContentMD5": _md5(body)}
+            sent = self._call("write", key, lambda: self.client.upload_part(**upload, **part, **content))
             return {**part, "ETag": sent["ETag"]}
 
         def complete() -> None:
             self.before_change()
-            self.client.complete_multipart_upload(**upload, MultipartUpload={"Parts": parts})
+            try:
+                self.client.complete_multipart_upload(**upload, MultipartUpload={"Parts": parts})
+            except Exception as error:
+                # If an earlier try succeeded and its answer was lost, the upload no longer exists.
+                if _code(error) != "NoSuchUpload" or self.digest(key) != note["sha256"]:
+                    raise
 
         try:
             parts = in_parallel(send, range(0, size, part_bytes), PART_THREADS)
@@ -181,4 +200,13 @@ class S3Store(Store):
         return {"Bucket": self.bucket, "Key": self.prefix + key}
 
     def _call(self, verb: str, key: str, call: Callable[[], T]) -> T:
-        return retried(f"{verb} {self.url}/{key}", call, self.timeout, _is_final)
+        def call_with_fresh_keys() -> T:
+            try:
+                return call()
+            except Exception as error:
+                if "Expired" not in _code(error):
+                    raise
+                self.client = connect(self.scheme, self.timeout)  # reads the credentials file again
+                raise OSError("the temporary keys have expired: put new ones in ~/.aws/credentials") from None
+
+        return retried(f"{verb} {self.url}/{key}", call_with_fresh_keys, self.timeout, _is_final)

@@ -9,7 +9,7 @@ from pathlib import Path
 from common import files
 
 SERVICE = Path(__file__).with_name("serving") / "customize_service.py"
-RUNTIME = "pytorch_2.1.0-cuda_12.1-py_3.9.11-ubuntu_22.04-x86_64"
+RUNTIME = "pytorch_1.8.0-cuda_10.2-py_3.7-ubuntu_18.04-x86_64"  # the one in ModelArts' catalogue
 
 
 def write(folder: Path, torchscript: bytes, class_names: Sequence[str], metrics: Mapping[str, float]) -> None:
@@ -29,7 +29,7 @@ def write(folder: Path, torchscript: bytes, class_names: Sequence[str], metrics:
         ],
         "dependencies": [{"installer": "pip", "packages": [{"package_name": "Pillow"}]}],
     }
-    files.write(folder / "model.pt", torchscript)
+    files.write(folder / "model.pth", torchscript)  # the PyTorch engine looks for this suffix
     files.write(folder / "classes.json", json.dumps(list(class_names)).encode())
     files.write(folder / "config.json", json.dumps(config, indent=2).encode())
     files.copy(SERVICE, folder / SERVICE.name)

@@ -17,7 +17,7 @@ class SegmentationService(PTServingBaseService):
         self.model_name, self.model_path = model_name, model_path
         folder = Path(model_path) if Path(model_path).is_dir() else Path(model_path).parent
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
-        self.model = torch.jit.load(str(folder / "model.pt"), map_location=self.device).eval()
+        self.model = torch.jit.load(str(folder / "model.pth"), map_location=self.device).eval()
         self.class_names = json.loads((folder / "classes.json").read_text())
 
     def _preprocess(self, data: Any) -> Any:

@@ -1,0 +1,114 @@
+"""What the launcher or the platform says about this process: its rank, its device, and where ranks meet."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from common.errors import UserError
+from common.report import log
+from common.settings import Settings
+
+DEFAULT_PORT = 29500
+LOOPBACK = "127.0.0.1"
+DEVICE_FILES = Path("/dev")
+
+
+class Launch(NamedTuple):
+    launcher: str = ""  # "msrun", "torchrun", "mpirun", "one process for each device" or "... each node"
+    rank: int = 0
+    size: int = 1
+    device_id: int = 0  # on this machine
+    host: str = LOOPBACK  # rank 0's
+    port: int = DEFAULT_PORT
+
+
+PER_DEVICE, PER_NODE = "one process for each device", "one process for each node"
+
+
+def find_launch(cfg: Settings) -> Launch:
+    """A launcher's variables beat the platform's, since the platform starts the launcher."""
+    env, flags = os.environ, cfg.platform_flags
+    address = urlsplit(flags.get("init_method", ""))
+    host = env.get("MASTER_ADDR") or address.hostname or env.get("VC_WORKER_HOSTS", "").split(",")[0]
+    port = _number(env, "MASTER_PORT", default=address.port or DEFAULT_PORT)
+    device_id = _number(env, "ASCEND_DEVICE_ID", "DEVICE_ID", "LOCAL_RANK")
+    if "MS_ROLE" in env:
+        rank, size = _number(env, "RANK_ID"), _number(env, "MS_WORKER_NUM", default=1)
+        host, port = env.get("MS_SCHED_HOST", ""), _number(env, "MS_SCHED_PORT", default=port)
+        found = Launch("msrun", rank, size, _number(env, "DEVICE_ID", default=device_id), host, port)
+    elif "RANK" in env and "WORLD_SIZE" in env:
+        device_id = _number(env, "LOCAL_RANK", default=device_id)
+        found = Launch("torchrun", _number(env, "RANK"), _number(env, "WORLD_SIZE"), device_id, host, port)
+    elif "OMPI_COMM_WORLD_SIZE" in env:
+        rank, size, device_id, here = (
+            _number(env, f"OMPI_COMM_WORLD_{name}") for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+        )
+        if not host and 0 < here < size:
+            raise UserError("the ranks are on several machines: give mpirun -x MASTER_ADDR=HOST_OF_RANK_0.")
+        found = Launch("mpirun", rank, size, device_id, host, port)
+    elif "RANK_ID" in env:
+        rank, size = _number(env, "RANK_ID"), _number(env, "RANK_SIZE", default=1)
+        found = Launch(PER_DEVICE, rank, size, device_id, host or _first_host_in_rank_table(), port)
+    else:
+        node = _number({**env, **flags}, "rank", "VC_TASK_INDEX")
+        nodes = _number({**env, **flags}, "world_size", "MA_NUM_HOSTS", default=1)
+        found = Launch(PER_NODE if nodes > 1 else "", node, nodes, device_id, host, port)
+    if not 0 <= found.rank < found.size:
+        raise UserError(f"this process is rank {found.rank} of {found.size}: check the launcher's variables.")
+    return found._replace(host=found.host or LOOPBACK)
+
+
+def devices_on_node(cfg: Settings) -> int:
+    """How many devices ModelArts gave to a process that it started once for the node."""
+    return _number({**os.environ, **cfg.platform_flags}, "MA_NUM_GPUS", "num_gpus", default=1)
+
+
+def given_accelerator() -> str:
+    """ "Ascend" or "GPU" if this machine has one for the job, whether or not a framework can use it."""
+    env = os.environ
+    if any(DEVICE_FILES.glob("davinci[0-9]*")) or env.get("ASCEND_DEVICE_ID") or env.get("RANK_TABLE_FILE"):
+        return "Ascend"
+    is_promised = "MA_JOB_DIR" in env and _number(env, "MA_NUM_GPUS") > 0
+    is_hidden = env.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return "GPU" if (is_promised or any(DEVICE_FILES.glob("nvidia[0-9]*"))) and not is_hidden else ""
+
+
+def check_device(device: str, cfg: Settings) -> None:
+    """A job must not spend an accelerator's quota on the CPU. On one's own computer, that is only a warning."""
+    if device != "CPU" or cfg.device_target == "CPU" or not (given := given_accelerator()):
+        return
+    problem = (
+        f"this job was given a{'n Ascend NPU' if given == 'Ascend' else ' GPU'}, but would run on the CPU"
+    )
+    advice = "choose an image whose framework supports that device, or set --device_target CPU"
+    if given == "Ascend" or "MA_JOB_DIR" in os.environ or "DATA_DOWNLOAD_METHOD" in os.environ:
+        raise UserError(f"{problem}: {advice}.")
+    log.warning(f"{problem}: {advice}")
+
+
+def _number(values: Mapping[str, str], *names: str, default: int = 0) -> int:
+    """The value of the first of these names that is set."""
+    for name in (name for name in names if values.get(name)):
+        try:
+            return int(values[name])
+        except ValueError:
+            raise UserError(f"{name} is {values[name]!r}: make it a whole number, or unset it.") from None
+    return default
+
+
+def _first_host_in_rank_table() -> str:
+    if not (path := os.environ.get("RANK_TABLE_FILE")):
+        return ""
+    try:
+        servers = json.loads(Path(path).read_bytes()).get("server_list", [])
+        if len(servers) < 2:
+            return ""
+        first = next(each for each in servers if any(int(d["rank_id"]) == 0 for d in each["device"]))
+        return str(first.get("container_ip") or first.get("host_ip") or first["server_id"])
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, StopIteration):
+        raise UserError(f"cannot find rank 0's machine in the rank table {path}: set MASTER_ADDR.") from None
