@@ -52,6 +52,15 @@ def train_resume_evaluate_export(tmp_path, script, flags, stop):
     return broken
 
 
+def test_mixed_precision_leaves_the_names_of_parameters_alone():
+    net = nn.SequentialCell(nn.Conv2d(1, 1, 1), nn.BatchNorm2d(1))
+    names = list(ms_backend.State(net).shapes())
+    mixed = ms_backend.with_precision(net, ms_backend.LossScale())
+    assert list(dict(net.parameters_and_names())) != names
+    assert list(ms_backend.State(net).shapes()) == list(ms_backend.State(mixed).shapes()) == names
+
+
+@pytest.mark.long
 def test_dbnet_in_mixed_precision(tmp_path, as_accelerator):
     machine = train_resume_evaluate_export(tmp_path, train_dbnet_ms, DBNET, stop=1)
     assert "loss_scale" in ms_backend.read(machine.checkpoints()[-1] / "optimizer.ckpt")
@@ -97,7 +106,8 @@ def test_mindspores_loss_scale_skips_a_real_overflow_and_is_saved(tmp_path, monk
     assert scale.asnumpy() == 2**15
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_segmentation_in_mixed_precision_with_late_losses(tmp_path, monkeypatch, dtype):
     monkeypatch.setattr(torch_backend, "is_accelerator", lambda device: True)
     monkeypatch.setattr(torch_device, "low_precision", lambda device: dtype)
