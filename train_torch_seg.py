@@ -11,6 +11,7 @@ import common  # noqa: F401
 
 # isort: split
 import copy
+import importlib.util
 import io
 import math
 import warnings
@@ -212,16 +213,13 @@ def predict(run: Run, net: UNet) -> None:
 
 
 def write_package(folder: Path, cfg: SegmentationConfig, net: UNet, metrics: dict[str, float]) -> None:
-    traced = io.BytesIO()
+    on_cpu, example, traced = copy.deepcopy(net).cpu().eval(), torch.zeros(1, 3, 64, 64), io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.jit.save(
-            torch.jit.trace(copy.deepcopy(net).cpu().eval(), torch.zeros(1, 3, 64, 64), check_trace=False),
-            traced,
-        )
-    package.write(
-        folder, traced.getvalue(), cfg.class_names or [str(n) for n in range(cfg.num_classes)], metrics
-    )
+        torch.jit.save(torch.jit.trace(on_cpu, example, check_trace=False), traced)
+    onnx = backend.to_onnx(on_cpu, example, "pixels", "logits") if importlib.util.find_spec("onnx") else b""
+    class_names = cfg.class_names or [str(number) for number in range(cfg.num_classes)]
+    package.write(folder, traced.getvalue(), class_names, metrics, onnx)
 
 
 def export(run: Run, cfg: SegmentationConfig, net: UNet) -> None:

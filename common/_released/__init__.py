@@ -64,7 +64,7 @@ SHIPPED_SCRIPTS = {
     ),
     "train_torch_seg.py": (
         "704a867d9d08db358b55d998005701868589ec7ed242a07abe4faaa700973353",
-        "1ac164eb9a64e13f7ed42495aa45b969fcdd73f90ab7e72fc6c508da78d30c12",
+        "a9e278328f0932956409b962224aed17fc3e8a33ee215b4dfd0a04a1999a4026",
     ),
     "examples/train_torch_cls.py": (
         "0d9d1001f1c0a266462fafb3aa9215d08eac2f6284c26726ac1d788963ad071e",

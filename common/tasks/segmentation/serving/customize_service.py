@@ -16,8 +16,14 @@ class SegmentationService(PTServingBaseService):
     def __init__(self, model_name: str, model_path: str) -> None:
         self.model_name, self.model_path = model_name, model_path
         folder = Path(model_path) if Path(model_path).is_dir() else Path(model_path).parent
-        self.device = "cuda" if torch.cuda.is_available() else "cpu"
-        self.model = torch.jit.load(str(folder / "model.pth"), map_location=self.device).eval()
+        self.session: Any = None
+        if (folder / "model.onnx").exists():  # unlike TorchScript, this opens beside an older PyTorch
+            import onnxruntime
+
+            self.session = onnxruntime.InferenceSession(str(folder / "model.onnx"))
+        else:
+            self.device = "cuda" if torch.cuda.is_available() else "cpu"
+            self.model = torch.jit.load(str(folder / "model.pth"), map_location=self.device).eval()
         self.class_names = json.loads((folder / "classes.json").read_text())
 
     def _preprocess(self, data: Any) -> Any:
@@ -27,8 +33,13 @@ class SegmentationService(PTServingBaseService):
         return {"input_img": torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)[None].float()}
 
     def _inference(self, data: Any) -> Any:
-        with torch.no_grad():
-            return {"mask": self.model(data["input_img"].to(self.device))[0].argmax(0).byte().cpu().numpy()}
+        pixels = data["input_img"]
+        if self.session:
+            logits = self.session.run(None, {"pixels": pixels.numpy()})[0]
+        else:
+            with torch.no_grad():
+                logits = self.model(pixels.to(self.device)).cpu().numpy()
+        return {"mask": logits[0].argmax(0).astype(np.uint8)}
 
     def _postprocess(self, data: Any) -> Any:
         mask, png = data["mask"], io.BytesIO()
