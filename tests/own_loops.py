@@ -84,6 +84,29 @@ class Shard(data.IterableDataset):
         self.place = state["place"]
 
 
+class UsedUpShard(Shard):
+    """It gives batches, and never starts again."""
+
+    def __iter__(self):
+        while self.place < 7:
+            self.place += 1
+            yield data.default_collate([sample(self.place), sample(self.place + 7)])
+
+
+class Buckets:
+    def __init__(self):
+        self.batches = np.arange(24).reshape(6, 4).tolist()
+
+    def __iter__(self):
+        random.shuffle(self.batches)
+        return iter(self.batches)
+
+
+class WarmUp(lr_scheduler.LRScheduler):
+    def __init__(self, optimizer, after):
+        self.optimizer, self.after = optimizer, after
+
+
 def endless_batches():
     while True:
         yield data.default_collate([sample(random.randrange(COUNT)) for _ in range(4)])
@@ -209,7 +232,7 @@ class Program:
         )
 
     def stream(self):
-        self.iterate(data.DataLoader(Stream(), 4, num_workers=2 if self.args.variant else 0))
+        self.iterate(data.DataLoader(Stream(), 4, num_workers=2 if self.args.variant else self.args.workers))
 
     def stateful(self):
         self.iterate(StatefulDataLoader(Shard(), 4), steps=6 if self.args.variant else 0)
@@ -263,6 +286,55 @@ class Program:
             return self.run.iterate(self.loader())
 
         self.train(batches)
+
+    def stateful_made_anew(self):
+        self.train(lambda: self.run.iterate(UsedUpShard()))
+
+    def prefetched(self):
+        def batches():
+            ahead, behind = itertools.tee(self.run.iterate(self.loader()))
+            next(ahead, None)
+            return (batch for batch, _ in itertools.zip_longest(behind, ahead))
+
+        self.train(batches)
+
+    def nested_scheduler_and_eval_mode(self):
+        scheduler = WarmUp(self.optimizer, lr_scheduler.ExponentialLR(self.optimizer, 0.5))
+
+        def batches():
+            items = self.run.iterate(self.loader())
+            scheduler.after.step()
+            if self.run.record.epoch == 1:
+                self.net.eval()
+            return items
+
+        self.train(batches, scheduler)
+
+    def two_optimizers(self):
+        first, second = (torch.optim.SGD(self.net[place].parameters(), 0.1) for place in (0, 2))
+        self.run.resume(State(self.net, first, second))
+        for _ in self.run.epochs():
+            for batch in self.run.iterate(self.loader()):
+                for optimizer in (first, second):  # each pass also leaves gradients for the other
+                    (loss := self.loss(batch)).backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+                self.done(loss.item())
+            self.run.epoch_done()
+
+    def breaks(self):
+        self.run.resume(State(self.net, self.optimizer))
+        for epoch in self.run.epochs():
+            for batch in self.run.iterate(self.loader()):
+                self.done(self.step(batch))
+                if self.run.record.step == 10:
+                    break
+            self.run.epoch_done()
+            if epoch == 1:
+                break
+
+    def shuffled_in_place(self):
+        self.iterate(data.DataLoader(Images(), batch_sampler=Buckets()))
 
     def unusual_state(self):
         self.net = Unusual()

@@ -54,6 +54,9 @@ def kill_at(machine, *steps, flags=()):
         "solver_that_carries_gradients_over",
         "unfreeze_and_decay_at_an_epochs_start",
         "unusual_state",
+        "stateful_made_anew",
+        "nested_scheduler_and_eval_mode",
+        "two_optimizers",
         "one_cycle_and_average",
     ],
 )
@@ -91,7 +94,7 @@ def test_a_loader_with_a_state_is_not_fast_forwarded(forked):
         assert ("Fast-forwarding over 3" in machine.run()) == is_fast_forwarded
 
 
-@pytest.mark.parametrize("program", ["no_iterate", "rows_as_sampler"])
+@pytest.mark.parametrize("program", ["no_iterate", "rows_as_sampler", "prefetched"])
 def test_a_loop_with_an_unknown_position_saves_only_between_epochs(pair, program):
     straight, broken = pair(program)
     kill_at(broken, 11)
@@ -202,3 +205,20 @@ def test_the_manuals_stream(forked, tmp_path):
     broken.run("--stop_after_steps", 14)
     assert "Fast-forwarding over 56" in broken.run()
     assert broken.outcome() == straight.outcome() and straight.result()["step"] == 30
+
+
+def test_a_stop_at_the_very_step_of_a_break(pair):
+    straight, broken = pair("breaks")
+    broken.run("--stop_after_steps", 10)
+    broken.run()
+    assert broken.outcome() == straight.outcome() and broken.result()["step"] == 10
+
+
+@pytest.mark.parametrize(
+    ("program", "workers", "reason"),
+    [("shuffled_in_place", 0, "first batch"), ("stream", 1, "had 0 workers")],
+)
+def test_another_order_is_noticed(forked, program, workers, reason):
+    machine = forked("machine", SCRIPT, ["--program", program])
+    machine.run("--stop_after_steps", 9)
+    assert reason in machine.run("-j", workers) and machine.result()["exact"] is False

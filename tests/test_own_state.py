@@ -184,3 +184,10 @@ def test_a_project_with_a_common_of_its_own(tmp_path):
     command = [sys.executable, "-m", "tools.check_resume", tmp_path / "mine.py"]
     assert "Identical" in subprocess.check_output(command, cwd=ROOT, text=True)
     shutil.rmtree(tmp_path / "resumable")
+
+
+def test_names_that_only_look_like_ours_or_like_secrets(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["mine.py", "--train_url", str(tmp_path), "--epoch_size", "1"])
+    args = argparse.Namespace(rank=8, world_size=-1, token="char", secret_size=4, seed=-1)
+    stored = train(tmp_path, [{}], args).record.command.settings
+    assert [stored[name] for name in ("rank", "token", "secret_size", "args.seed")] == [8, "char", 4, -1]

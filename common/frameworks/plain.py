@@ -92,6 +92,10 @@ def encode(value: Any, keep_tensor: KeepTensor, place: str = "") -> Any:
         return tagged("torch generator", [str(value.device), value.get_state()])
     if torch and isinstance(value, (torch.dtype, torch.qscheme, torch.device)):
         return tagged("torch device" if kind is torch.device else "torch constant", str(value))
+    if torch and isinstance(value, torch.optim.Optimizer):  # a scheduler's reference to the one in State
+        return tagged("code", None)
+    if torch and isinstance(value, torch.nn.Module):
+        return tagged("module", value.state_dict())
     if isinstance(value, (list, tuple)):
         return tagged("sequence", [_path_of(kind), list(value)])
     if isinstance(
@@ -106,7 +110,10 @@ def encode(value: Any, keep_tensor: KeepTensor, place: str = "") -> Any:
 
 
 def decode(stored: Any, live: Any) -> Any:
-    """`live` is the same state as the script has just made it. It supplies functions and classes."""
+    """`live` is the same state as the script has just made it. It supplies functions and classes.
+
+    An object that it holds is restored in place, since the script may refer to it elsewhere.
+    """
     known = {_path_of(type(each)): type(each) for each in _everything_in(live)}
 
     def build(value: Any, now: Any) -> Any:
@@ -121,13 +128,16 @@ def decode(stored: Any, live: Any) -> Any:
         kind, content = value[TYPE], value["value"]
         if kind == "code":
             return now
+        if kind == "module":
+            now.load_state_dict(build(content, now.state_dict()))
+            return now
         if kind in ("enum", "mapping", "sequence", "object"):
             path, parts = content
             if kind == "mapping":
                 keys = [build(key, None) for key, _ in parts]
                 items = {key: build(item, _part(now, key)) for key, (_, item) in zip(keys, parts)}
                 return _mapping(path, items, now)
-            return _instance(kind, _class_at(path, known), build(parts, now))
+            return _instance(kind, _class_at(path, known), build(parts, now), now)
         return _simple(kind, build(content, None))
 
     return build(stored, live)
@@ -220,12 +230,12 @@ def _mapping(path: str, items: dict[Any, Any], now: Any) -> Any:
     return Counter(items) if path == _path_of(Counter) else items
 
 
-def _instance(kind: str, cls: Any, content: Any) -> Any:
+def _instance(kind: str, cls: Any, content: Any, now: Any) -> Any:
     if kind == "enum":
         return cls[content]
     if kind == "sequence":
         return cls(*content) if hasattr(cls, "_fields") else cls(content)
-    instance = cls.__new__(cls)  # without its __init__
+    instance = now if type(now) is cls else cls.__new__(cls)  # without its __init__
     for name, value in content.items():
         object.__setattr__(instance, name, value)
     return instance
@@ -274,8 +284,14 @@ def _part(value: Any, key: Any) -> Any:
     return getattr(value, key, None) if isinstance(key, str) and value is not None else None
 
 
-def _everything_in(value: Any, depth: int = 20) -> Iterator[Any]:
-    yield value
-    parts = value if isinstance(value, Mapping) else _attributes(value) or {}
-    for part in value if isinstance(value, (list, tuple, set, frozenset, deque)) else parts.values():
-        yield from _everything_in(part, depth - 1) if depth else ()
+def _everything_in(value: Any) -> Iterator[Any]:
+    waiting, seen = [value], {}
+    while waiting:
+        if id(value := waiting.pop()) in seen:
+            continue
+        seen[id(value)] = value
+        yield value
+        if isinstance(value, (list, tuple, set, frozenset, deque)):
+            waiting += value
+        else:
+            waiting += (value if isinstance(value, Mapping) else _attributes(value) or {}).values()

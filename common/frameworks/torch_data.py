@@ -14,9 +14,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from common.run.batches import derive_seed, seed_globals
 from common.run.loader import one_torch_thread
-from common.run.sources import Source
+from common.run.sources import Source, digest_of
 
 DRAWN_AT_ONCE = 256  # batches of indices
+ORDER_CHECKED = 8  # of those, at a resume
 
 
 def source_of(loader: Any, seed: int, rank: int) -> Source:
@@ -38,6 +39,10 @@ def generators_of(loader: Any) -> list[torch.Generator]:
 
 class StreamSource(Source):
     """A DataLoader over an IterableDataset. Its workers are seeded from the pass's seed."""
+
+    def __init__(self, loader: Any, seed: int, rank: int) -> None:
+        super().__init__(loader, seed, rank)
+        self.deciding_workers = loader.num_workers
 
     def length(self) -> int:
         return 0  # with workers, the length that a stream states is often wrong
@@ -99,6 +104,8 @@ class MapSource(Source):
             iterator = iterator or iter(getattr(loader, self.sampler_name))
             # Copied, since a sampler may fill the same list again.
             drawn = [copy.copy(indices) for indices in itertools.islice(iterator, DRAWN_AT_ONCE)]
+            if chunk == 0 and not self.is_past_finished:
+                self.order_digest = digest_of(drawn[:ORDER_CHECKED])
             if not drawn:
                 return
             yield from drawn

@@ -22,6 +22,8 @@ from common.run.environment import cores
 TRAINER_FILE = "trainer.pth"
 MAX_THREADS_A_CORE = 4  # more would make a resumed run crawl
 
+Gradients = dict[int, tuple[Any, int]]
+
 
 def seed(random: np.random.Generator) -> None:
     """Seed dropout and the like. A run does this before each step, which leaves nothing to store."""
@@ -61,10 +63,12 @@ class State:
         self._schedulers = [
             other for other in others if isinstance(getattr(other, "optimizer", None), Optimizer)
         ]
-        self._first_schedules = _cloned([scheduler.state_dict() for scheduler in self._schedulers])
+        self._first_schedules = [_encoded(scheduler.state_dict()) for scheduler in self._schedulers]
         self._buffers: dict[str, torch.Tensor] = {}
         self._never_finite = {name for name, tensor in self._tensors().items() if not _is_finite(tensor)}
-        self._used_gradients: dict[int, tuple[Any, int]] = {}
+        # Each parameter's gradient and its version, when any optimizer stepped and when its own did.
+        self._at_any_step: Gradients = {}
+        self._at_own_step: Gradients = {}
         for optimizer in self.optimizers:
             optimizer.register_step_post_hook(self._note_step)
 
@@ -90,14 +94,8 @@ class State:
             torch.set_num_threads(threads)
 
     def has_unused_gradients(self) -> bool:
-        """Whether a backward pass has run since an optimizer last stepped."""
-        for parameter in self._optimized():
-            if (gradient := parameter.grad) is None:
-                continue
-            used, version = self._used_gradients.get(id(parameter), (lambda: None, 0))
-            if (used() is not gradient or version != gradient._version) and _values(gradient).any():
-                return True
-        return False
+        """Whether a backward pass has run since any optimizer last stepped."""
+        return self._differ_from(self._at_any_step)
 
     def capture(self) -> Callable[[Path], None]:
         parameters = self._parameters()
@@ -108,8 +106,9 @@ class State:
             "first_schedules": self._first_schedules,
             "groups": [[names.get(id(p), "") for p in group["params"]] for group in self._groups()],
             "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
+            "evaluating": [name for name, module in self._layers().items() if not module.training],
         }
-        if self.has_unused_gradients():  # a script may carry them over the end of an epoch
+        if self._differ_from(self._at_own_step):  # a script may carry them over to a later step
             trainer["gradients"] = {name: p.grad for name, p in parameters.items() if p.grad is not None}
         contents = {self.weights_file: {"state_dict": self.published.state_dict()}, TRAINER_FILE: trainer}
         copies: dict[str, torch.Tensor] = {}
@@ -144,6 +143,8 @@ class State:
             for name, parameter in parameters.items():
                 if parameter.is_floating_point() or parameter.is_complex():
                     parameter.requires_grad = name not in trainer["frozen"]
+            for name, module in self._layers().items():
+                module.training = name not in trainer["evaluating"]
         self._add_groups(trainer, parameters)
         for other, stored in zip(self.others, trainer["others"]):
             _load_into(other, stored)
@@ -155,10 +156,10 @@ class State:
             self._first_groups(), plain.decode(trainer["options"], self.options), self.options
         ):
             group.update(_changed(then, now))
-        first_schedules = plain.decode(trainer.get("first_schedules", []), self._first_schedules)
+        first_schedules = plain.decode(trainer.get("first_schedules", []), None)
         for scheduler, then, now in zip(self._schedulers, first_schedules, self._first_schedules):
             if changed := _changed(then, now):
-                scheduler.load_state_dict({**scheduler.state_dict(), **copy.deepcopy(changed)})
+                _load_into(scheduler, {**_encoded(scheduler.state_dict()), **changed})
 
     def begin_new_schedule(self) -> None:
         """For training a finished run further: each scheduler starts again, and the optimizers carry on."""
@@ -166,7 +167,7 @@ class State:
             if len(first.get("base_lrs", scheduler.optimizer.param_groups)) == len(
                 scheduler.optimizer.param_groups
             ):
-                scheduler.load_state_dict(copy.deepcopy(first))
+                _load_into(scheduler, copy.deepcopy(first))
         for group, options in zip(self._first_groups(), self.options) if self._schedulers else ():
             group.update(_cloned(options))
 
@@ -194,13 +195,16 @@ class State:
     def _optimized(self) -> list[nn.Parameter]:
         return [parameter for group in self._groups() for parameter in group["params"]]
 
+    def _modules(self) -> list[nn.Module]:
+        return list(dict.fromkeys(each for each in (self.model, *self.others) if isinstance(each, nn.Module)))
+
     def _parameters(self) -> dict[str, nn.Parameter]:
-        modules = dict.fromkeys(each for each in (self.model, *self.others) if isinstance(each, nn.Module))
-        return {
-            f"{number}.{name}": p
-            for number, each in enumerate(modules)
-            for name, p in each.named_parameters()
-        }
+        modules = enumerate(self._modules())
+        return {f"{number}.{name}": p for number, each in modules for name, p in each.named_parameters()}
+
+    def _layers(self) -> dict[str, nn.Module]:
+        modules = enumerate(self._modules())
+        return {f"{number}.{name}": layer for number, each in modules for name, layer in each.named_modules()}
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         """The tensors of the modules, by their place in a checkpoint."""
@@ -242,11 +246,22 @@ class State:
                 optimizer.add_param_group({"params": [parameters[name] for name in members]})
                 _ignore_adding_again(optimizer, optimizer.param_groups[-1]["params"])
 
-    def _note_step(self, *_: object) -> None:
-        gradients = ((p, p.grad) for p in self._optimized())
-        self._used_gradients = {
-            id(p): (weakref.ref(grad), grad._version) for p, grad in gradients if grad is not None
-        }
+    def _note_step(self, stepped: Optimizer, *_: object) -> None:
+        for optimizer in self.optimizers:
+            gradients = [(p, p.grad) for group in optimizer.param_groups for p in group["params"]]
+            noted = {id(p): (weakref.ref(grad), grad._version) for p, grad in gradients if grad is not None}
+            self._at_any_step |= noted
+            if optimizer is stepped:
+                self._at_own_step |= noted
+
+    def _differ_from(self, noted: Gradients) -> bool:
+        for parameter in self._optimized():
+            if (gradient := parameter.grad) is None:
+                continue
+            then, version = noted.get(id(parameter), (lambda: None, 0))
+            if (then() is not gradient or version != gradient._version) and _values(gradient).any():
+                return True
+        return False
 
     def _copy(self, place: str, tensor: torch.Tensor) -> torch.Tensor:
         if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
@@ -291,8 +306,12 @@ def _options_of(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key != "params"}
 
 
+def _encoded(value: Any) -> Any:
+    return plain.encode(value, lambda _, tensor: tensor.detach().clone())
+
+
 def _cloned(value: Any) -> Any:
-    return plain.decode(plain.encode(value, lambda _, tensor: tensor.detach().clone()), value)
+    return plain.decode(_encoded(value), value)
 
 
 def _changed(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:

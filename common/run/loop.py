@@ -77,6 +77,7 @@ class Run:
         self._best_epoch = BestEpoch(higher_is_better)
         self._checkpoint_to_rejoin: Path | None = None
         self._is_only_evaluating = False  # inside the one epoch of --mode eval
+        self._is_in_epochs = self._is_stop_pending = False
         self._steps_here = 0
         self._is_unsaved = self._is_save_due = False
         self._saved_at = self._epoch_began = time.monotonic()
@@ -181,6 +182,9 @@ class Run:
             raise UserError(f"this script has no --mode {self.cfg.mode}: use --mode train or --mode eval.")
         while not self.record.finished:
             epoch, self._epoch_began = self.record.epoch, time.monotonic()
+            if self._is_stop_pending:
+                raise Stopped
+            self._is_in_epochs = True
             self._position.begin_epoch()
             yield epoch
             if self.record.epoch == epoch:
@@ -197,9 +201,9 @@ class Run:
         position, group_size = self._position, accumulate or 1
         reader = position.reader_of(loader, is_stream=bool(steps), on_skip=self._stop_if_asked)
         if position.has_rows_as_sampler(loader):
-            return position.iterate(reader, steps, accumulate)
+            return position.iterate(reader, steps, accumulate, self._before_item)
         self._begin_data(reader.source.samples(), reader.source.batch_size * group_size * self.group.size)
-        items = position.iterate(reader, steps, accumulate)
+        items = position.iterate(reader, steps, accumulate, self._before_item)
         self._show_progress(math.ceil(position.size / group_size), done=self.record.sample // group_size)
         return items
 
@@ -222,6 +226,7 @@ class Run:
             return np.empty((0, size), np.int64)
         self.count_steps(samples, size)
         self._begin_data(samples, size * self.group.size)
+        self._rejoin_epoch()
         rows = self._position.rows(samples, size, max_steps)
         done = self.record.sample // self.record.samples_per_step
         self._show_progress(done + len(rows), done)
@@ -280,9 +285,12 @@ class Run:
         has_steps_left = position.is_known and position.steps_left > 0  # else the epoch's own save is next
         should_stop = poll.should_stop or (has_steps_left and self._is_at_step_limit())
         if (should_stop or (has_steps_left and self._is_save_due)) and not self._has_half_summed_gradients():
-            if should_stop:
+            if not should_stop:
+                self._save()
+            elif position.is_iterating and position.steps_left > 0:
+                self._is_stop_pending = True  # the script may still leave the loop by itself
+            else:
                 raise Stopped
-            self._save()
         may_wait_for_rank_0 = self.group.size > 1 and not self._is_unsaved
         self._job.watchdog.beat(is_step_next=position.steps_left > 0 and not may_wait_for_rank_0)
 
@@ -335,7 +343,8 @@ class Run:
         self._is_unsaved = True
         if should_stop or not is_position_known or not self._is_too_soon_to_save():
             self._save()
-        if should_stop and not record.finished:
+        self._is_stop_pending = should_stop and not record.finished
+        if self._is_stop_pending and not self._is_in_epochs:  # else the script may still finish with `break`
             raise Stopped
 
     def load_best(self, state: Weights) -> None:
@@ -364,11 +373,18 @@ class Run:
         if self.group.rank == 0:
             print_metrics(metrics)
 
-    def _begin_data(self, samples: int, samples_per_step: int) -> None:
+    def _rejoin_epoch(self) -> None:
+        """The script has run the start of a resumed epoch again, perhaps with a scheduler's step in it."""
         if folder := self._checkpoint_to_rejoin:
-            # The script has run the start of this epoch a second time, perhaps with a scheduler's step in it.
             self._checkpoint_to_rejoin = None
             self._state.restore(folder)
+
+    def _before_item(self) -> None:
+        self._rejoin_epoch()
+        if self._is_stop_pending:
+            raise Stopped
+
+    def _begin_data(self, samples: int, samples_per_step: int) -> None:
         if self._job.check:
             self._job.check.epoch_begins(samples, samples_per_step)
         self.record.samples_per_step = samples_per_step

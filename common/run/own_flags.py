@@ -20,7 +20,7 @@ from common.settings import Settings
 AMBIGUOUS = ("mode", "weights", "pretrained", "input", "split", "overwrite", "config_path")
 EPOCH_NAMES = ("epochs", "num_epochs", "n_epochs", "max_epochs")
 USUALLY_FREE = ("workers", "num_workers", "device", "gpu", "log_interval", "print_freq", "verbose")
-SECRET = re.compile(r"(^|_)(api_?key|access_key|secret|password|(hf|hub|auth|access)_token)($|_)|^token$")
+SECRET = re.compile(r"(^|_)(api_?key|(access|secret|wandb)_key|secret|password|(hf|hub|auth|access)_token)$")
 
 
 def settings_from(args: argparse.Namespace, free: Collection[str], defaults: Mapping[str, Any]) -> Settings:
@@ -33,15 +33,18 @@ def settings_from(args: argparse.Namespace, free: Collection[str], defaults: Map
     names = [declared.name for declared in fields(config)]
     cfg = parse(config, _usual_flags(sys.argv[1:], names, own))
 
+    is_distributed = (
+        isinstance(own.get("world_size"), int) and own["world_size"] > 1
+    )  # else `rank` may be LoRA's
     for name, value in own.items():
         if name in names and name not in AMBIGUOUS and name not in defaults:
-            if value is not None and _fits(value, getattr(cfg, name)):
+            if value is not None and _fits(value, cfg, name):
                 setattr(cfg, name, value)
             elif value is not None:
                 cfg.own_values[f"args.{name}"] = "free" if name in free else "training", value
         elif name in EPOCH_NAMES and isinstance(value, int) and "epoch_size" not in {*cfg.given, *defaults}:
             cfg.epoch_size = value
-        elif name in PLATFORM_FLAGS:
+        elif name in PLATFORM_FLAGS and (is_distributed or name not in ("rank", "world_size")):
             cfg.platform_flags.update({name: str(value)} if value is not None else {})
         elif not SECRET.search(name):
             kind = "free" if name in free or name in USUALLY_FREE else "training"
@@ -73,8 +76,11 @@ def _usual_flags(words: list[str], names: Collection[str], own: Collection[str])
     return usual
 
 
-def _fits(value: Any, ours: Any) -> bool:
-    return isinstance(value, (int, float) if isinstance(ours, float) else type(ours))
+def _fits(value: Any, cfg: Settings, name: str) -> bool:
+    ours, about = getattr(cfg, name), cfg.about(name)
+    if not isinstance(value, (int, float) if isinstance(ours, float) else type(ours)):
+        return False
+    return isinstance(value, str) or about.low <= value <= about.high
 
 
 def _storable(value: Any) -> Any:

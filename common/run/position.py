@@ -46,9 +46,10 @@ class Position:
         self._rows: np.ndarray | None = None
         self._earlier_children: set[Any] = set()
         # With run.iterate:
-        self._is_iterating = False
+        self.is_iterating = False
         self._batches_read: int | None = None
         self._items_since_step = 0
+        self._first_counts: list[int] = []  # the items that each of the first two steps took
 
     def begin_epoch(self) -> None:
         self._clear()
@@ -72,15 +73,20 @@ class Position:
     def reader_of(self, loader: Any, is_stream: bool, on_skip: Callable[[], None]) -> Reader:
         """A stream's reader lasts from epoch to epoch. Any other begins a new pass with each epoch."""
         record, reader = self.record, self._reader
-        if self._is_iterating:
+        if self.is_iterating:
             raise RuntimeError(
                 "call run.iterate once in an epoch, for the training data. For two loaders, give it "
                 "lambda: zip(a, b). A validation loader needs no run.iterate."
             )
         if not reader or reader.source.loader is not loader:
-            source = source_of(loader, self.seed, self.group.rank)
-            is_continued = is_stream or record.sample or (source.has_state and not reader)
-            reader = Reader(source, record.loader if is_continued else {}, on_skip, self._on_other_data)
+            source, stored = source_of(loader, self.seed, self.group.rank), record.loader
+            if reader:  # the script has made another loader, which need not give the same batches
+                stored = {"pass": stored.get("pass", 0), "batch": stored.get("batch", 0)} if is_stream else {}
+            elif stored.get("workers", source.deciding_workers) != source.deciding_workers:
+                self._mark_inexact(
+                    f"the stream had {stored['workers']} workers, and now has {source.deciding_workers}"
+                )
+            reader = Reader(source, stored, on_skip, self._on_other_data)
         elif isinstance(loader, Iterator) and not is_stream and not reader.source.has_state:
             raise RuntimeError(
                 "this iterator was already read in the last epoch: give run.iterate steps=..., to go on "
@@ -91,13 +97,15 @@ class Position:
         self._reader, self.loads_in_threads = reader, reader.source.is_threaded
         return reader
 
-    def iterate(self, reader: Reader, steps: int, accumulate: int) -> Iterator[Any]:
+    def iterate(
+        self, reader: Reader, steps: int, accumulate: int, before_item: Callable[[], None]
+    ) -> Iterator[Any]:
         record, group_size = self.record, accumulate or 1
-        self._is_iterating = True
+        self.is_iterating = True
         if self.has_rows_as_sampler(reader.source.loader):  # they hold the position already
             reader.source.is_past_finished = True
             reader.index = record.sample // record.samples_per_step
-            return self._seeded(reader.rest_of_pass(), accumulate)
+            return self._seeded(reader.rest_of_pass(), accumulate, before_item)
         if record.sample and not record.loader:
             self._mark_inexact("this epoch began with other data loading than run.iterate")
         self.is_known, self._batches_read = True, record.sample
@@ -105,20 +113,22 @@ class Position:
         batches_left = max(self.size - record.sample, 0)
         self.steps_left = math.ceil(batches_left / group_size) if self.size else math.inf
         batches = islice(reader.endless(), batches_left) if steps else reader.rest_of_pass()
-        return self._seeded(batches, accumulate)
+        return self._seeded(batches, accumulate, before_item)
 
     def count_steps(self, steps: int) -> None:
         """Move on by steps that are finished, and that `record.step` already counts."""
         record = self.record
         if not self._is_checked:
             self._check_is_known()
+        if self.is_iterating and len(self._first_counts) < 2:
+            self._check_reading_ahead()
         if self._reader and self._batches_read is not None:
             record.sample, record.loader = self._batches_read, self._reader.position()
         elif self.is_known:
             record.sample += steps * record.samples_per_step
         self.steps_left -= max(steps, self._items_since_step)
         self._items_since_step = 0
-        if not self._is_iterating:
+        if not self.is_iterating:
             self._seed_step()
 
     def end_epoch(self) -> None:
@@ -134,18 +144,22 @@ class Position:
         if self._reader and self._reader.source.has_state:
             own = plain.to_json(self._reader.own_state())
             states = [self.group.share(own, rank) for rank in range(self.group.size)]
-            self.record.loader = {**self.record.loader, "states": states}
+            self.record.loader = {**self._reader.position(), "states": states}
 
-    def _seeded(self, batches: Iterator[Any], accumulate: int) -> Iterator[Any]:
+    def _seeded(
+        self, batches: Iterator[Any], accumulate: int, before_item: Callable[[], None]
+    ) -> Iterator[Any]:
         """Seed each step after its batch is loaded, since loading uses the same generators."""
         epoch = self.record.epoch
         try:
+            before_item()
             while group := list(islice(batches, accumulate or 1)):
                 self._seed_step(self._items_since_step)
                 self._items_since_step += 1
                 if self._batches_read is not None:
                     self._batches_read += len(group)
                 yield group if accumulate else group[0]
+                before_item()
             self._seed_step()  # for the evaluation
         finally:
             if self.record.epoch == epoch:  # after a `break`, this may run much later
@@ -171,13 +185,23 @@ class Position:
         self._is_checked = True
         if not self.is_known:
             problem = "the loop takes its batches from neither run.iterate nor run.batches"
-        elif not self._is_iterating and set(multiprocessing.active_children()) - self._earlier_children:
-            problem = "worker processes load the rows of run.batches, and nothing seeds them"
-        else:
-            return
+            if self._was_resumed:
+                self._mark_inexact(f"it was resumed inside an epoch, and {problem}")
+            self._save_only_between_epochs(problem)
+        elif not self.is_iterating and set(multiprocessing.active_children()) - self._earlier_children:
+            self._save_only_between_epochs(
+                "worker processes load the rows of run.batches, and nothing seeds them"
+            )
+
+    def _check_reading_ahead(self) -> None:
+        """A prefetcher around run.iterate takes more items for the first step than for the second."""
+        counts = self._first_counts = [*self._first_counts, self._items_since_step]
+        self.is_known = counts[0] <= 1 or len(counts) == 2
+        if counts[0] > max(counts[-1], 1):
+            self._save_only_between_epochs("something around run.iterate reads ahead, and belongs inside it")
+
+    def _save_only_between_epochs(self, problem: str) -> None:
         self.is_known = False
-        if self._was_resumed:
-            self._mark_inexact(f"it was resumed inside an epoch, and {problem}")
         if not self._has_warned:
             self._has_warned = True
             log.warning(
@@ -188,6 +212,10 @@ class Position:
     def _check_last_group(self) -> None:
         """A script that finds its last batch by counting from 0 misses it in an epoch that was resumed."""
         if not (self._was_resumed and self._items_since_step):
+            return
+        if not getattr(
+            self.state, "has_unused_gradients", lambda: True
+        )():  # the script skips them on purpose
             return
         ends = [0, *(row["step"] for row in self.record.history), self.record.step]
         is_as_long_as_the_last = len(ends) > 2 and ends[-1] - ends[-2] == ends[-2] - ends[-3]
@@ -200,7 +228,7 @@ class Position:
     def _on_other_data(self) -> None:
         self._mark_inexact(
             "the loader's first batch is not the one from before the restart",
-            "It may use a random generator of its own, or another number of workers",
+            "It may use a random generator of its own, or keep state from earlier epochs",
         )
 
     def _mark_inexact(self, reason: str, advice: str = "") -> None:

@@ -28,8 +28,10 @@ class Reader:
         self._first_batch: str = stored.get("first_batch", "")  # its digest, to check a fast-forward
         self._batches: Iterator[Any] | None = None
         self._is_restored = source.has_state and len(stored.get("states", ())) > source.rank
+        self._first_state = None
         if self._is_restored:
-            source.loader.load_state_dict(plain.from_json(stored["states"][source.rank], self.own_state()))
+            self._first_state = plain.to_json(self.own_state())
+            self._load(stored["states"][source.rank])
 
     def position(self) -> dict[str, Any]:
         return {
@@ -37,6 +39,7 @@ class Reader:
             "batch": self.index,
             "is_exhausted": self.is_exhausted,
             "first_batch": self._first_batch,
+            "workers": self.source.deciding_workers,
         }
 
     def own_state(self) -> Any:
@@ -52,10 +55,17 @@ class Reader:
         if self._batches is None:
             self._batches = self._open()
         for batch in self._batches:
-            if not self.index and not self.source.can_seek:
+            if self.source.can_seek:
+                self._check_first_batch(self.source.order_digest)
+            elif not self.index:
                 self._first_batch = digest_of(batch)
             self.index += 1
             yield batch
+        if not self.index and self._first_state:
+            # The stored state was that of a used-up loader, and the script makes a new one for each epoch.
+            self._load(self._first_state)
+            self._first_state = self._batches = None
+            yield from self.rest_of_pass()
         self.is_exhausted = True
 
     def endless(self) -> Iterator[Any]:
@@ -74,7 +84,15 @@ class Reader:
             return self.source.batches(self.pass_number, self.index)
         batches = self.source.batches(self.pass_number)
         for number, batch in enumerate(fast_forward(batches, self.index)):
-            if number == 0 and self._first_batch not in ("", digest_of(batch)):
-                self.on_other_data()
+            if number == 0:
+                self._check_first_batch(digest_of(batch))
             self.on_skip()
         return batches
+
+    def _check_first_batch(self, digest: str) -> None:
+        if self._first_batch not in ("", digest):
+            self.on_other_data()
+        self._first_batch = digest
+
+    def _load(self, state: Any) -> None:
+        self.source.loader.load_state_dict(plain.from_json(state, self.own_state()))

@@ -29,6 +29,8 @@ class Source:
     is_threaded = False  # it loads in threads of this process, which share the global generators
     can_seek = False  # it skips batches without loading them
     is_past_finished = False  # the loader itself leaves the finished batches out
+    order_digest = ""  # if it can seek: identifies the start of this pass's order
+    deciding_workers = 0  # their number, if the batches depend on it
     batch_size = 1  # where that is known
 
     def __init__(self, loader: Any, seed: int, rank: int) -> None:
