@@ -1,7 +1,7 @@
 PYTHON ?= python3
 FLOOR_PYTHON ?= python3.9
 FLOOR = .venv-floor
-FLOOR_TESTS = args inputs lenet mnist platforms properties ranks running solver starting storage uploading
+FLOOR_TESTS = args inputs launch lenet mnist platforms properties ranks running solver starting storage uploading
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # pip would compile on one core, and the packages' own tests too. Like pip, ignore files that do not compile.

@@ -219,7 +219,9 @@ def write_package(folder: Path, cfg: SegmentationConfig, net: UNet, metrics: dic
         torch.jit.save(torch.jit.trace(on_cpu, example, check_trace=False), traced)
     onnx = backend.to_onnx(on_cpu, example, "pixels", "logits") if importlib.util.find_spec("onnx") else b""
     class_names = cfg.class_names or [str(number) for number in range(cfg.num_classes)]
-    package.write(folder, traced.getvalue(), class_names, metrics, onnx)
+    weights = io.BytesIO()
+    torch.save(on_cpu.state_dict(), weights)
+    package.write(folder, traced.getvalue(), class_names, metrics, onnx, weights.getvalue())
 
 
 def export(run: Run, cfg: SegmentationConfig, net: UNet) -> None:

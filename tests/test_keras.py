@@ -92,6 +92,7 @@ def test_an_early_stopped_run_is_finished_and_can_train_further(tmp_path, data, 
     assert len(further) == 2 and further[0]["learning_rate"] == pytest.approx(0.03)
 
 
+@pytest.mark.long
 def test_two_logical_devices(tmp_path):
     data = sample.write(tmp_path / "data", 20)  # mirrored steps are slow
     straight, broken = machine(tmp_path / "straight", data), machine(tmp_path / "broken", data)
@@ -105,6 +106,7 @@ def test_two_logical_devices(tmp_path):
     assert broken.outcome() == straight.outcome()
 
 
+@pytest.mark.long
 def test_the_published_model_opens_with_keras_alone(trained):
     code = "import keras, sys; print(keras.saving.load_model(sys.argv[1]).get_layer('vocabulary').get_vocabulary())"
     said = subprocess.check_output(
@@ -140,6 +142,7 @@ def test_other_words_cannot_continue_a_run(tmp_path, data, trained, capsys):
     assert "the vocabulary" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_extraction_continues_on_an_empty_machine(tmp_path, monkeypatch, capsys):
     folder = sample.write(tmp_path / "data", 300)
     straight, user = machine(tmp_path / "straight", folder), machine(tmp_path, folder)

@@ -84,6 +84,7 @@ def test_every_kind_of_stop_ends_the_same(tmp_path):
         assert broken.outcome() == straight.outcome()
 
 
+@pytest.mark.long
 def test_a_signal_on_an_epochs_last_step(tmp_path, monkeypatch):
     straight, broken = Machine(tmp_path / "straight"), Machine(tmp_path / "broken")
     fit(straight)

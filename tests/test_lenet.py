@@ -57,6 +57,7 @@ def test_kills(lenet, trained):
     assert (lenet.store / "checkpoint.ckpt").read_bytes() == (trained.store / "checkpoint.ckpt").read_bytes()
 
 
+@pytest.mark.long
 def test_kills_through_s3_on_several_threads(lenet, tmp_path, bucket, all_cores):
     straight = Machine(tmp_path / "straight", LENET, QUICK)  # `trained` saw fewer cores
     straight.run()
@@ -148,6 +149,7 @@ def test_refusals(lenet, tmp_path):
     assert "--device_target is Ascend" in lenet.run("--device_target", "Ascend", status=2)
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not (BIN / "msrun").exists(), reason="this MindSpore has no msrun")
 def test_two_ranks_under_msrun(tmp_path):
     flags = [*QUICK, "--batch_size", 16, "--save_every_steps", 7]

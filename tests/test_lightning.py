@@ -131,6 +131,7 @@ def test_an_outage_keeps_the_old_archive_and_the_local_files(tmp_path, bucket, s
         SaveCheckpoint(1, path_final_save="ftp://127.0.0.1/x")
 
 
+@pytest.mark.long
 def test_two_ranks(tmp_path):
     def weights(disk, store, epochs):
         env = os.environ | {

@@ -41,6 +41,7 @@ def train(machine, sink_size=0, **settings):
     return optimizer
 
 
+@pytest.mark.long
 def test_the_example_survives_kills(tmp_path):
     script = ROOT / "examples/train_ms_model.py"
     straight, killed = (

@@ -24,7 +24,7 @@ def check(tmp_path, capsys, code, kills=1):
     return ending.value.code, "".join(capsys.readouterr())
 
 
-@pytest.mark.parametrize("framework", ["PyTorch", "MindSpore", "Keras"])
+@pytest.mark.parametrize("framework", ["PyTorch", "MindSpore", pytest.param("Keras", marks=pytest.mark.long)])
 def test_ten_lines_add_the_promise(tmp_path, capsys, framework):
     marked = [line for line in CODE[framework].splitlines() if line.endswith("# new")]
     assert len(marked) <= 10 and all(
@@ -119,6 +119,7 @@ def test_the_lightning_example(tmp_path):
     )
 
 
+@pytest.mark.long
 def test_the_classifier_in_a_bare_copy_survives_kills(tmp_path):
     shutil.copytree(ROOT / "common", tmp_path / "copy/common")
     script = shutil.copy(ROOT / "examples/train_torch_cls.py", tmp_path / "copy")

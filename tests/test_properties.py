@@ -7,7 +7,7 @@ import pytest
 from tests.support import ROOT
 
 
-@pytest.mark.parametrize("scenario", ["fresh", "continue", "overwrite"])
+@pytest.mark.parametrize("scenario", [pytest.param("fresh", marks=pytest.mark.long), "continue", "overwrite"])
 def test_a_fault_at_every_file_operation(tmp_path, scenario):
     command = [sys.executable, "-m", "tests.faults", tmp_path, scenario, "0"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -174,6 +174,7 @@ def test_predict_onnx_and_the_package_agree_with_the_model(trained, data, tmp_pa
 
     for package in (user.local / "checkpoint-package/model", trained.store / "checkpoint/model"):
         assert json.loads((package / "config.json").read_text())["model_type"] == "PyTorch"
+        assert torch.load(package / "model.pth", weights_only=True).keys() == net.state_dict().keys()
         reply = json.loads(
             subprocess.check_output([sys.executable, "-I", "-c", SERVE, package, photo], cwd=tmp_path)
         )

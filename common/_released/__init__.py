@@ -64,7 +64,7 @@ SHIPPED_SCRIPTS = {
     ),
     "train_torch_seg.py": (
         "704a867d9d08db358b55d998005701868589ec7ed242a07abe4faaa700973353",
-        "a9e278328f0932956409b962224aed17fc3e8a33ee215b4dfd0a04a1999a4026",
+        "a767bf8ea2909bb73f291e574c6287abfaa80a90a93ae22bdf74e4cb826840ac",
     ),
     "examples/train_torch_cls.py": (
         "0d9d1001f1c0a266462fafb3aa9215d08eac2f6284c26726ac1d788963ad071e",

@@ -19,6 +19,7 @@ def write(
     class_names: Sequence[str],
     metrics: Mapping[str, float],
     onnx: bytes = b"",
+    weights: bytes = b"",
 ) -> None:
     """That runtime's PyTorch cannot open newer TorchScript, so the service prefers the `onnx` model."""
 
@@ -39,7 +40,9 @@ def write(
         ],
         "dependencies": [{"installer": "pip", "packages": packages}],
     }
-    files.write(folder / "model.pth", torchscript)  # the PyTorch engine looks for this suffix
+    files.write(folder / "model.pt", torchscript)
+    if weights:  # the PyTorch engine requires a state_dict with this suffix
+        files.write(folder / "model.pth", weights)
     if onnx:
         files.write(folder / "model.onnx", onnx)
     else:

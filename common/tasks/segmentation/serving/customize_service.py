@@ -23,7 +23,7 @@ class SegmentationService(PTServingBaseService):
             self.session = onnxruntime.InferenceSession(str(folder / "model.onnx"))
         else:
             self.device = "cuda" if torch.cuda.is_available() else "cpu"
-            self.model = torch.jit.load(str(folder / "model.pth"), map_location=self.device).eval()
+            self.model = torch.jit.load(str(folder / "model.pt"), map_location=self.device).eval()
         self.class_names = json.loads((folder / "classes.json").read_text())
 
     def _preprocess(self, data: Any) -> Any:
