@@ -60,7 +60,7 @@ SCHEDULER = """
 import os, sys, threading
 threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0)), daemon=True).start()
 import mindspore
-mindspore.set_context(device_target=sys.argv[1])
+mindspore.set_context(device_target=sys.argv[1], mode=mindspore.GRAPH_MODE)  # 2.0 refuses any other mode
 mindspore.communication.init()
 """
 
