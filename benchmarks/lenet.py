@@ -53,9 +53,9 @@ def accuracy(folder: Path) -> None:
     def timed(owner: type, method: str) -> None:
         original = getattr(owner, method)
 
-        def wrapper(*args: Any) -> Any:
+        def wrapper(*args: Any, **options: Any) -> Any:
             began = time.monotonic()
-            result = original(*args)
+            result = original(*args, **options)
             spent[method] += time.monotonic() - began
             return result
 
