@@ -66,7 +66,8 @@ def test_kills_through_s3_on_several_threads(lenet, tmp_path, bucket, all_cores)
     assert_survives_kills(lenet.trial(open_store(bucket.url)), straight.outcome(), kills=1, seed=1)
 
 
-@pytest.mark.parametrize("mode", [pytest.param("MOUNT", marks=pytest.mark.long), "MOXING"])
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["MOUNT", "MOXING"])
 def test_kills_on_qizhi(lenet, trained, tmp_path, moxing, mode):
     data = unpack_sample(tmp_path / "given/train").parent
     shutil.make_archive(tmp_path / "MnistDataset_mindspore", "zip", data)
