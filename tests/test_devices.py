@@ -156,3 +156,15 @@ def test_losses_on_a_device_are_read_in_batches_with_the_same_result(tmp_path, m
     monkeypatch.setattr(step_values, "is_on_device", torch.is_tensor)
     monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.append(len(tensor)) or read(tensor))
     assert small_run(tmp_path / "later", inputs) == expected and reads == [16, 16, 8]
+
+
+def test_a_script_may_compute_before_its_run_begins(toy):
+    toy.script = toy.folder / "early.py"
+    toy.script.write_text(
+        "import common, mindspore as ms\n"
+        "from common.frameworks.mindspore import setup\n"
+        "from common.run import Run\n"
+        "(ms.Tensor([1.0]) * 2).asnumpy()\n"
+        "with Run(setup=setup): pass\n"
+    )
+    assert "Device: CPU" in toy.run()

@@ -29,6 +29,8 @@ def select_device(wanted: str, device_id: int) -> str:
             f"--device_target is {wanted}, but MindSpore finds only a {found}: use --device_target auto."
         )
     chosen = found if wanted == "auto" else wanted
+    if found == "CPU":  # nothing to choose, and MindSpore refuses any choice once a tensor has been computed
+        return chosen
     place = {} if chosen == "CPU" else {"device_id": device_id}
     if hasattr(ms, "set_device"):
         ms.set_device(chosen, **place)
