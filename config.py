@@ -5,12 +5,17 @@ The settings that all scripts share are in common/settings.py. Naming one here c
 
 from __future__ import annotations
 
+import glob
 import os
 from dataclasses import dataclass
 from typing import Literal
 
+from common.errors import UserError
 from common.settings import Settings, setting
 from common.tasks.text import nested_yaml
+
+Orientation = Literal["auto", "upright", "stored"]
+ORIENTATION_HELP = "whether labels fit a rotated photo as a viewer shows it, or its pixels as they are stored"
 
 
 @dataclass
@@ -38,9 +43,19 @@ class SegmentationConfig(Settings):
     clip_norm: float = setting(0.0, "largest gradient norm; 0: any", low=0)
     mix_precision: bool = setting(True, "mixed precision, on a GPU or Ascend")
 
+    image_dir: str = setting("", "the images: a folder or a pattern with *; default: found by names", "free")
+    mask_dir: str = setting("", "their masks or LabelMe files, likewise, or a COCO file", "free")
+    val_image_dir: str = setting("", "the validation images, likewise", "free")
+    val_mask_dir: str = setting("", "their masks", "free")
+    binary_masks: bool = setting(False, "every mask value but 0 is the same class", earlier=False)
+    soft_edges: bool = setting(False, "the masks have anti-aliased edges", earlier=False)
+    label_orientation: Orientation = setting("auto", ORIENTATION_HELP, earlier="upright")
+    keep_contrast: bool = setting(True, "infer --pixel_range from the training images", earlier=False)
+    pixel_range: tuple[float, ...] = setting((), "the 16-bit or float values for black and white", earlier=[])
+
     num_classes: int = setting(0, "0: infer from the masks", "model", low=0, high=255)
     ignore_index: int = setting(-1, "mask value of unlabelled pixels; -1: infer", low=-1, high=255)
-    class_names: tuple[str, ...] = setting((), "names for the scores and the model package", "free")
+    class_names: tuple[str, ...] = setting((), "their names; for LabelMe and COCO, also their order", "free")
     color_table: str = setting("", "file of class names and R,G,B, for masks in colour", "free")
     val_share: float = setting(0.1, "share held out if the data has no validation split", low=0, high=1)
 
@@ -64,6 +79,25 @@ class SegmentationConfig(Settings):
     num_workers: int = setting(2, "loader processes", "free", low=0, high=256)
     deliver_package: bool = setting(False, "write the ModelArts package at each new best", "free")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.pixel_range and not (
+            len(self.pixel_range) == 2 and self.pixel_range[0] < self.pixel_range[1]
+        ):
+            raise UserError(
+                "--pixel_range takes the value for black and a higher one for white, such as 0,4095."
+            )
+        folders = ("image_dir", "mask_dir", "val_image_dir", "val_mask_dir")
+        if self.image_dir and not self.data_url:  # real data, so no sample and no preset
+            for name in filter(lambda name: getattr(self, name), folders):
+                path = os.path.expanduser(getattr(self, name))
+                if glob.glob(path) or os.path.exists(path):  # else it is under the job's data set
+                    setattr(self, name, os.path.abspath(path))
+            if os.path.isabs(self.image_dir):
+                self.data_url = os.path.dirname(f"{self.image_dir}/*".partition("*")[0])
+        if self.data_url:  # new data does not inherit the folders of the old
+            self.given.update(folders)
+
 
 @dataclass
 class DBNetConfig(Settings):
@@ -84,12 +118,13 @@ class DBNetConfig(Settings):
     }
 
     img_dir: str = setting("", "training images, if not in ICDAR's folders under --data_url", "free")
-    gt_dir: str = setting("", "their gt_*.txt folder or PaddleOCR file", "free")
+    gt_dir: str = setting("", "their folder of label files, or a PaddleOCR file", "free")
     test_img_dir: str = setting("", "test images, likewise", "free")
     test_gt_dir: str = setting("", "their labels", "free")
     val_share: float = setting(
         0.1, "share held out if there is no validation split; 0: use test", low=0, high=1
     )
+    label_orientation: Orientation = setting("auto", ORIENTATION_HELP, earlier="upright")
     detections: str = setting("", "with --mode eval and --gt_dir: res_*.txt files to score", "local")
 
     net: Literal["DBnet", "DBnetPP"] = setting("DBnet", "DBnetPP adds adaptive scale fusion", "model")
@@ -169,7 +204,6 @@ class CaptionConfig(Settings):
     }
 
     captions: str = setting("", "a caption file's name, or part of it, if the data has several", "free")
-    skip_bad: bool = setting(False, "leave out captions that are empty, malformed or have no image", "free")
     val_share: float = setting(0.1, "share held out if the data has no validation split", low=0, high=1)
     min_count: int = setting(3, "rarer words of the training split become unknown", "model", low=1)
     max_vocabulary: int = setting(10000, "most words to know", "model", low=5)

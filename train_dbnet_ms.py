@@ -1,5 +1,6 @@
 """DBNet and DBNet++ text detection, in MindSpore. Kill it anywhere: the same command continues exactly.
 
+python train_dbnet_ms.py --data_url icdar2015 --mode check
 python train_dbnet_ms.py --data_url icdar2015 --config_path examples/icdar2015-cpu.yaml
 python train_dbnet_ms.py --ckpt_load_name checkpoint --mode predict --input photos
 python train_dbnet_ms.py --mode eval --detections results.zip --gt_dir gt.zip
@@ -27,6 +28,7 @@ from common.report import exit_on_error, log, print_metrics
 from common.run import Run
 from common.storage import inputs
 from common.tasks import images
+from common.tasks.scan import Scan
 from common.tasks.text import augment, boxes, data, labels, maps, sample, scores
 from config import DBNetConfig
 
@@ -261,9 +263,19 @@ def train(run: Run, cfg: DBNetConfig, net: DBNet) -> None:
         )
 
 
+def check(run: Run, cfg: DBNetConfig) -> None:
+    scan = Scan(cfg)
+    pages = load_data(run, cfg, scan)["train"]
+    data.log_regions(pages)
+    random, sheet = np.random.default_rng(cfg.seed), run.output_dir / f"{run.name}-check.jpg"
+    shown = images.spread_with_rotated([page.image for page in pages], 8)
+    images.save(boxes.sheet([make_sample(cfg, pages, index, random) for index in shown]), sheet)
+    scan.conclude(sheet)
+
+
 def predict(run: Run, cfg: DBNetConfig, net: nn.Cell) -> None:
     folder = run.output_dir / f"{run.name}-predictions"
-    for name, path in run.watch(images.by_stem(images.find(run.input)).items(), "predicting"):
+    for name, path in run.watch(images.by_stem(Scan(cfg).images_to_predict(run.input)).items(), "predicting"):
         pixels, target = data.Page(path, []).pixels(), folder / name
         polygons = detect(cfg, net, pixels)
         files.write(target.with_name(f"res_{target.name}.txt"), labels.to_rows(polygons).encode())
@@ -271,10 +283,11 @@ def predict(run: Run, cfg: DBNetConfig, net: nn.Cell) -> None:
     log.info(f"Wrote result files and overlays to {folder}.")
 
 
-def load_data(run: Run, cfg: DBNetConfig) -> dict[str, list[data.Page]]:
+def load_data(run: Run, cfg: DBNetConfig, scan: Scan | None = None) -> dict[str, list[data.Page]]:
     folder = run.data_dir or sample.write(run.scratch / "sample")
-    splits = data.load(folder, (cfg.img_dir, cfg.gt_dir), (cfg.test_img_dir, cfg.test_gt_dir), cfg.val_share)
-    if cfg.mode == "train" and not splits.get("train"):
+    named = (cfg.img_dir, cfg.gt_dir), (cfg.test_img_dir, cfg.test_gt_dir)
+    splits = data.load(folder, *named, cfg.val_share, cfg.label_orientation, scan or Scan(cfg, run.remember))
+    if cfg.mode != "eval" and not splits.get("train"):
         raise UserError(f"there is no training split under {folder}: check --data_url.")
     return splits
 
@@ -297,6 +310,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         backend.setup, card=cfg.device_id, cards=cfg.device_num, fusion=cfg.all_reduce_fusion_config
     )
     with Run(cfg, setup, monitor="hmean") as run:
+        if cfg.mode == "check":
+            check(run, cfg)
+            return
         if cfg.context_mode == "pynative":
             backend.use_pynative()
         ms.set_seed(cfg.seed)
@@ -307,7 +323,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         run.resume(backend.State(net))
         if cfg.mode == "eval":
             splits = load_data(run, cfg)
-            run.report(evaluate(run, cfg, net, splits[run.choose_split(splits)]))
+            split = run.choose_split(splits, data.fingerprint(splits))
+            run.report(evaluate(run, cfg, net, splits[split]))
         elif cfg.mode == "predict":
             predict(run, cfg, net)
         else:

@@ -1,5 +1,6 @@
 """Image captioning with a ResNet and an LSTM, in Keras. Kill it anywhere: the same command continues exactly.
 
+python train_keras.py --data_url flickr8k --captions token --mode check
 python train_keras.py --data_url flickr8k --config_path examples/flickr8k-cpu.yaml
 python train_keras.py --ckpt_load_name checkpoint --mode eval --split test
 python train_keras.py --ckpt_load_name checkpoint --mode predict --input photos
@@ -26,12 +27,14 @@ from common.args import parse
 from common.errors import UserError
 from common.frameworks import imagenet
 from common.frameworks import keras as backend
+from common.frameworks.keras_files import stored_vocabulary
 from common.report import log
 from common.run import Run
 from common.run.features import Features
 from common.tasks import images
 from common.tasks.captions import data, gallery, sample, scores, words
 from common.tasks.captions.data import Photo
+from common.tasks.scan import Scan
 from config import CaptionConfig
 
 WIDTHS = {"resnet18": 512, "resnet50": 2048}
@@ -197,11 +200,9 @@ def evaluate(run: Run, cfg: CaptionConfig, model: keras.Model, photos: list[Phot
 
 
 def train(run: Run, cfg: CaptionConfig) -> None:
-    splits = load_data(run, cfg)
-    if "train" not in splits or "val" not in splits:
-        raise UserError("the captions have no training split of two images or more: check --captions.")
-    captions = (caption for photo in splits["train"] for caption in photo.captions)
-    vocabulary = words.vocabulary(captions, cfg.min_count, cfg.max_vocabulary)
+    splits = load_data(run, cfg, Scan(cfg, run.remember))
+    vocabulary = make_vocabulary(cfg, splits["train"])
+    vocabulary = words.continued_vocabulary(stored_vocabulary(run.loaded_weights), vocabulary)
     keras.utils.set_random_seed(cfg.seed)
     with backend.strategy().scope():
         model, decoder = networks(cfg, vocabulary)
@@ -233,8 +234,16 @@ def train(run: Run, cfg: CaptionConfig) -> None:
     gallery.write(page, shown, caption_all(run, cfg, best.model, shown, features))
 
 
+def check(run: Run, cfg: CaptionConfig, scan: Scan) -> None:
+    photos = load_data(run, cfg, scan)["train"]
+    vocabulary, page = make_vocabulary(cfg, photos), run.output_dir / f"{run.name}-check.html"
+    data.log_words(photos, vocabulary, cfg.max_words)
+    gallery.write_samples(page, photos, vocabulary, cfg.max_words, cfg.image_size)
+    scan.conclude(page)
+
+
 def predict(run: Run, cfg: CaptionConfig, model: keras.Model) -> None:
-    paths = images.find(run.input)
+    paths = Scan(cfg).images_to_predict(run.input)
     photos = [Photo(path, digest=files.digest(path)) for path in paths.values()]
     answers = dict(zip(paths, caption_all(run, cfg, model, photos, extract(run, cfg, photos))))
     for name, caption in answers.items():
@@ -251,14 +260,25 @@ def export(run: Run, cfg: CaptionConfig, model: keras.Model) -> None:
     backend.export(lambda pixels: search(encoder(pixels)), pixels, [encoder, model], path)
 
 
-def load_data(run: Run, cfg: CaptionConfig) -> data.Splits:
+def load_data(run: Run, cfg: CaptionConfig, scan: Scan) -> data.Splits:
     folder = run.data_dir or sample.write(run.scratch / "sample")
-    return data.load(folder, cfg.captions, cfg.val_share, cfg.skip_bad)
+    splits = data.load(folder, cfg.captions, cfg.val_share, scan=scan)
+    if cfg.mode != "eval" and not ("train" in splits and "val" in splits):
+        raise UserError("the captions have no training split of two images or more: check --captions.")
+    return splits
+
+
+def make_vocabulary(cfg: CaptionConfig, photos: list[Photo]) -> list[str]:
+    captions = (caption for photo in photos for caption in photo.captions)
+    return words.vocabulary(captions, cfg.min_count, cfg.max_vocabulary)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = parse(CaptionConfig, argv, __doc__)
     with Run(cfg, partial(backend.setup, cpu_devices=cfg.cpu_devices), monitor="val_loss") as run:
+        if cfg.mode == "check":
+            check(run, cfg, Scan(cfg))
+            return
         if cfg.mode == "train":
             train(run, cfg)
             return
@@ -266,8 +286,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         if [tuple(x.shape) for x in saved.model.inputs] != [(None, WIDTHS[cfg.encoder]), (None, None)]:
             raise UserError(f"{cfg.ckpt_load_name!r} is no captioner for {cfg.encoder}: check --encoder.")
         if cfg.mode == "eval":
-            splits = load_data(run, cfg)
-            run.report(evaluate(run, cfg, saved.model, splits[run.choose_split(splits)]))
+            splits = load_data(run, cfg, Scan(cfg, run.remember))
+            split = run.choose_split(splits, data.fingerprint(splits) + encoder_name(cfg))
+            run.report(evaluate(run, cfg, saved.model, splits[split]))
         elif cfg.mode == "predict":
             predict(run, cfg, saved.model)
         else:

@@ -23,7 +23,8 @@ from common.frameworks import mindspore as backend
 from common.frameworks.mindspore_layers import ConvPool
 from common.report import log
 from common.run import Run
-from common.tasks import images, mnist
+from common.tasks import images, mnist, splits
+from common.tasks.scan import Scan
 from config import LeNetConfig
 
 EVAL_BATCH = 500
@@ -81,9 +82,13 @@ def evaluate(run: Run, net: nn.Cell, digits: mnist.Digits) -> dict[str, float]:
     return {"accuracy": np.mean(logits.argmax(1) == digits.labels), "val_loss": losses.mean()}
 
 
-def train(run: Run, cfg: LeNetConfig, net: nn.Cell) -> None:
+def load_data(run: Run, scan: Scan) -> tuple[mnist.Digits, mnist.Digits]:
     folder = run.data_dir or mnist.SAMPLE
-    digits, test = mnist.load(folder, "train"), mnist.load(folder, "t10k")
+    return mnist.load(folder, "train", scan), mnist.load(folder, "t10k", scan)
+
+
+def train(run: Run, cfg: LeNetConfig, net: nn.Cell) -> None:
+    digits, test = load_data(run, Scan(cfg))
     optimizer = nn.Momentum(net.trainable_params(), cfg.lr, cfg.momentum)
     loss_scale = backend.loss_scale_if(backend.device() == "Ascend")
     run.resume(backend.State(net, optimizer, loss_scale), data=digits.fingerprint() + test.fingerprint())
@@ -103,12 +108,21 @@ def train(run: Run, cfg: LeNetConfig, net: nn.Cell) -> None:
         images.save(mnist.sheet(test, predicted), run.output_dir / run.name / "predictions.png")
 
 
+def check(run: Run, scan: Scan) -> None:
+    digits, test = load_data(run, scan)
+    log.info(f"Digits: {len(digits)} train, {len(test)} test.")
+    splits.log_shares(list("0123456789"), np.bincount(digits.labels, minlength=10).tolist(), "digits")
+    sheet = run.output_dir / f"{run.name}-check.png"
+    images.save(mnist.sheet(digits, digits.labels), sheet)
+    scan.conclude(sheet)
+
+
 def predict(run: Run, net: nn.Cell) -> None:
-    paths = images.find(run.input)
-    logits = classify(run, net, np.stack([mnist.from_picture(path) for path in paths.values()]))
+    pictures = mnist.from_pictures(run.input, Scan(run.cfg))
+    logits = classify(run, net, np.stack(list(pictures.values())))
     confidences = np.exp(logits.max(1) - np.logaddexp.reduce(logits, axis=1))
     answers = {}
-    for name, digit, confidence in zip(paths, logits.argmax(1).tolist(), confidences.tolist()):
+    for name, digit, confidence in zip(pictures, logits.argmax(1).tolist(), confidences.tolist()):
         log.info(f"{name}: {digit} ({confidence:.1%})")
         answers[name] = {"digit": digit, "confidence": confidence}
     files.write(run.output_dir / f"{run.name}-predictions.json", json.dumps(answers, indent=2).encode())
@@ -117,6 +131,9 @@ def predict(run: Run, net: nn.Cell) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = parse(LeNetConfig, argv, __doc__)
     with Run(cfg, backend.setup) as run:
+        if cfg.mode == "check":
+            check(run, Scan(cfg))
+            return
         ms.set_seed(cfg.seed)
         net = LeNet5()
         if cfg.mode == "train":
@@ -124,7 +141,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             return
         run.resume(backend.State(net))
         if cfg.mode == "eval":
-            run.report(evaluate(run, net, mnist.load(run.data_dir or mnist.SAMPLE, "t10k")))
+            run.report(evaluate(run, net, mnist.load_to_score(run.data_dir or mnist.SAMPLE, Scan(cfg))))
         elif cfg.mode == "predict":
             predict(run, net)
         else:

@@ -1,5 +1,6 @@
 """Semantic segmentation with a U-Net, in PyTorch. Kill it anywhere: the same command continues exactly.
 
+python train_torch_seg.py --data_url camvid --mode check
 python train_torch_seg.py --data_url camvid --config_path examples/camvid-cpu.yaml
 python train_torch_seg.py --ckpt_load_name checkpoint --mode eval --split test
 python train_torch_seg.py --ckpt_load_name checkpoint --mode predict --input photos
@@ -33,9 +34,10 @@ from common.frameworks import torch as backend
 from common.report import describe, log
 from common.run import Run
 from common.solver import Solver, cutmix
-from common.tasks import images
-from common.tasks.segmentation import augment, masks, package, sample, scores
-from common.tasks.segmentation.data import Data, load
+from common.tasks import images, splits
+from common.tasks.scan import Scan
+from common.tasks.segmentation import augment, masks, package, preview, sample, scores
+from common.tasks.segmentation.data import Data, Options, load
 from config import SegmentationConfig
 
 
@@ -160,7 +162,8 @@ def train(run: Run, cfg: SegmentationConfig, net: UNet, data: Data) -> None:
     solver = Solver(
         backend.parallel(net), device, amp=is_mixed, accumulate=cfg.accumulate, clip_norm=cfg.clip_norm
     )
-    if not run.resume(backend.State(net, optimizer, solver)) and cfg.imagenet:
+    state = backend.State(net, optimizer, solver)
+    if not run.resume(state, run.data_fingerprint + data.reading) and cfg.imagenet:
         arrays = run.group.together(lambda: imagenet.resnet("resnet18", cfg.imagenet_file))
         backend.load_timm(net.encoder, arrays)
     weights = torch.tensor(data.pixels / max(data.pixels.sum(), 1)).clamp(min=1e-3) ** -cfg.class_balance
@@ -193,22 +196,28 @@ def train(run: Run, cfg: SegmentationConfig, net: UNet, data: Data) -> None:
     if run.group.rank == 0:
         run.load_best(backend.State(net))
         pairs = data.splits["val"][:: math.ceil(len(data.splits["val"]) / 4)]
-        rows = [
-            [image, masks.overlay(image, truth), masks.overlay(image, segment(net, image))]
-            for image, truth in map(data.read, pairs)
-        ]
-        images.save(images.grid(rows), run.output_dir / run.name / "predictions.jpg")
+        rows = [(image, truth, segment(net, image)) for image, truth in map(data.read, pairs)]
+        images.save(preview.comparison(rows, cfg.class_names), run.output_dir / run.name / "predictions.jpg")
         if cfg.deliver_package:  # again, in case a kill kept the best one from its upload
             write_package(run.output_dir / run.name / "model", cfg, net, run.best)
 
 
-def predict(run: Run, net: UNet) -> None:
+def check(run: Run, cfg: SegmentationConfig, data: Data, scan: Scan) -> None:
+    splits.log_shares(cfg.class_names, data.pixels.tolist(), "pixels")
+    random, sheet = np.random.default_rng(cfg.seed), run.output_dir / f"{run.name}-check.jpg"
+    samples = [make_sample(cfg, data, index, random) for index in data.indices_to_show(12)]
+    images.save(preview.sheet(samples, cfg.class_names), sheet)
+    scan.conclude(sheet)
+
+
+def predict(run: Run, cfg: SegmentationConfig, net: UNet, scan: Scan) -> None:
     folder = run.output_dir / f"{run.name}-predictions"
-    for name, path in run.watch(images.by_stem(images.find(run.input)).items(), "predicting"):
-        image = images.to_rgb(images.upright(path))
+    for name, path in run.watch(images.by_stem(scan.images_to_predict(run.input)).items(), "predicting"):
+        image = images.read(path, cfg.pixel_range)
         classes = segment(net, image)
+        overlay = preview.with_legend(masks.overlay(image, classes), [classes], cfg.class_names)
         images.save(masks.to_image(classes), folder / f"{name}_mask.png")
-        images.save(masks.overlay(image, classes), folder / f"{name}_overlay.jpg")
+        images.save(overlay, folder / f"{name}_overlay.jpg")
     log.info(f"Wrote masks and overlays to {folder}.")
 
 
@@ -221,21 +230,24 @@ def write_package(folder: Path, cfg: SegmentationConfig, net: UNet, metrics: dic
     class_names = cfg.class_names or [str(number) for number in range(cfg.num_classes)]
     weights = io.BytesIO()
     torch.save(on_cpu.state_dict(), weights)
-    package.write(folder, traced.getvalue(), class_names, metrics, onnx, weights.getvalue())
+    package.write(folder, traced.getvalue(), class_names, metrics, onnx, weights.getvalue(), cfg.pixel_range)
 
 
 def export(run: Run, cfg: SegmentationConfig, net: UNet) -> None:
     path, folder = run.output_dir / f"{run.name}.onnx", run.output_dir / f"{run.name}-package" / "model"
-    files.write(path, backend.to_onnx(net.cpu(), torch.zeros(1, 3, 64, 64), "pixels", "logits"))
+    model = nn.Sequential(backend.ToEightBits(*cfg.pixel_range), net) if cfg.pixel_range else net
+    files.write(path, backend.to_onnx(model.cpu(), torch.zeros(1, 3, 64, 64), "pixels", "logits"))
     write_package(folder, cfg, net, run.best if cfg.weights == "best" else run.record.result()["metrics"])
     log.info(f"Wrote {path} and the model package {folder}.")
 
 
-def load_data(run: Run, cfg: SegmentationConfig) -> Data:
+def load_data(run: Run, cfg: SegmentationConfig, scan: Scan) -> Data:
     folder = run.data_dir or sample.write(run.scratch / "sample")
-    data = load(folder, cfg.num_classes, cfg.ignore_index, cfg.color_table, cfg.val_share)
+    options = Options.of(cfg)
+    data = load(folder, cfg.num_classes, cfg.ignore_index, cfg.color_table, cfg.val_share, options, scan)
     # What was inferred is stored with the run, so predicting and exporting need no data.
     cfg.num_classes, cfg.ignore_index = len(data.class_names), data.ignore_index
+    cfg.pixel_range = data.pixel_range
     if len(cfg.class_names) != cfg.num_classes:
         cfg.class_names = tuple(data.class_names)
     return data
@@ -244,7 +256,11 @@ def load_data(run: Run, cfg: SegmentationConfig) -> Data:
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = parse(SegmentationConfig, argv, __doc__)
     with Run(cfg, backend.setup) as run:
-        data = load_data(run, cfg) if cfg.mode in ("train", "eval") else None
+        scan = Scan(cfg, run.remember)
+        data = load_data(run, cfg, scan) if cfg.mode in ("train", "eval", "check") else None
+        if data and cfg.mode == "check":
+            check(run, cfg, data, scan)
+            return
         if not cfg.num_classes:
             raise UserError(f"{cfg.ckpt_load_name!r} is a weights file with no settings: give --num_classes.")
         torch.manual_seed(cfg.seed)
@@ -255,10 +271,11 @@ def main(argv: Sequence[str] | None = None) -> None:
             return
         run.resume(backend.State(net))
         if data:
-            matrix = evaluate(run, net, data, run.choose_split(data.splits))
+            split = run.choose_split(data.splits, run.data_fingerprint + data.reading)
+            matrix = evaluate(run, net, data, split)
             run.report({**scores.summary(matrix), **scores.per_class(matrix, cfg.class_names)})
         elif cfg.mode == "predict":
-            predict(run, net)
+            predict(run, cfg, net, scan)
         else:
             export(run, cfg, net)
 

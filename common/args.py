@@ -8,6 +8,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, make_dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
@@ -153,6 +154,8 @@ def _read_yaml(path: Path, names: Sequence[str], other_keys: Mapping[str, Any]) 
             raise UserError(f"{where} is nested: give it a plain value.")
         is_null = node.tag.endswith(":null") or (node.value == "None" and not node.style)
         text = "" if is_null else ",".join(item.value for item in items)
+        if node.id == "sequence" and any(re.search(r"[][(),]", item.value) for item in items):
+            text = json.dumps([item.value for item in items], ensure_ascii=False)
         if meaning is None:
             unused.append(key)
         elif isinstance(meaning, tuple):
@@ -184,8 +187,7 @@ def _convert(config: type[Settings], name: str, hint: Any, text: str, where: str
         return text
     text = text.strip()
     if get_origin(hint) is tuple:
-        parts = text.strip("[]()").split(",")
-        return tuple(_convert(config, name, get_args(hint)[0], part, where) for part in parts)
+        return tuple(_convert(config, name, get_args(hint)[0], item, where) for item in _items(text))
     if hint is bool or get_origin(hint) is Literal:
         choices = BOOLEANS if hint is bool else {choice.lower(): choice for choice in get_args(hint)}
         if text.lower() not in choices:
@@ -203,6 +205,16 @@ def _convert(config: type[Settings], name: str, hint: Any, text: str, where: str
         wanted = ", ".join(["a whole number" if hint is int else "a number", *bounds])
         raise UserError(f"{where} is {text!r}: make it {wanted}.")
     return value
+
+
+def _items(text: str) -> list[str]:
+    """Items between commas, perhaps with brackets around them all. In a JSON list, they may hold commas."""
+    with suppress(ValueError, RecursionError):
+        items = json.loads(text)
+        if isinstance(items, list) and all(isinstance(item, str) for item in items):
+            return items
+    is_bracketed = text[:1] + text[-1:] in ("[]", "()")
+    return (text[1:-1] if is_bracketed else text).split(",")
 
 
 def _run_name(flag: str, name: str) -> str:

@@ -6,6 +6,7 @@ import codecs
 import errno
 import hashlib
 import io
+import json
 import os
 import shutil
 import socket
@@ -14,14 +15,17 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from common.errors import UserError
+from common.report import log
 
 MB = 1 << 20
 PARTIAL = ".partial"
 FULLY_READ_BYTES = 2048 * MB  # the fingerprint of larger data covers this much of it
 BLOCK_BYTES = 64 * 1024
+
+_folders_with_dangling_links: set[Path] = set()  # each gets one warning
 
 
 def at(location: str | Path) -> Path:
@@ -115,7 +119,10 @@ def content_fingerprint(paths: Sequence[Path]) -> str:
 
 
 def visible_files(folder: Path) -> Iterator[Path]:
-    """Files at any depth, sorted, without hidden ones and archivers' litter. Follows links."""
+    """Files at any depth, sorted, without hidden ones and archivers' litter.
+
+    It follows links, and a link to nothing is no file.
+    """
     seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
@@ -124,7 +131,13 @@ def visible_files(folder: Path) -> Iterator[Path]:
             continue
         seen.add(real)
         folders[:] = sorted(f for f in folders if not f.startswith(".") and f != "__MACOSX")
-        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+        parent_path = Path(parent)
+        for path in (parent_path / name for name in sorted(names) if not name.startswith(".")):
+            if os.path.exists(path):
+                yield path
+            elif folder not in _folders_with_dangling_links and path.is_symlink():
+                _folders_with_dangling_links.add(folder)
+                log.warning(f"leaving out each link that leads to no file, such as {path}")
 
 
 def try_lock(path: Path) -> IO[bytes] | None:
@@ -176,3 +189,21 @@ def read_text(path: Path, limit_mb: int) -> str:
             if "\0" not in text:
                 return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     raise UserError(f"{path} is not text in a known encoding: save it as UTF-8.")
+
+
+def read_json(path: Path, limit_mb: int) -> Any:
+    try:
+        return json.loads(read_text(path, limit_mb))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}): fix it, or save it again.") from None
+
+
+def glance(path: Path) -> bytes:
+    """Both ends of a text file, to tell its format by. Dropping NULs makes UTF-16 legible enough."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(BLOCK_BYTES)
+            file.seek(max(path.stat().st_size - BLOCK_BYTES, len(head)))
+            return (head + file.read()).replace(b"\0", b"")
+    except OSError as error:
+        raise UserError(f"cannot read {path} ({error.strerror}): repair or remove it.") from None

@@ -25,10 +25,11 @@ class About:
     low: float = -math.inf
     high: float = math.inf
     group: str = "model and recipe"
+    earlier: Any = None  # the value that describes a run which was stored before this setting existed
 
 
 def setting(default: Any, help: str, kind: Kind = "training", **more: Any) -> Any:
-    """A dataclass field with help text, and optionally `low` and `high` bounds or a `group`."""
+    """A dataclass field with help text. `more` are the other fields of About, such as `low` and `high`."""
     return field(default=default, metadata={"about": About(help, kind, **more)})
 
 
@@ -63,7 +64,9 @@ class Settings:
     config_path: str = _path("", "YAML file with any of these settings; flags beat it")
     input: str = _path("", "the image or folder of images for --mode predict")
 
-    mode: Literal["train", "eval", "predict", "export"] = _start("train", "what to do")
+    mode: Literal["train", "eval", "predict", "export", "check"] = _start(
+        "train", "what to do; check only looks at the data"
+    )
     ckpt_save_name: str = _start("checkpoint", "this run's name")
     ckpt_load_name: str = _start("", "the run to continue, evaluate, predict with or export")
     pretrained: str = _start("", "file or URL of weights to start from, without the rest of a run")
@@ -91,6 +94,10 @@ class Settings:
     upload_wait_seconds: float = _saving(120.0, "at the end, wait this long for a failing store", "local")
     prepare_minutes: float = _saving(120.0, "longest wait for another rank's inputs", "local")
 
+    skip_bad: bool = setting(
+        False, "leave out damaged or mislabelled data, and list it", "free", group="data and results"
+    )
+
     def __post_init__(self) -> None:
         # What the user chose, which beats a stored run, and what a platform passed besides.
         self.given = {f.name for f in fields(self) if getattr(self, f.name) != f.default}
@@ -117,6 +124,12 @@ class Settings:
             if declared and "about" in declared.metadata:
                 return declared.metadata["about"]
         return About()
+
+    @classmethod
+    def earlier_values(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """The values of the settings that did not exist yet when a run was stored."""
+        earlier = {declared.name: cls.about(declared.name).earlier for declared in fields(cls)}
+        return {name: value for name, value in earlier.items() if value is not None and name not in stored}
 
     def of_kind(self, *kinds: Kind) -> dict[str, Any]:
         """The values of these kinds, in the form that JSON stores."""

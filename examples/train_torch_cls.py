@@ -34,7 +34,8 @@ from common.run import Run
 from common.settings import Settings, setting
 from common.solver import Solver, cutmix
 from common.tasks import images
-from common.tasks.splits import split_of
+from common.tasks.scan import Scan
+from common.tasks.splits import log_shares, log_sizes, split_of, with_validation
 
 Item = tuple[Path, int]
 
@@ -144,9 +145,23 @@ def train(run: Run, cfg: Config, net: ResNet18, splits: dict[str, list[Item]]) -
         run.epoch_done(**evaluate(run, cfg, net, splits["val"]))
 
 
+def check(run: Run, cfg: Config, items: list[Item], scan: Scan) -> None:
+    log_shares(cfg.classes, np.bincount([label for _, label in items]).tolist(), "images")
+    random, sheet = np.random.default_rng(cfg.seed), run.output_dir / f"{run.name}-check.jpg"
+    pictures = []
+    for index in images.spread(len(items), 16):
+        pixels, label = make_sample(cfg, items, index, random)
+        picture = Image.fromarray(pixels).resize((200, 200))
+        pictures.append(images.with_legend(picture, [((255, 255, 255), f"{label} {cfg.classes[label]}")]))
+    images.save(
+        images.grid([pictures[start : start + 4] for start in range(0, len(pictures), 4)], 200), sheet
+    )
+    scan.conclude(sheet)
+
+
 def predict(run: Run, cfg: Config, net: ResNet18) -> None:
     answers = {}
-    for name, path in run.watch(images.find(run.input).items(), "predicting"):
+    for name, path in run.watch(Scan(cfg).images_to_predict(run.input).items(), "predicting"):
         confidence, label = classify(cfg, net, path).max(0)
         answers[name] = {"class": cfg.classes[int(label)], "confidence": float(confidence)}
         log.info(f"{name}: {cfg.classes[int(label)]} ({float(confidence):.1%})")
@@ -162,32 +177,35 @@ def write_sample(folder: Path) -> Path:
     return folder
 
 
-def load_data(run: Run, cfg: Config) -> dict[str, list[Item]]:
+def load_data(run: Run, cfg: Config, scan: Scan) -> dict[str, list[Item]]:
     """CLASS/*.jpg, perhaps inside train, val and test folders."""
     folder = run.data_dir or write_sample(run.scratch / "sample")
-    paths = list(images.find(folder).values())
+    paths = scan.readable_images(list(images.find(folder).values()))
     # What was inferred is stored with the run, so predicting and exporting need no data.
-    cfg.classes = cfg.classes or tuple(sorted({path.parent.name for path in paths}))
+    cfg.classes = cfg.classes or tuple(sorted({path.parent.name for path in paths if path.parent != folder}))
     splits: dict[str, list[Item]] = {}
     for path in paths:
         if path.parent.name not in cfg.classes or path.parent == folder:
-            raise UserError(f"{path} is in no class's folder: move it, or check --classes.")
+            scan.problem(f"{path} is in no class's folder: move it, or check --classes.")
+            continue
         split = split_of(path.parent.parent, folder) or "train"
         splits.setdefault(split, []).append((path, cfg.classes.index(path.parent.name)))
-    if cfg.mode == "train" and (len(cfg.classes) < 2 or "train" not in splits):
+    scan.report()
+    if cfg.mode != "eval" and (len(cfg.classes) < 2 or "train" not in splits):
         raise UserError(f"{folder} needs a folder of training images for each of two classes or more.")
-    if "val" not in splits and "train" in splits:
-        splits["train"], splits["val"] = images.hold_out(
-            splits["train"], cfg.val_share, lambda item: item[0].name
-        )
-    log.info("Images: " + ", ".join(f"{len(items)} {split}" for split, items in splits.items()))
+    splits = with_validation(splits, cfg.val_share, lambda item: item[0].name, cfg.mode)
+    log_sizes(splits)
     return splits
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = parse(Config, argv, __doc__)
     with Run(cfg, backend.setup) as run:
-        splits = load_data(run, cfg) if cfg.mode in ("train", "eval") else {}
+        scan = Scan(cfg, run.remember)
+        splits = load_data(run, cfg, scan) if cfg.mode in ("train", "eval", "check") else {}
+        if cfg.mode == "check":
+            check(run, cfg, splits["train"], scan)
+            return
         torch.manual_seed(cfg.seed)
         net = ResNet18(len(cfg.classes)).to(backend.device(cfg))
         net = net if net.mean.device.type == "npu" else net.to(memory_format=torch.channels_last)

@@ -130,7 +130,7 @@ def test_an_image_must_be_readable_and_in_its_own_folder(folder):
     (folder / "c.csv").write_text(
         "image,caption\nphotos/a.jpg,cat\ndogs/a.jpg,dog\nempty.jpg,x\nlink.jpg,y\n"
     )
-    with pytest.raises(UserError, match=r"(?s)no image 'dogs/a\.jpg'.*empty\.jpg is not.*link\.jpg is not"):
+    with pytest.raises(UserError, match=r"(?s)no image 'dogs/a\.jpg'.*no image 'link.*empty\.jpg is not"):
         data.load(folder)
 
 

@@ -167,4 +167,6 @@ def test_a_script_may_compute_before_its_run_begins(toy):
         "(ms.Tensor([1.0]) * 2).asnumpy()\n"
         "with Run(setup=setup): pass\n"
     )
-    assert "Device: CPU" in toy.run()
+    # Under NumPy 2, MindSpore's first operator prints a harmless traceback, which `toy.run` would refuse.
+    process = toy.start()
+    assert "Device: CPU" in process.communicate(timeout=300)[0] and process.returncode == 0

@@ -49,7 +49,8 @@ def test_rows_as_people_save_them(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
-    "row", ["1,2,3,4,5,6,7,text", "1,2,3,4,5,6,7,42", "text", f"{QUAD},1,2,3,text", f"1e9{QUAD[2:]},a"]
+    "row",
+    ["1,2,3,4,5,6,7,text", "1,2,3,4,5,6,7,42", "text", "0,0,9,0,20,1,20,9,9,9,0,text", f"1e9{QUAD[2:]},a"],
 )
 def test_malformed_row_is_named_by_file_and_line(tmp_path, row):
     (tmp_path / "gt.txt").write_text(f"{QUAD},fine\n\n{row}\n")

@@ -44,6 +44,19 @@ MOVED_NAMES = {
     "common.checkpoint.sequence_of": "common.checkpoint.manifest:sequence_of",
     "common.run.Stopped": "common.run.stopping:Stopped",
     "common.storage.inputs.holding": "common.storage.inputs:locked",
+    "common.tasks.captions.data.PROBLEMS_SHOWN": "common.tasks.scan:PROBLEMS_SHOWN",
+    "common.tasks.segmentation.data.CAMVID_CLASSES": "common.tasks.segmentation.classes:CAMVID_CLASSES",
+    "common.tasks.segmentation.data.CAMVID_NAME": "common.tasks.segmentation.classes:CAMVID_NAME",
+    "common.tasks.segmentation.data.VOC_CLASS_COUNT": "common.tasks.segmentation.voc:CLASS_COUNT",
+    "common.tasks.segmentation.layout.IMAGE_FOLDER": "common.tasks.segmentation.groups:IMAGE_FOLDER",
+    "common.tasks.segmentation.layout.MASK_FOLDER": "common.tasks.segmentation.groups:MASK_FOLDER",
+    "common.tasks.segmentation.layout.MASK_SUFFIX": "common.tasks.segmentation.groups:MASK_SUFFIX",
+    "common.tasks.segmentation.layout.SPLITS": "common.tasks.splits:SPLITS",
+    "common.tasks.segmentation.masks.TABLE_NAMES": "common.tasks.segmentation.color_table:TABLE_NAMES",
+    "common.tasks.segmentation.masks.VOID_NAMES": "common.tasks.segmentation.color_table:VOID_NAMES",
+    "common.tasks.segmentation.masks.read_color_table": "common.tasks.segmentation.color_table:read",
+    "common.tasks.text.data.SPLIT_WORD": "common.tasks.splits:SPLIT_WORD",
+    "common.tasks.text.data.by_image": "common.tasks.text.layout:by_image",
     "common.uploader.Uploader": "common._released.adapters:Uploader",
 }
 
@@ -52,23 +65,23 @@ MOVED_NAMES = {
 SHIPPED_SCRIPTS = {
     "train_dbnet_ms.py": (
         "93cffb065515329d1955e2308b9be5f389903fb7e8344d0e1b9cccd4cf1cd61a",
-        "119dabc26f0ec5ee2ffc1cea78af5daaea97c51812f87f4fb2483890bfe9ed1f",
+        "eccdebd228659a18b0bd712529b683cbccd9cb92bb252dddf6eaf233303896f0",
     ),
     "train_keras.py": (
         "4908ee64e54c5561cf2a1fe96f56cb8d7199cb07a597e9f03515879145c9bd4d",
-        "eaa8b9e5216f046b2fc2da1bdc7576605d3adb9e8de6e073e65e3d8c4b2c3c37",
+        "5fc3eaaae3fb7a1e1763efc1a115ccfad4d989448ac33b379d5e567179915bdc",
     ),
     "train_lenet_ms.py": (
         "2fdd7977c15c80cbd8a8d12fca2c1adc6275d2d847bf57061f03769a4cf1d0dc",
-        "c64a08dc541145a7e3aad7ae4f52f63d9cefe79b5ab1745a22385fe67c372f19",
+        "ea208e09468e53e3a0843938adb1a7f57dc74b4461c4211af5ea9948ed90c489",
     ),
     "train_torch_seg.py": (
         "704a867d9d08db358b55d998005701868589ec7ed242a07abe4faaa700973353",
-        "a767bf8ea2909bb73f291e574c6287abfaa80a90a93ae22bdf74e4cb826840ac",
+        "40eede20925536241b1a9e90f42d6fdabcfadcd3d1a0d7ba1bcd4f897c597c43",
     ),
     "examples/train_torch_cls.py": (
         "0d9d1001f1c0a266462fafb3aa9215d08eac2f6284c26726ac1d788963ad071e",
-        "e68d9306ff600a9969fd64bf6f6dbd1a5a074bf021fc33ae6f8e20f2bf3449d8",
+        "6528aed5b47ae1c1e98fec5ad9cfef02c875fb031712461758ad672ade12cb96",
     ),
 }
 

@@ -1,4 +1,4 @@
-"""timm's ImageNet weights for a ResNet, as arrays, for every script."""
+"""ImageNet weights for a ResNet, from timm or torchvision, as arrays for every script."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ import numpy as np
 
 from common import files
 from common.errors import UserError
+from common.frameworks import pth
 from common.report import log
 from common.storage import inputs
 
 FILE = "model.safetensors"
+SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
 MEAN = np.array([123.675, 116.28, 103.53], np.float32)  # of RGB values from 0 to 255
 STD = np.array([58.395, 57.12, 57.375], np.float32)
 HUB_DIGESTS = {
@@ -22,30 +24,62 @@ HUB_DIGESTS = {
 
 def resnet(name: str, location: str = "") -> dict[str, np.ndarray]:
     """The tensors of "resnet18" or "resnet50", from a file, folder or URL, else from the model hub."""
-    from safetensors import SafetensorError
-    from safetensors.numpy import load_file
-
     repository = f"timm/{name}.a1_in1k"
-    path = _find(location) if location else _download(repository)
-    try:
-        arrays = load_file(path)
-    except (SafetensorError, OSError):
-        arrays = {}
-    is_deep = "layer1.0.conv3.weight" in arrays
-    if "conv1.weight" not in arrays or is_deep != (name == "resnet50"):
-        raise UserError(f"{path} does not hold a {name}: give --imagenet_file the {FILE} of {repository}.")
+    path = _find(location, name) if location else _download(repository)
+    arrays = {key: array for key, array in _read(path).items() if not key.startswith("fc.")}
+    if _architecture(arrays) != name:
+        raise UserError(
+            f"{path} does not hold a {name}: give --imagenet_file the {FILE} of {repository}, "
+            f"or torchvision's {name}-*.pth."
+        )
     log.info(f"The backbone starts from ImageNet weights: {location or repository}.")
-    return {key: array for key, array in arrays.items() if not key.startswith("fc.")}
+    return {
+        key: array.astype(np.float32) if array.dtype.kind == "f" else array for key, array in arrays.items()
+    }
 
 
 def digest(name: str, location: str = "") -> str:
     """Identifies what `resnet` would return, without asking the hub."""
-    return files.digest(_find(location)) if location else HUB_DIGESTS[name]
+    return files.digest(_find(location, name)) if location else HUB_DIGESTS[name]
 
 
-def _find(location: str) -> Path:
+def _find(location: str, name: str) -> Path:
     path = inputs.local_path(location, "--imagenet_file")
-    return inputs.local_file(str(path / FILE), "--imagenet_file") if path.is_dir() else path
+    if not path.is_dir():
+        return path
+    if (path / FILE).is_file():
+        return path / FILE
+    found = [file for file in files.visible_files(path) if file.suffix in SUFFIXES]
+    found = [file for file in found if name in file.name] or found
+    if len(found) != 1:
+        raise UserError(f"{path} holds {len(found)} files of weights: give --imagenet_file one file.")
+    return found[0]
+
+
+def _read(path: Path) -> dict[str, np.ndarray]:
+    with path.open("rb") as file:
+        is_safetensors = file.read(9)[8:] == b"{"
+    if not is_safetensors:
+        return pth.read(path)
+    from safetensors import SafetensorError
+    from safetensors.numpy import load_file
+
+    try:
+        return load_file(path)
+    except (SafetensorError, OSError):
+        raise UserError(f"{path} is not a complete file of weights: download it again.") from None
+
+
+def _architecture(arrays: dict[str, np.ndarray]) -> str:
+    """By the number of convolutions and the shape of the first 3 x 3 one, which wide ResNets change."""
+    convolutions = sum(array.ndim == 4 for array in arrays.values())
+    is_usual = "conv1.weight" in arrays and np.shape(arrays.get("layer1.0.conv2.weight", ())) == (
+        64,
+        64,
+        3,
+        3,
+    )
+    return {20: "resnet18", 53: "resnet50"}.get(convolutions, "") if is_usual else ""
 
 
 def _download(repository: str) -> Path:

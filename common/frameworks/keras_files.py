@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import tempfile
 import zipfile
 from collections.abc import Iterator
@@ -132,3 +133,12 @@ def _shapes(arrays: dict[str, Any]) -> dict[str, list[int]]:
 
 def _text(name: str | bytes) -> str:
     return name.decode() if isinstance(name, bytes) else name
+
+
+def stored_vocabulary(path: Path | None) -> list[str]:
+    """The words of a .keras file's lookup layer, without building the model."""
+    if not (path and path.suffix == ".keras"):
+        return []
+    with zipfile.ZipFile(path) as archive:
+        layers = json.loads(archive.read("config.json"))["config"].get("layers", [])
+    return next((layer["config"]["vocabulary"] for layer in layers if layer["config"].get("vocabulary")), [])

@@ -93,6 +93,17 @@ def load_timm(model: nn.Module, arrays: Mapping[str, np.ndarray]) -> None:
     model.load_state_dict({**model.state_dict(), **{name: torch.from_numpy(a) for name, a in arrays.items()}})
 
 
+class ToEightBits(nn.Module):
+    """Scales 16-bit or float pixels inside an exported model, just as common/tasks/pixels.py does."""
+
+    def __init__(self, low: float, high: float) -> None:
+        super().__init__()
+        self.low, self.high = low, high
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        return ((pixels.clamp(self.low, self.high) - self.low) * (255 / (self.high - self.low))).round()
+
+
 def to_onnx(model: nn.Module, example: torch.Tensor, input_name: str, output_name: str) -> bytes:
     """ONNX for an image model, at any batch size, height and width."""
     if not importlib.util.find_spec("onnx"):

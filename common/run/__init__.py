@@ -12,6 +12,7 @@ batches       the order of the samples, and random streams
 loader        makes batches in worker processes, for run.load
 reader        reads a user's own loader, for run.iterate (with sources)
 features      keeps costly feature vectors between starts
+scan_cache    keeps what a scan of the data learned between starts
 own_flags     settings from a script's own argparse
 best_epoch    which metric chooses the best epoch
 stopping      signals and the time limit

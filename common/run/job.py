@@ -23,6 +23,7 @@ from common.run.plan import Model, Plan, Planner
 from common.run.platform import Places
 from common.run.ranks import Group, join_without_setup
 from common.run.saver import Saver
+from common.run.scan_cache import ScanCache
 from common.run.stopping import Stopped, Stopper
 from common.run.watchdog import Watchdog
 from common.settings import Settings
@@ -49,6 +50,7 @@ class Job:
         # Only rank 0 has these.
         self.saver: Saver | None = None
         self.check: exactness.ResumeCheck | None = None
+        self.scan_cache: ScanCache | None = None
         self._outputs: OutputFiles | None = None
 
     def open(self) -> None:
@@ -79,6 +81,8 @@ class Job:
     def resume(self, state: State, data: str) -> takeover.Restored:
         """Put every rank in the state that rank 0 chooses. To train, also begin saving."""
         cfg, group = self.cfg, self.group
+        if cfg.mode == "check":
+            raise UserError("this script has no --mode check: use --mode train or --mode eval.")
         self.stopper.is_immediate = False
         model = Model(state.shapes(), state.weights_file, state.best_file)
         settings = cfg.of_kind("training", "model")
@@ -127,6 +131,8 @@ class Job:
                     # The ranks wait, or their launcher would end rank 0 in the middle of its upload.
                     self.group.from_rank_0(self._finish)
                 elif isinstance(error, JobError):
+                    if self.cfg.mode == "check" and not self.group.rank:
+                        self._finish()  # its picture helps most when the data has problems
                     raise error
                 else:
                     self._salvage(repr(error))
@@ -147,20 +153,25 @@ class Job:
         if is_training:
             self._cleanup.enter_context(places.lock_local_folder())
         places.check_reachable()
-        self._planner = Planner(cfg, places, self._script, FolderStore(self.scratch / "downloads"))
-        newest = self._planner.own.newest
-        if not is_training:
-            self._planner.source()
-        elif not (newest and newest.record.finished):
-            places.check_writable()
         if places.remote and cfg.mode != "eval":
             self._outputs = OutputFiles(
                 places.local, places.remote, cfg.ckpt_save_name if is_training else ""
             )
-        return self._planner.inherited
+        if cfg.mode == "check" and not cfg.ckpt_load_name:
+            return {}
+        self.planner = Planner(cfg, places, self._script, FolderStore(self.scratch / "downloads"))
+        newest = self.planner.own.newest
+        if not is_training:
+            self.planner.source()
+        elif not (newest and newest.record.finished):
+            places.check_writable()
+        if cfg.mode in ("train", "eval"):
+            names = filter(None, [self.planner.own.name, cfg.ckpt_load_name])
+            self.scan_cache = ScanCache(places.stores[-1], list(dict.fromkeys(names)))
+        return self.planner.inherited
 
     def _plan(self, data: str, model: Model) -> Plan:
-        planner = self._planner
+        planner = self.planner
         if self.cfg.mode == "train":
             plan, manager = takeover.take_over(planner, lambda: planner.decide(data, model))
             self.saver = Saver(manager, plan, self._outputs, self.stopper, self.cfg.upload_wait_seconds)
@@ -178,6 +189,8 @@ class Job:
             exactness.check_environment(plan.record, now)
             self.check = exactness.ResumeCheck(plan, saver.manager.claim.status, saver.heartbeat.request)
         saver.begin()
+        if self.scan_cache and not plan.record.finished:
+            self.scan_cache.save()
 
     def _finish(self) -> None:
         if self.check:
@@ -206,10 +219,17 @@ class Job:
 
 
 def _explained(error: BaseException | None) -> BaseException | None:
-    """A full disk can strike any write of the script's or the framework's, and each has its own exception."""
-    reasons = [text for text in map(os.strerror, (errno.ENOSPC, errno.EDQUOT)) if text in str(error)]
-    if not reasons or isinstance(error, JobError):
+    """Some failures of the script or its framework have a plain cause, whichever exception they raise."""
+    if isinstance(error, JobError):
         return error
-    return JobError(
-        f"{reasons[0]}. Earlier checkpoints are intact: free some disk space, then run the same command."
-    )
+    if "more than 1 value per channel when training" in str(error):  # PyTorch's BatchNorm
+        return UserError(
+            "batch normalisation got a single value for each channel, from a batch of one small image: "
+            "raise --batch_size, or the size of the crop. With your own loader, set drop_last=True."
+        )
+    for reason in map(os.strerror, (errno.ENOSPC, errno.EDQUOT)):
+        if reason in str(error):
+            return JobError(
+                f"{reason}. Earlier checkpoints are intact: free some disk space, then run the same command."
+            )
+    return error

@@ -14,7 +14,7 @@ import argparse
 import math
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
@@ -32,6 +32,7 @@ from common.report import Progress, describe, log, print_metrics
 from common.run import batches, loader, own_flags
 from common.run.best_epoch import BestEpoch
 from common.run.job import Job
+from common.run.plan import is_same_data
 from common.run.position import Position
 from common.run.ranks import Group
 from common.run.step_values import StepValues
@@ -128,7 +129,8 @@ class Run:
 
     @property
     def name(self) -> str:
-        return self.cfg.ckpt_save_name if self.cfg.mode == "train" else self.cfg.ckpt_load_name
+        is_loading = self.cfg.mode not in ("train", "check")
+        return self.cfg.ckpt_load_name if is_loading else self.cfg.ckpt_save_name
 
     @property
     def best(self) -> dict[str, Any]:
@@ -141,10 +143,29 @@ class Run:
         return self.group.together(self._job.places.fetch_data, self.cfg.prepare_minutes)
 
     @cached_property
+    def data_fingerprint(self) -> str:
+        """Identifies the files of `data_dir`. It is empty for the sample."""
+        return self._fingerprint(self.data_dir) if self.data_dir else ""
+
+    @property
+    def loaded_weights(self) -> Path | None:
+        """Before `resume`, on rank 0: the weights file of the run that --ckpt_load_name continues."""
+        found = self._job.planner.continued()
+        return found.path / found.newest.record.weights if found and found.newest else None
+
+    @cached_property
     def input(self) -> Path:
         """--input as a local file or folder."""
         path = inputs.local_path(self.cfg.input, "--input")
         return inputs.local_folder(str(path), "--input") if archives.is_archive(path) else path
+
+    def remember(self, paths: Sequence[Path], options: object, compute: Callable[[], Any]) -> Any:
+        """The JSON value that `compute` gives, such as the statistics of a data set. Call it before `resume`.
+
+        It is kept with the run. A restart computes it again only if the files or the `options` have changed.
+        """
+        cache = self._job.scan_cache
+        return self.group.from_rank_0(lambda: cache.remember(paths, options, compute) if cache else compute())
 
     def resume(self, state: Weights, data: str | Path = "") -> bool:
         """Start or continue, loading `state`. False means that it still has its initial weights.
@@ -152,12 +173,13 @@ class Run:
         `data` identifies the data set: any text, or a Path whose files are then fingerprinted. It defaults to
         `data_dir`, if that was used.
         """
-        data = data or self.__dict__.get("data_dir") or ""
         if isinstance(data, Path):
             if data != self.__dict__.get("data_dir"):
                 log.info(f"Data: {data}")
-            paths = files.visible_files(data) if data.is_dir() else [data]
-            data = inputs.fingerprint(filter(self._job.places.is_data(data), paths))
+            data = self._fingerprint(data)
+        elif not data and "data_dir" in self.__dict__:
+            data = self.data_fingerprint
+        self._data = data
         self._state = cast(State, state)  # only training needs more than Weights
         restored = self._job.resume(self._state, data)
         self.record = restored.record
@@ -361,17 +383,33 @@ class Run:
             self._job.saver.wait()
         self._job.watchdog.beat(is_step_next=bool(self._steps_here) and self._position.steps_left > 0)
 
-    def choose_split(self, splits: Collection[str]) -> str:
-        """The split for --mode eval: --split if the data has it, else the one that it has."""
-        if not (name := next((name for name in (self.cfg.split, "val", "test") if name in splits), None)):
+    def choose_split(self, splits: Collection[str], data: str = "") -> str:
+        """The split for --mode eval: --split if the data has it, else the one that it has.
+
+        A data set with no splits has the key "all". That is chosen, unless the run was trained on this very
+        data, as `resume` or else `data` identifies it.
+        """
+        is_new = not is_same_data(self.record.command.data, data or self._data)
+        names = ["all"] * is_new + [self.cfg.split, "val", "test", "all"]
+        if not (name := next((name for name in names if name in splits), None)):
             raise UserError("the data has no validation or test split: check --data_url.")
-        log.info(f"Scoring the {name} split.")
+        count = f": {len(splits[name])} items" if isinstance(splits, Mapping) else ""
+        if name == "all":
+            log.info(
+                f"This data has no splits, and the run was trained on other data. Scoring all of it{count}."
+            )
+        else:
+            log.info(f"Scoring the {name} split{count}.")
         return name
 
     def report(self, metrics: Mapping[str, float]) -> None:
         """Print the outcome of --mode eval: one JSON object, on the last line."""
         if self.group.rank == 0:
             print_metrics(metrics)
+
+    def _fingerprint(self, location: Path) -> str:
+        paths = files.visible_files(location) if location.is_dir() else [location]
+        return inputs.fingerprint(filter(self._job.places.is_data(location), paths))
 
     def _rejoin_epoch(self) -> None:
         """The script has run the start of a resumed epoch again, perhaps with a scheduler's step in it."""

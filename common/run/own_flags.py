@@ -17,7 +17,7 @@ from common.report import log
 from common.settings import Settings
 
 # In a user's script, these names often mean something else than here.
-AMBIGUOUS = ("mode", "weights", "pretrained", "input", "split", "overwrite", "config_path")
+AMBIGUOUS = ("mode", "weights", "pretrained", "input", "split", "overwrite", "config_path", "skip_bad")
 EPOCH_NAMES = ("epochs", "num_epochs", "n_epochs", "max_epochs")
 USUALLY_FREE = ("workers", "num_workers", "device", "gpu", "log_interval", "print_freq", "verbose")
 SECRET = re.compile(r"(^|_)(api_?key|(access|secret|wandb)_key|secret|password|(hf|hub|auth|access)_token)$")

@@ -100,6 +100,7 @@ class Planner:
                 f"{own.where} holds another run: {'; '.join(differences)}. Choose another --ckpt_save_name, "
                 f"continue it with --ckpt_load_name {name}, or replace it with --overwrite true."
                 + _hint_at_free_flags(cfg, differences)
+                + _hint_at_changed_data(own.newest.record, command, name)
             )
         else:
             plan = self._new_command(command, model, is_last_inside)
@@ -149,6 +150,15 @@ class Planner:
         self._source = found
         return found
 
+    def continued(self) -> FoundRun | None:
+        """The run whose checkpoint a load name stands for. At a restart, that is the save name's own."""
+        if not self.cfg.ckpt_load_name:
+            return None
+        own = self.own.newest
+        is_restart = own and own.record.command.load_name == self.cfg.ckpt_load_name
+        found = self.own if is_restart else self.source()
+        return found if found.newest else None
+
     def _find_own(self) -> FoundRun:
         cfg = self.cfg
         name = cfg.ckpt_save_name if cfg.mode == "train" else cfg.ckpt_load_name
@@ -160,22 +170,23 @@ class Planner:
 
     def _inherited(self) -> dict[str, Any]:
         cfg = self.cfg
-        if not cfg.ckpt_load_name:
-            return {}
         if cfg.mode == "train" and self.own.newest and cfg.ckpt_load_name != self.own.name:
             # A restart inherits what the first start did, so the loaded run may be gone by now.
             own, again = self.own.newest.record, copy.copy(cfg)
-            self.places.settle(again, own.inherited)
+            inherited = cfg.earlier_values(own.settings) | own.inherited
+            self.places.settle(again, inherited)
             first, now = own.command, self._command(again)
-            is_restart = not changes(first.settings, now.settings) and first.overwrite == now.overwrite
+            # With no load name, a value that was not given may still be inferred from the data.
+            known = {name: v for name, v in now.settings.items() if cfg.ckpt_load_name or name in cfg.given}
+            is_restart = not changes(first.settings, known) and first.overwrite == now.overwrite
             if first.load_name == now.load_name and (is_restart or not cfg.overwrite):
-                return own.inherited
-        if not (newest := self.source().newest):
+                return inherited
+        if not (cfg.ckpt_load_name and (newest := self.source().newest)):
             return {}
         stored = newest.record.command
         if stored.script != self.script.name and stored.settings.keys() != self._command(cfg).settings.keys():
             raise self._other_script(newest.record)
-        return newest.record.settings
+        return cfg.earlier_values(newest.record.settings) | newest.record.settings
 
     def _command(self, cfg: Settings) -> Command:
         settings = cfg.of_kind("training", "model")
@@ -183,8 +194,8 @@ class Planner:
 
     def _differences(self, record: Record, now: Command) -> list[str]:
         then = record.command
-        found = changes(then.flags(), now.flags())
-        if not _is_same_data(then.data, now.data):
+        found = changes(self.cfg.earlier_values(then.settings) | then.flags(), now.flags())
+        if not is_same_data(then.data, now.data):
             used = record.settings.get("data_url") or "other data"
             found.append(f"the data differs ({_data_change(then.data, now.data)}it used {used})")
         if then.shapes != now.shapes:
@@ -211,6 +222,7 @@ class Planner:
             text = f"{command.script} was edited since this run began: continuing with the new text"
             plan.note(text, logging.WARNING)
         record.command = replace(command, pretrained=stored.command.pretrained, data=stored.command.data)
+        record.inherited = self.cfg.earlier_values(stored.settings) | stored.inherited
         if record.finished:
             plan.note(
                 f"{name!r} is already finished. To train it further, add "
@@ -331,7 +343,7 @@ class Planner:
 
     def _note_changes(self, plan: Plan, now: Command) -> None:
         cfg, then = self.cfg, plan.record.command
-        for change in changes(then.settings, now.settings):
+        for change in changes(cfg.earlier_values(then.settings) | then.settings, now.settings):
             plan.note(f"Changed: {change}.")
             plan.is_unchanged = False
         defaults = type(cfg)()
@@ -339,8 +351,12 @@ class Planner:
         for name, default in defaults.of_kind("training", "model").items():
             if name not in cfg.given and now.settings[name] != default:
                 plan.note(f"Inherited: {name} is {now.settings[name]}; the default is {default}.")
-        if not _is_same_data(then.data, now.data):
+        if not is_same_data(then.data, now.data):
             plan.note("the data has changed: the best so far was scored on the earlier data", logging.WARNING)
+            if not plan.record.finished:
+                reason = f"the data changed at step {plan.record.step}"
+                plan.record.inexact = plan.record.inexact or reason
+                plan.note(f"this run is no longer exact: {reason}. Training goes on.", logging.WARNING)
         if _is_edited(then, now):
             text = f"{now.script} is not the text that {cfg.ckpt_load_name!r} was trained with"
             plan.note(text, logging.WARNING)
@@ -360,7 +376,7 @@ def _is_edited(then: Command, now: Command) -> bool:
     return len(digests) > 1 and not any(digests <= set(each) for each in _released.SHIPPED_SCRIPTS.values())
 
 
-def _is_same_data(then: str, now: str) -> bool:
+def is_same_data(then: str, now: str) -> bool:
     """A run that was stored without a fingerprint of the content is compared as it was then."""
     return then in (now, CONTENT_FINGERPRINT.sub("", now))
 
@@ -380,6 +396,16 @@ def _hint_at_free_flags(cfg: Settings, differences: list[str]) -> str:
             flag = name.removeprefix("args.")
             return f" If {flag} cannot change the result, write Run(args, free=[{flag!r}])."
     return ""
+
+
+def _hint_at_changed_data(record: Record, now: Command, name: str) -> str:
+    if record.finished or is_same_data(record.command.data, now.data):
+        return ""
+    instead = ", in place of --pretrained" if record.command.pretrained else ""
+    return (
+        f"\nIf you have only removed or repaired bad files, run the same command with --ckpt_load_name {name}"
+        f"{instead}. It goes on from step {record.step} with the data as it is now, and the run is marked as not exact."
+    )
 
 
 def _no_such_name(problem: str, stores: list[Store]) -> UserError:

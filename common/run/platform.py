@@ -96,7 +96,7 @@ class Places:
         results = {folder / root.relative_to(real) for root in roots if real in root.parents}
         if real in roots:
             results |= {folder / (name + suffix) for suffix in ("", *WEIGHT_SUFFIXES)}
-        return lambda path: path not in results and results.isdisjoint(path.parents)
+        return lambda path: not results or (path not in results and results.isdisjoint(path.parents))
 
     def lock_local_folder(self) -> IO[bytes]:
         """An open file that keeps other jobs from training under the same name in this folder."""

@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 import io
+import itertools
+import math
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
 from common import files
 from common.errors import UserError
+from common.report import log
+from common.tasks import pixels
 
 T = TypeVar("T")
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 MAX_PIXELS = 80_000_000
+EXIF_ORIENTATION = 0x0112
+OUTLIER_PERCENT = 0.1  # of the pixels at each end, such as dead and hot ones, which set no range
+DARK = 64
+LEGEND_ROW = 16
 
 
 def is_image(path: Path) -> bool:
@@ -60,6 +69,38 @@ def grid(rows: list[list[Image.Image]], width: int = 400) -> Image.Image:
     return sheet
 
 
+def with_legend(picture: Image.Image, entries: Sequence[tuple[tuple[int, ...], str]]) -> Image.Image:
+    """The picture above a strip of colours with their texts. The font has only Latin letters."""
+    zoom = max(1, round(picture.width / 700))
+    strip = Image.new("RGB", (math.ceil(picture.width / zoom), LEGEND_ROW * (len(entries) + 1)), "white")
+    pen, x, y = ImageDraw.Draw(strip), 4, 3
+    for color, text in entries:
+        text = text.encode("latin-1", "ignore").decode("latin-1").replace("\n", " ").strip()
+        width = 16 + math.ceil(pen.textlength(text)) + 12
+        if x > 4 and x + width > strip.width:
+            x, y = 4, y + LEGEND_ROW
+        pen.rectangle((x, y, x + 11, y + 11), color, "black")
+        pen.text((x + 16, y), text, "black")
+        x += width
+    strip = strip.crop((0, 0, strip.width, y + LEGEND_ROW))
+    sheet = Image.new("RGB", (picture.width, picture.height + strip.height * zoom))
+    sheet.paste(picture)
+    sheet.paste(strip.resize((strip.width * zoom, strip.height * zoom)), (0, picture.height))
+    return sheet
+
+
+def spread(count: int, wanted: int) -> list[int]:
+    """Up to `wanted` indices, evenly spaced over `count` items."""
+    return np.linspace(0, count - 1, min(count, wanted)).round().astype(int).tolist()
+
+
+def spread_with_rotated(paths: Sequence[Path], wanted: int) -> list[int]:
+    """As `spread`, but photos with an EXIF rotation come first, since their labels are the likeliest to be off."""
+    rotated = (index for index in spread(len(paths), 2000) if pending_turn(paths[index]) != 1)
+    chosen = [*itertools.islice(rotated, wanted // 2), *spread(len(paths), wanted)]
+    return list(dict.fromkeys(chosen))[:wanted]
+
+
 def hold_out(items: list[T], share: float, name: Callable[[T], str]) -> tuple[list[T], list[T]]:
     """Split off a validation share. Names alone seed the choice, so every run of a data set agrees."""
     shuffled = sorted(range(len(items)), key=lambda index: files.digest(os.fsencode(name(items[index]))))
@@ -92,13 +133,53 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise UserError(f"{path} is not a readable image ({error}): replace or remove it.") from None
 
 
+def inspect(path: Path) -> dict[str, Any]:
+    """Decode an image, and say its upright "size", its EXIF "turn", and the "range" of values above 8 bits."""
+    with _opened(path) as image:
+        is_deep = pixels.is_deep(image)
+        facts: dict[str, Any] = {"turn": exif_turn(image)}
+        image.load()
+        # Pillow has turned a TIFF by now, and has dropped its tag.
+        facts["size"] = image.size[::-1] if exif_turn(image) > 4 else image.size
+        values = pixels.deep_values(path) if is_deep else None
+    if values is not None and (finite := values[np.isfinite(values)]).size:
+        low, high = np.percentile(finite, [OUTLIER_PERCENT, 100 - OUTLIER_PERCENT]).tolist()
+        facts["range"] = [low, high] if low < high else [float(finite.min()), float(finite.max())]
+    return facts
+
+
+def pending_turn(path: Path) -> int:
+    """The EXIF turn that `load` leaves undone."""
+    with _opened(path) as image:
+        return exif_turn(image) if "exif" in image.info else 1
+
+
+def exif_turn(image: Image.Image) -> int:
+    turn = image.getexif().get(EXIF_ORIENTATION, 1)
+    return int(turn) if turn in range(1, 9) else 1
+
+
+def read(path: Path, pixel_range: Sequence[float] = ()) -> Image.Image:
+    """The image as upright RGB. Values above 8 bits are scaled from `pixel_range`, if there is one."""
+    if not pixel_range:
+        return to_rgb(upright(path))
+    with _opened(path):
+        return pixels.read(path, pixel_range)
+
+
 def to_rgb(image: Image.Image, background: str = "white") -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow would clip 16 bits, not scale them
-        values = np.asarray(image, np.float32)
-        image = Image.fromarray((values / (257 if values.max() > 255 else 1)).clip(0, 255).astype(np.uint8))
-    if "A" in image.mode or "transparency" in image.info:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, background), image.convert("RGBA"))
-    return image.convert("RGB")
+    rgb = pixels.to_rgb(image, background)
+    if image.mode.startswith(("I", "F")) and np.asarray(rgb).max() < DARK:
+        _warn_of_lost_contrast()
+    return rgb
+
+
+@functools.cache
+def _warn_of_lost_contrast() -> None:
+    log.warning(
+        "a 16-bit or float image uses little of its range, so the network gets it almost black: save such "
+        "images with 8 bits, or give --pixel_range LOW,HIGH if this script has that flag"
+    )
 
 
 def upright(path: Path) -> Image.Image:

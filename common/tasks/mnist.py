@@ -15,9 +15,12 @@ from PIL import Image, ImageDraw, ImageFilter
 
 from common import files
 from common.errors import UserError
+from common.report import log
 from common.tasks import images
+from common.tasks.scan import Scan
 
 SAMPLE = Path(__file__).with_name("mnist_sample")
+IMAGE_FILE = re.compile(r"(.+)-images[-.]idx3-ubyte(?:\.gz)?", re.IGNORECASE)
 MEAN, STD = 0.1307, 0.3081
 MAX_DIGITS = 1_000_000
 UNSIGNED_BYTES = 0x0800
@@ -39,7 +42,7 @@ class Digits:
         return files.digest(self.pixels.tobytes() + self.labels.tobytes())
 
 
-def load(folder: Path, split: str) -> Digits:
+def load(folder: Path, split: str, scan: Scan | None = None) -> Digits:
     """Read the split "train" or "t10k" from anywhere under a folder."""
     image_file, label_file = (
         _find(folder, f"{split}-images-idx3-ubyte"),
@@ -50,9 +53,26 @@ def load(folder: Path, split: str) -> Digits:
         raise UserError(
             f"{image_file} has {len(pixels)} images, but {label_file} has {len(labels)} labels: use a matching pair."
         )
-    if labels.max() > 9:
-        raise UserError(f"{label_file} holds the label {labels.max()}: labels must be the digits 0 to 9.")
-    return Digits(enlarge(pixels), labels.astype(np.int32))
+    scan = scan or Scan()
+    is_digit = labels <= 9
+    for index in np.flatnonzero(~is_digit):
+        scan.problem(
+            f"{label_file}, item {index + 1} has the label {labels[index]}: make it a digit, 0 to 9."
+        )
+    scan.report()
+    if not is_digit.any():
+        raise UserError(f"{label_file} holds no label from 0 to 9: check --data_url.")
+    return Digits(enlarge(pixels[is_digit]), labels[is_digit].astype(np.int32))
+
+
+def load_to_score(folder: Path, scan: Scan) -> Digits:
+    """The test split, or else the folder's only pair of idx files, whatever their names begin with."""
+    matches = (IMAGE_FILE.fullmatch(path.name) for path in files.visible_files(folder))
+    prefixes = {match[1] for match in matches if match}
+    split = prefixes.pop() if len(prefixes) == 1 else "t10k"
+    digits = load(folder, split, scan)
+    log.info(f"Scoring all of the {split} files: {len(digits)} items.")
+    return digits
 
 
 def normalise(pixels: np.ndarray) -> np.ndarray:
@@ -70,6 +90,18 @@ def enlarge(pixels: np.ndarray) -> np.ndarray:
         upper, lower = wide[:, low] * (16 - share[:, None]), wide[:, high] * share[:, None]
         enlarged[start : start + 512] = ((upper >> 6) + (lower >> 6) + 2) >> 2
     return enlarged
+
+
+def from_pictures(location: Path, scan: Scan) -> dict[str, np.ndarray]:
+    """The digit in each picture of a file or folder, by the picture's name."""
+    digits = {}
+    for name, path in images.find(location).items():
+        with scan.noting_problems():
+            digits[name] = from_picture(path)
+    scan.report()
+    if not digits:
+        raise UserError(f"{location} holds no picture of a digit: check --input.")
+    return digits
 
 
 def from_picture(path: Path) -> np.ndarray:
@@ -118,7 +150,7 @@ def sheet(digits: Digits, predicted: np.ndarray) -> Image.Image:
 
 
 def _find(folder: Path, name: str) -> Path:
-    pattern = re.compile(name.replace("-idx", "[-.]idx") + r"(\.gz)?", re.IGNORECASE)
+    pattern = re.compile(re.escape(name).replace(r"\-idx", "[-.]idx") + r"(\.gz)?", re.IGNORECASE)
     found = [path for path in files.visible_files(folder) if pattern.fullmatch(path.name)]
     if not found:
         raise UserError(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import io
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,12 +34,10 @@ def has_captions(path: Path) -> bool:
     """By a glance at the file's two ends."""
     if path.suffix.lower() not in (".json", *TEXT_SUFFIXES) or not path.is_file():
         return False
-    with path.open("rb") as file:
-        head = file.read(PEEK_BYTES).replace(b"\0", b"")  # which makes UTF-16 legible enough
-        file.seek(max(path.stat().st_size - PEEK_BYTES, 0))
-        tail = file.read().replace(b"\0", b"")
+    ends = files.glance(path)
     if path.suffix.lower() == ".json":  # COCO's captions come last
-        return bool(re.search(rb'"caption"\s*:', head + tail))
+        return bool(re.search(rb'"caption"\s*:', ends))
+    head = ends[:PEEK_BYTES]
     lines = [line for line in head.decode("ascii", "ignore").splitlines() if line.strip()][:HEAD_LINES]
     row = rf"{IMAGE_SUFFIX}(#\S+\s|\"?\s*[,;|\t]\W*\w*[^\W\d])"
     # Flickr8k's tables of judgements name two images on a line.
@@ -50,9 +47,9 @@ def has_captions(path: Path) -> bool:
 
 
 def read(path: Path) -> Iterator[Row]:
-    text = files.read_text(path, LIMIT_MB)
     if path.suffix.lower() == ".json":
-        return _json_rows(path, text)
+        return _json_rows(path, files.read_json(path, LIMIT_MB))
+    text = files.read_text(path, LIMIT_MB)
     is_token_file = re.search(rf'^[^,\n]*{IMAGE_SUFFIX}(#[a-z]+)?#\d+"?\s', text[:PEEK_BYTES], re.MULTILINE)
     return _token_rows(path, text) if is_token_file else _csv_rows(path, text)
 
@@ -74,11 +71,7 @@ def _token_rows(path: Path, text: str) -> Iterator[Row]:
         )
 
 
-def _json_rows(path: Path, text: str) -> Iterator[Row]:
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON ({error}): mend it.") from None
+def _json_rows(path: Path, content: Any) -> Iterator[Row]:
     names = None
     if isinstance(content, dict) and isinstance(content.get("images"), list):  # COCO
         listed = [entry for entry in content["images"] if isinstance(entry, dict)]

@@ -16,6 +16,7 @@ import regex
 
 SPECIAL = ("", "<unk>", "<start>", "<end>")
 PAD, UNKNOWN, START, END = range(len(SPECIAL))
+LEAST_SHARED_WORDS = 0.8
 LETTERS = r"[[\p{L}\p{M}\p{N}]--\p{Han}]+"
 WORD = regex.compile(rf"(?V1)(\p{{Han}}+)|({LETTERS}(?:['\-]{LETTERS})*)")
 
@@ -33,6 +34,12 @@ def vocabulary(captions: Iterable[Sequence[str]], min_count: int, max_size: int)
     counts = Counter(word for caption in captions for word in caption)
     common = sorted((word for word in counts if counts[word] >= min_count), key=lambda w: (-counts[w], w))
     return [*SPECIAL, *common][:max_size]
+
+
+def continued_vocabulary(earlier: list[str], new: list[str]) -> list[str]:
+    """A run keeps its vocabulary through a small change of its captions, such as a bad image's removal."""
+    is_alike = len(set(new) & set(earlier)) >= LEAST_SHARED_WORDS * max(len(new), len(earlier))
+    return earlier if is_alike else new
 
 
 def encode(captions: Sequence[Sequence[str]], known: Sequence[str], max_words: int) -> np.ndarray:

@@ -1,103 +1,147 @@
-"""Pair images with masks, and sort the pairs into splits, in the layouts that people have."""
+"""Tell which format a data set has, and where its images and labels are."""
 
 from __future__ import annotations
 
-import re
+import glob
+import os
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from common import files
+from common import _released, files
 from common.errors import UserError
 from common.report import log
-from common.tasks import images
+from common.tasks import images, labelme
+from common.tasks.scan import Scan
+from common.tasks.segmentation import cityscapes, coco, labelme_masks, voc
+from common.tasks.segmentation.groups import IMAGE, MASK, make_groups
+from common.tasks.segmentation.pairing import Pairing
+from common.tasks.segmentation.pairs import Labels, Pair, listed_names
 
-IMAGE_FOLDER = re.compile(r"(?:^|[_-])(?:images?|imgs?|img_dir)$")
-MASK_FOLDER = re.compile(r"(?:^|[_-])(?:masks?|labels?|annotations?|ann_dir|gt)$|annot$")
-MASK_SUFFIX = re.compile(r"[_-](?:mask|label|gt|L)$")
-SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLITS |= {"val": "val", "valid": "val", "validation": "val"}
+__getattr__ = _released.old_names(__name__)
 
-
-class Pair(NamedTuple):
-    image: Path
-    mask: Path
+JSON_FILES_GLANCED_AT = 20
 
 
 def find(folder: Path) -> dict[str, list[Pair]]:
     """The pairs of "train", and of "val" and "test" where the data has them."""
-    paths = [path for path in files.visible_files(folder) if images.is_image(path)]
-    voc_roots = sorted({path.parent.parent for path in paths if path.parent.name == "SegmentationClass"})
-    if len(voc_roots) > 1:
-        raise UserError(f"{voc_roots[0]} and {voc_roots[1]} are both VOC data sets: point --data_url at one.")
-    return _voc(voc_roots[0], paths) if voc_roots else _by_name(folder, paths)
+    scan = Scan()
+    labels = detect(folder, list(files.visible_files(folder)), scan)
+    scan.report()
+    return labels.splits
 
 
-def _by_name(folder: Path, paths: list[Path]) -> dict[str, list[Pair]]:
-    """An image and its mask have the same path, but for the words that say which is which."""
-    pictures: dict[tuple[str, ...], Path] = {}
-    masks: dict[tuple[str, ...], Path] = {}
-    has_mask_folders = any(
-        MASK_FOLDER.search(part.lower()) for path in paths for part in path.relative_to(folder).parent.parts
-    )
-    for path in paths:
-        parts = [part.lower() for part in path.relative_to(folder).parent.parts]
-        is_mask = (
-            any(map(MASK_FOLDER.search, parts)) if has_mask_folders else bool(MASK_SUFFIX.search(path.stem))
-        )
-        place = [IMAGE_FOLDER.sub("", MASK_FOLDER.sub("", part)) for part in parts]
-        key, found = (*filter(None, place), path.stem), masks if is_mask else pictures
-        if found.setdefault(key, path) != path:
-            raise UserError(f"{found[key]} and {path} have the same name: remove or rename one.")
-    masks = {
-        key if key in pictures else (*key[:-1], MASK_SUFFIX.sub("", key[-1])): path
-        for key, path in masks.items()
-    }
-    if not masks:
-        raise UserError(
-            f"there are no masks under {folder}: lay the data out as images/ and masks/, "
-            "as train/ and trainannot/, or as Pascal VOC."
-        )
-    _refuse_unpaired([path for key, path in masks.items() if key not in pictures], "image")
-
-    labelled = {key[:-1] for key in masks}
-    splits: dict[str, list[Pair]] = {}
-    lonely, unlabelled = [], []
-    for key, path in sorted(pictures.items()):
-        split = next((SPLITS[part] for part in reversed(key[:-1]) if part in SPLITS), "train")
-        if key in masks:
-            splits.setdefault(split, []).append(Pair(path, masks[key]))
-        elif key[:-1] not in labelled and (split == "test" or path.parent == folder):
-            unlabelled.append(path)  # a contest's test images, or a preview
-        else:
-            lonely.append(path)
-    _refuse_unpaired(lonely, "mask")
-    if unlabelled:
-        log.info(f"Leaving out {len(unlabelled)} images whose folder has no masks, such as {unlabelled[0]}.")
-    return splits
+def detect(folder: Path, paths: list[Path], scan: Scan) -> Labels:
+    """The labels among a folder's files, with no flag to go by."""
+    # Masks from --mode predict have the images' names too, and may have been written inside the data.
+    predicted = {path for path in paths if "-predictions/" in str(path).removeprefix(str(folder))}
+    pictures = [path for path in paths if images.is_image(path) and path not in predicted]
+    json_files = [path for path in paths if path.suffix.lower() == ".json"]
+    if labels := voc.find(paths, scan) or cityscapes.find(pictures, pictures, scan):
+        return labels
+    pairing = Pairing(make_groups(folder, pictures), scan)
+    if not pairing.by_words() and (labels := _from_json(folder, pictures, paths, scan)):
+        return labels
+    if not pairing.by_content():
+        raise pairing.refuse(folder)
+    labels = pairing.labels()
+    labels.names = listed_names(path for path in paths if path.name == "class_names.txt")
+    _mention_other_reading(labels, json_files[:JSON_FILES_GLANCED_AT])
+    return labels
 
 
-def _voc(root: Path, paths: list[Path]) -> dict[str, list[Pair]]:
-    pictures = {path.stem: path for path in paths if path.parent == root / "JPEGImages"}
-    masks = {path.stem: path for path in paths if path.parent == root / "SegmentationClass"}
-    _refuse_unpaired([path for name, path in masks.items() if name not in pictures], "image")
-    splits = {}
-    for split in ("train", "val", "test"):
-        listing = root / "ImageSets" / "Segmentation" / f"{split}.txt"
-        lines = files.read_text(listing, limit_mb=64).split("\n") if listing.exists() else []
-        numbered = {line.strip(): number for number, line in enumerate(lines, 1) if line.strip()}
-        missing = [name for name in numbered if name not in masks]
-        if missing and not (split == "test" and len(missing) == len(numbered)):  # VOC keeps its test masks
+def from_flags(folder: Path, train: Sequence[str], val: Sequence[str], scan: Scan) -> Labels:
+    """`train` is --image_dir and --mask_dir, and `val` is their twins for validation."""
+    labels = _named(folder, train, "", scan)
+    if any(val):
+        val_labels = _named(folder, val, "val_", scan)
+        if val_labels.format != labels.format:
             raise UserError(
-                f"{listing}, line {numbered[missing[0]]}: {missing[0]!r} has no mask: add it, or drop the line."
+                f"--mask_dir has {labels.format}, but --val_mask_dir has {val_labels.format}: use one."
             )
-        if numbered and not missing:
-            splits[split] = [Pair(pictures[name], masks[name]) for name in sorted(numbered)]
-    listed = {pair for pairs in splits.values() for pair in pairs}
-    everything = [Pair(pictures[name], mask) for name, mask in sorted(masks.items())]
-    return {"train": [pair for pair in everything if pair not in listed], **splits}
+        val_pairs = [pair for pairs in val_labels.splits.values() for pair in pairs]
+        val_images = {pair.image for pair in val_pairs}
+        for split, pairs in labels.splits.items():  # one folder may lie inside the other
+            labels.splits[split] = [pair for pair in pairs if pair.image not in val_images]
+        labels.splits["val"] = val_pairs
+        labels.names += [name for name in val_labels.names if name not in labels.names]
+        if (draw_train := labels.draw) and (draw_val := val_labels.draw):
+            labels.draw = lambda pair, names: (draw_val if pair.image in val_images else draw_train)(
+                pair, names
+            )
+    return labels
 
 
-def _refuse_unpaired(paths: list[Path], missing: str) -> None:
-    if paths:
-        more = f", nor have {len(paths) - 1} more files" if len(paths) > 1 else ""
-        raise UserError(f"{paths[0]} has no {missing} of the same name{more}: add it, or remove the file.")
+def _named(folder: Path, values: Sequence[str], prefix: str, scan: Scan) -> Labels:
+    flags = f"--{prefix}image_dir", f"--{prefix}mask_dir"
+    if not all(values):
+        raise UserError(f"{flags[0]} and {flags[1]} go together: give both.")
+    image_files, label_files = (_files_at(folder, value, flag) for value, flag in zip(values, flags))
+    if image_files == label_files:
+        return detect(Path(os.path.commonpath([path.parent for path in image_files])), image_files, scan)
+    # Where one folder lies inside the other, its files belong to the inner one.
+    if set(image_files) <= set(label_files):
+        label_files = sorted(set(label_files) - set(image_files))
+    pictures = sorted(filter(images.is_image, set(image_files) - set(label_files)))
+    if not pictures:
+        raise UserError(f"there are no images at {values[0]}: check {flags[0]}.")
+    if not (labels := _between(folder, pictures, label_files, scan)):
+        raise UserError(
+            f"the files of {flags[0]} and {flags[1]} have no matching names, as in {pictures[0].name} and "
+            f"{label_files[0].name}: give each mask the name of its image."
+        )
+    if len(labels.splits) == 1:  # the flags say what these are for, whatever their folder is called
+        labels.splits = {"train": next(iter(labels.splits.values()))}
+    return labels
+
+
+def _between(folder: Path, pictures: list[Path], label_files: list[Path], scan: Scan) -> Labels | None:
+    mask_images = [path for path in label_files if images.is_image(path)]
+    if labels := cityscapes.find(pictures, mask_images, scan):
+        return labels
+    groups = []
+    for role, paths in ((IMAGE, pictures), (MASK, mask_images)):
+        for group in make_groups(folder, paths):
+            group.role = role
+            groups.append(group)
+    pairing = Pairing(groups, scan)
+    if pairing.by_words():
+        return pairing.labels()
+    top = Path(os.path.commonpath([path.parent for path in pictures]))
+    return _from_json(top, pictures, label_files, scan)
+
+
+def _files_at(folder: Path, value: str, flag: str) -> list[Path]:
+    """A folder, a file or a pattern with *, under --data_url or else in the working folder."""
+    for base in (folder, Path.cwd()):
+        location = base / files.at(value)
+        pattern = os.path.join(glob.escape(str(base)), os.path.expanduser(value))
+        matches = [location] if location.exists() else map(Path, sorted(glob.glob(pattern)))
+        found = [
+            path for match in matches for path in (files.visible_files(match) if match.is_dir() else [match])
+        ]
+        if found:
+            return [Path(os.path.normpath(path)) for path in found]
+    raise UserError(f"there are no files at {value!r}, under {folder} or here: check {flag}.")
+
+
+def _from_json(folder: Path, pictures: list[Path], paths: list[Path], scan: Scan) -> Labels | None:
+    stems = {path.stem for path in pictures}
+    shared_files = [path for path in paths if path.suffix.lower() == ".json" and path.stem not in stems]
+    is_named_alone = paths == shared_files[:1]
+    coco_files = shared_files if is_named_alone else list(filter(coco.is_coco, shared_files))
+    if labels := labelme_masks.find(folder, pictures, paths, scan):
+        _mention_other_reading(labels, coco_files)
+        return labels
+    return coco.find(folder, pictures, coco_files, scan) if coco_files else None
+
+
+def _mention_other_reading(labels: Labels, json_files: list[Path]) -> None:
+    pairs = [pair for each in labels.splits.values() for pair in each[:1]]
+    for path in json_files if pairs else ():
+        is_labelme = labelme.is_labelme(path)
+        if is_labelme or coco.is_coco(path):
+            other = path.parent / "*.json" if is_labelme else path
+            flags = shlex.join(["--image_dir", str(pairs[0].image.parent), "--mask_dir", str(other)])
+            log.warning(f"the labels are there twice. Reading {pairs[0].mask}; for {path}, give {flags}")
+            return

@@ -2,94 +2,100 @@
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from common import files
+from common import _released
 from common.errors import UserError
 from common.tasks import images
+from common.tasks.segmentation.color_table import IGNORE, ColorTable
 
-IGNORE = 255  # what the loss and the scores skip, whatever the files call it
-TABLE_NAMES = ("class_dict.csv", "label_colors.txt", "labelmap.txt", "colors.csv", "colors.txt")
-VOID_NAMES = ("void", "ignore", "unlabeled", "unlabelled")
+__getattr__ = _released.old_names(__name__)
 
-
-@dataclass
-class ColorTable:
-    path: Path
-    names: list[str]
-    classes: dict[int, int]  # 0xRRGGBB: class, or IGNORE
+GREY = 0x010101  # times a grey value, this is its colour
+FEW_COLORS, MANY_COLORS = 32, 256
+FLAT_SHARE = 0.9  # of a mask's pixels, which equal their neighbour
 
 
-def read_color_table(path: Path) -> ColorTable:
-    """One class on each line: its name and R, G, B, in either order or in the columns that a header names."""
-    table = ColorTable(path, [], {})
-    header: list[str] = []
-    for number, line in enumerate(files.read_text(path, limit_mb=1).split("\n"), 1):
-        line = line.replace('"', "").strip()
-        if not line.strip(",; \t") or line.startswith("#"):
-            continue
-        if not header and not table.classes and not re.search(r"\d", line):
-            header = [cell.strip().lower() for cell in re.split(r"[,;\t]", line)]
-            continue
-        if not (row := _table_row(line, header)):
-            raise UserError(f"{path}, line {number} is not a class: write a name and R,G,B from 0 to 255.")
-        name, code = row[0] or str(len(table.names)), int.from_bytes(bytes(row[1]), "big")
-        if code in table.classes or len(table.names) == IGNORE:
-            raise UserError(f"{path}, line {number}: give each colour once, and at most {IGNORE} classes.")
-        table.classes[code] = IGNORE if name.lower() in VOID_NAMES else len(table.names)
-        table.names += [] if name.lower() in VOID_NAMES else [name]
-    if not table.names:
-        raise UserError(f"{path} holds no classes: write a name and R,G,B on each line.")
-    return table
-
-
-def _table_row(line: str, header: list[str]) -> tuple[str, list[int]] | None:
-    cells = dict(zip(header, re.split(r"[,;\t]", line)))
-    if len(cells) > 4 and {"name", "r", "g", "b"} <= cells.keys():
-        line = ",".join(cells[column] for column in ("name", "r", "g", "b"))
-    line = " ".join(line.split()).strip(",;: ")
-    rgb, gap = r"(?P<rgb>\d{1,3}(?:\.0+)?(?:[ ,;]+\d{1,3}(?:\.0+)?){2})", r"[ ,;:]+"
-    for pattern in (rf"(?P<name>.*?){gap}{rgb}", rf"{rgb}(?:{gap}(?P<name>.*))?"):
-        if len(line) < 300 and (match := re.fullmatch(pattern, line)):
-            color = [int(float(value)) for value in re.split(gap, match["rgb"])]
-            return (match["name"] or "", color) if max(color) <= 255 else None
-    return None
-
-
-def read(path: Path, table: ColorTable | None) -> np.ndarray:
+def read(path: Path, table: ColorTable | None, soft_edges: bool = False) -> np.ndarray:
     """A mask's values, from 0 to 255."""
     mask = images.load(path)
+    if soft_edges and not table:
+        return (np.asarray(mask.convert("RGB")).max(2) > 127).astype(np.uint8) * 255
     if mask.format == "JPEG":  # compression blurs the values, and only black and white survive that
         grey = np.asarray(mask.convert("L"))
         if table or 0 < grey.max() < 128 or np.mean((grey > 40) & (grey < 215)) > 0.05:
-            raise UserError(f"{path} is a JPEG, which changes class numbers: save the masks as PNG.")
-        return (grey > 127).astype(np.uint8) * 255
-    if mask.mode in ("RGB", "RGBA") or (mask.mode == "P" and table):
-        rgb = np.asarray(mask.convert("RGB")).astype(np.int32)
-        codes = rgb[..., 0] << 16 | rgb[..., 1] << 8 | rgb[..., 2]
-        if table:
-            known = np.array(sorted(table.classes))
-            places = np.searchsorted(known, codes).clip(max=len(known) - 1)
-            unknown = known[places] != codes
-            if not unknown.any():
-                return np.array([table.classes[code] for code in known.tolist()], np.uint8)[places]
-            if mask.mode != "P":
-                raise UserError(f"{path} has the colour {rgb[unknown][0].tolist()}: add it to {table.path}.")
-        elif (codes != rgb[..., 0] * 0x010101).any():
             raise UserError(
-                f"{path} is in colour: give --color_table a file with a name and R,G,B on each line."
+                f"{path} is a JPEG, which changes class numbers: save the masks as PNG. "
+                "If they are black and white, give --soft_edges true."
             )
+        return (grey > 127).astype(np.uint8) * 255
+    is_colored = mask.mode in ("RGB", "RGBA")
+    if table and (is_colored or mask.mode == "P" or (mask.mode == "L" and table.is_grey)):
+        classes = _through_table(path, mask, table, soft_edges)
+        if classes is not None:
+            return classes
+    elif is_colored and ((codes := _color_codes(mask)) != (codes >> 16) * GREY).any():
+        raise UserError(
+            f"{path} is in colour: give --color_table a file with a name and R,G,B on each line. "
+            "If every colour but black is the same class, give --binary_masks true."
+        )
     # A palette's indices are the classes. Converting it to grey would destroy them.
     values = np.asarray(mask.convert("L") if mask.mode == "1" else mask)
     values = values[..., 0] if values.ndim == 3 else values
     if values.min() < 0 or values.max() > 255:
-        raise UserError(f"{path} holds the class {values.max()}: number the classes from 0 to {IGNORE - 1}.")
+        raise UserError(
+            f"{path} holds the class {values.max()}: number the classes from 0 to {IGNORE - 1}. "
+            "If the masks number objects, give --binary_masks true."
+        )
+    if mask.mode == "F" and (values != values.round()).any():
+        raise UserError(f"{path} holds fractions: save the masks as PNG, with a whole number for each class.")
     return values.astype(np.uint8)
+
+
+def read_binary(path: Path, ignore_index: int) -> np.ndarray:
+    """1 for every value but 0, at any depth and in any colour. `ignore_index` gives IGNORE."""
+    mask = images.load(path)
+    if mask.format == "JPEG":
+        return read(path, None) // 255
+    values = np.asarray(mask.convert("RGB")).max(2) if len(mask.getbands()) > 1 else np.asarray(mask)
+    classes = (values != 0).astype(np.uint8)
+    if ignore_index >= 0:
+        classes[values == ignore_index] = IGNORE
+    return classes
+
+
+def looks_like_mask(path: Path) -> bool:
+    """A mask has few colours, or large areas of one colour. A photo has neither."""
+    image = images.load(path)
+    values = _color_codes(image) if len(image.getbands()) > 1 else np.asarray(image)
+    colors = len(np.unique(values))
+    is_flat = np.mean(values[:, 1:] == values[:, :-1]) > FLAT_SHARE if image.width > 1 else False
+    return bool(colors <= FEW_COLORS or (is_flat and colors <= MANY_COLORS))
+
+
+def _color_codes(image: Image.Image) -> np.ndarray:
+    rgb = np.asarray(image.convert("RGB")).astype(np.int32)
+    return rgb[..., 0] << 16 | rgb[..., 1] << 8 | rgb[..., 2]
+
+
+def _through_table(path: Path, mask: Image.Image, table: ColorTable, soft_edges: bool) -> np.ndarray | None:
+    """None if the table does not explain a grey or palette mask, whose values are then the classes."""
+    codes, known = _color_codes(mask), np.array(sorted(table.classes))
+    places = np.searchsorted(known, codes).clip(max=len(known) - 1)
+    unknown = known[places] != codes
+    classes = np.array([table.classes[code] for code in known.tolist()], np.uint8)[places]
+    if not unknown.any() or (soft_edges and unknown.mean() < 0.5):
+        return np.where(unknown, np.uint8(IGNORE), classes)
+    if mask.mode in ("P", "L"):
+        return None
+    color = list(int(codes[unknown][0]).to_bytes(3, "big"))
+    raise UserError(
+        f"{path} has the colour {color}: add it to {table.path}. If the edges are anti-aliased, "
+        "give --soft_edges true, and colours that are not in the table are ignored."
+    )
 
 
 def palette() -> np.ndarray:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from common import files
 from common.report import log
+from common.tasks import pixels
 
 SERVICE = Path(__file__).with_name("serving") / "customize_service.py"
 RUNTIME = "pytorch_1.8.0-cuda_10.2-py_3.7-ubuntu_18.04-x86_64"  # the one in ModelArts' catalogue
@@ -20,6 +21,7 @@ def write(
     metrics: Mapping[str, float],
     onnx: bytes = b"",
     weights: bytes = b"",
+    pixel_range: Sequence[float] = (),
 ) -> None:
     """That runtime's PyTorch cannot open newer TorchScript, so the service prefers the `onnx` model."""
 
@@ -50,4 +52,6 @@ def write(
         log.warning(f"{folder} has no ONNX model, so it needs a runtime with a PyTorch as new as this one")
     files.write(folder / "classes.json", json.dumps(list(class_names)).encode())
     files.write(folder / "config.json", json.dumps(config, indent=2).encode())
+    files.write(folder / "pixel_range.json", json.dumps(list(pixel_range)).encode())
+    files.copy(Path(pixels.__file__), folder / "pixels.py")
     files.copy(SERVICE, folder / SERVICE.name)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import cv2
 import numpy as np
 from PIL import Image, ImageDraw
 
+from common.tasks import images
 from common.tasks.text import maps
 
 MIN_SIDE = 2  # of a core, between the centres of its outermost pixels
+TARGET_COLORS = {(0, 90, 255): "border of a word", (0, 255, 0): "core of a word", (255, 0, 0): "ignored"}
 
 
 def find(
@@ -52,6 +56,19 @@ def draw(pixels: np.ndarray, polygons: list[np.ndarray]) -> Image.Image:
         outline = [*polygon.ravel().tolist(), *polygon[0].tolist()]
         ImageDraw.Draw(picture).line(outline, "lime", max(1, picture.width // 400))
     return picture
+
+
+def sheet(samples: Sequence[Sequence[np.ndarray]]) -> Image.Image:
+    """Training samples, each beside itself under its targets."""
+    pictures = []
+    for pixels, shrink, shrink_mask, _, border_mask in samples:
+        tinted = pixels.transpose(1, 2, 0).astype(np.float32)
+        pictures.append(Image.fromarray(tinted.astype(np.uint8)))
+        for where, color in zip((border_mask > shrink, shrink > 0, shrink_mask == 0), TARGET_COLORS):
+            tinted[where] = (tinted[where] + color) / 2
+        pictures.append(Image.fromarray(tinted.astype(np.uint8)))
+    rows = [pictures[start : start + 4] for start in range(0, len(pictures), 4)]
+    return images.with_legend(images.grid(rows, 384), list(TARGET_COLORS.items()))
 
 
 def _mean_inside(chances: np.ndarray, contour: np.ndarray) -> float:

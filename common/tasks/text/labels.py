@@ -12,12 +12,15 @@ import numpy as np
 
 from common import files
 from common.errors import UserError
+from common.report import log
 
 UNREADABLE = ("###", "*")  # transcripts of regions that are neither trained on nor scored
 COORDINATE = re.compile(r"\s*[-+]?(0|[1-9]\d*)(\.\d*)?([eE][-+]?\d+)?\s*", re.ASCII)
 GROUPED_DIGITS = re.compile(r"\d{1,3}(,\d{3}){1,2}")
 MAX_COORDINATE = 100_000
 MAX_POINTS = 1000
+LIMIT_MB, PADDLE_LIMIT_MB = 16, 1024
+LEAST_CORNER_SINE = 0.7  # a box has corners of 45 to 135 degrees
 
 
 class Region(NamedTuple):
@@ -30,29 +33,33 @@ class Region(NamedTuple):
 
 
 def read_icdar(path: Path) -> list[Region]:
+    return parse_icdar(path, files.read_text(path, LIMIT_MB))
+
+
+def parse_icdar(path: Path, text: str) -> list[Region]:
     """Rows of x1,y1,...,xn,yn,transcript. A transcript may hold commas and digits."""
-    rows = [(where, line.split(",")) for where, line in _lines(path, limit_mb=16)]
-    has_transcripts = any(len(fields) % 2 or _leading_numbers(fields) < len(fields) for _, fields in rows)
-    regions = []
-    for where, fields in rows:
-        count = _leading_numbers(fields)
-        if GROUPED_DIGITS.fullmatch(",".join(fields[8:])):  # such as 100,000 after a quadrilateral
-            count = min(count, 8)
-        elif count == len(fields) and has_transcripts:
-            count = (count - 1) // 2 * 2 if count != 8 else 7  # the transcript is a number
-        elif count == 9:
-            count = 8  # the transcript begins with a number and a comma
-        regions.append(Region(_points(fields[:count], where), ",".join(fields[count:]).strip()))
-    return regions
+    rows = [(where, line.split(",")) for where, line in lines_of(path, text)]
+    numbers = [_leading_numbers(fields) for _, fields in rows]
+    has_transcripts = any(len(fields) % 2 or count < len(fields) for (_, fields), count in zip(rows, numbers))
+    counts = [_count_coordinates(fields, count, has_transcripts) for (_, fields), count in zip(rows, numbers)]
+    longer = [(where, fields) for (where, fields), count in zip(rows, counts) if count > 8]
+    if 8 in counts and has_transcripts and all(_may_be_four_corners(fields) for _, fields in longer):
+        counts = [min(count, 8) for count in counts]  # as in the file's other rows
+        for where, fields in longer:
+            log.info(f"{where}: reading {','.join(fields[8:]).strip()!r} as text, and not as more corners.")
+    return [
+        Region(to_points(fields[:count], where), ",".join(fields[count:]).strip())
+        for (where, fields), count in zip(rows, counts)
+    ]
 
 
 def read_detections(path: Path) -> list[np.ndarray]:
     """Rows of x1,y1,...,xn,yn. A confidence or a transcript may follow, and is not used."""
     polygons = []
-    for where, line in _lines(path, limit_mb=16):
+    for where, line in lines_of(path, files.read_text(path, LIMIT_MB)):
         fields = line.split(",")
         count = _leading_numbers(fields)
-        polygons.append(_points(fields[: count - count % 2 if count > 8 else count], where))
+        polygons.append(to_points(fields[: count - count % 2 if count > 8 else count], where))
     return polygons
 
 
@@ -63,49 +70,75 @@ def is_paddle(path: Path) -> bool:
 
 def read_paddle(path: Path) -> Iterator[tuple[str, str, list[Region]]]:
     """Rows of an image's path, a tab, and a JSON list. Yields each row's place, path and regions."""
-    for where, line in _lines(path, limit_mb=1024):
-        name, *rest = re.split(r"\t|(?<=\.\w{3}) +(?=\[)", line, maxsplit=1)
-        try:
-            is_quoted = rest[0].startswith('"')  # by a spreadsheet
-            items = json.loads(rest[0][1:-1].replace('""', '"') if is_quoted else rest[0])
-            if not isinstance(items, list) or any(
-                len(point) != 2 for item in items for point in item["points"]
-            ):
-                raise ValueError
-            regions = [
-                Region(
-                    _points([str(value) for point in item["points"] for value in point], where),
-                    UNREADABLE[0] if item.get("difficult") else str(item["transcription"]),
-                )
-                for item in items
-            ]
-        except (ValueError, IndexError, KeyError, TypeError, RecursionError):
-            raise UserError(
-                f'{where} is malformed: write an image, a tab, and a JSON list of {{"transcription", "points"}}.'
-            ) from None
-        yield where, name.strip(' "').replace("\\", "/"), regions
+    for where, line in lines_of(path, files.read_text(path, PADDLE_LIMIT_MB)):
+        yield where, *parse_paddle_row(where, line)
+
+
+def parse_paddle_row(where: str, line: str) -> tuple[str, list[Region]]:
+    name, *rest = re.split(r"\t|(?<=\.\w{3}) +(?=\[)", line, maxsplit=1)
+    try:
+        is_quoted = rest[0].startswith('"')  # by a spreadsheet
+        items = json.loads(rest[0][1:-1].replace('""', '"') if is_quoted else rest[0])
+        if not isinstance(items, list) or any(len(point) != 2 for item in items for point in item["points"]):
+            raise ValueError
+        regions = [
+            Region(
+                to_points([str(value) for point in item["points"] for value in point], where),
+                UNREADABLE[0] if item.get("difficult") else str(item["transcription"]),
+            )
+            for item in items
+        ]
+    except (ValueError, IndexError, KeyError, TypeError, RecursionError):
+        raise UserError(
+            f'{where} is malformed: write an image, a tab, and a JSON list of {{"transcription", "points"}}.'
+        ) from None
+    return name.strip(' "').replace("\\", "/"), regions
 
 
 def to_rows(polygons: list[np.ndarray]) -> str:
     return "".join(",".join(map(str, polygon.round().astype(int).ravel())) + "\n" for polygon in polygons)
 
 
-def _lines(path: Path, limit_mb: int) -> Iterator[tuple[str, str]]:
-    for number, line in enumerate(files.read_text(path, limit_mb).split("\n"), 1):
+def lines_of(path: Path, text: str) -> Iterator[tuple[str, str]]:
+    for number, line in enumerate(text.split("\n"), 1):
         if line := line.strip("\ufeff\x1a \t"):
             yield f"{path}, line {number}", line
+
+
+def to_points(fields: list[str], where: str, least_corners: int = 4) -> np.ndarray:
+    if len(fields) % 2 or not 2 * least_corners <= len(fields) <= 2 * MAX_POINTS:
+        raise UserError(
+            f"{where} has {len(fields)} coordinates: write x,y for each of {least_corners} to {MAX_POINTS} corners."
+        )
+    try:
+        values = [float(field) for field in fields]
+    except ValueError:
+        raise UserError(f"{where} has a coordinate that is no number: give them in pixels.") from None
+    if not all(abs(value) <= MAX_COORDINATE for value in values):
+        raise UserError(f"{where} has a coordinate beyond {MAX_COORDINATE:,}: give them in pixels.")
+    return np.array(values, np.float32).reshape(-1, 2)
 
 
 def _leading_numbers(fields: list[str]) -> int:
     return next((index for index, field in enumerate(fields) if not COORDINATE.fullmatch(field)), len(fields))
 
 
-def _points(fields: list[str], where: str) -> np.ndarray:
-    if len(fields) % 2 or not 8 <= len(fields) <= 2 * MAX_POINTS:
-        raise UserError(
-            f"{where} has {len(fields)} coordinates: write x,y for each of 4 to {MAX_POINTS} corners."
-        )
-    points = np.array([float(field) for field in fields]).reshape(-1, 2)
-    if not (np.abs(points) <= MAX_COORDINATE).all():
-        raise UserError(f"{where} has a coordinate beyond {MAX_COORDINATE:,}: give them in pixels.")
-    return points.astype(np.float32)
+def _count_coordinates(fields: list[str], numbers: int, has_transcripts: bool) -> int:
+    """By the row alone, which begins with this many numbers."""
+    if GROUPED_DIGITS.fullmatch(",".join(fields[8:])):  # such as 100,000 after a quadrilateral
+        return min(numbers, 8)
+    if numbers == len(fields) and has_transcripts:  # the transcript is a number
+        return (numbers - 1) // 2 * 2 if numbers != 8 else 7
+    return 8 if numbers == 9 else numbers  # the transcript may begin with a number and a comma
+
+
+def _may_be_four_corners(fields: list[str]) -> bool:
+    """The first four points of a longer polygon run along one side, so they make no box."""
+    corners = np.array(fields[:8], np.float64).reshape(4, 2)
+    if fields[-1].strip() in UNREADABLE or np.abs(corners).max() > MAX_COORDINATE:
+        return False
+    sides = np.roll(corners, -1, 0) - corners
+    following = np.roll(sides, -1, 0)
+    lengths = np.linalg.norm(sides, axis=1) * np.linalg.norm(following, axis=1)
+    sines = (sides[:, 0] * following[:, 1] - sides[:, 1] * following[:, 0]) / np.maximum(lengths, 1e-9)
+    return bool((sines > LEAST_CORNER_SINE).all() or (sines < -LEAST_CORNER_SINE).all())

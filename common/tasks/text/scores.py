@@ -12,7 +12,7 @@ from shapely.validation import make_valid
 from common import files
 from common.errors import UserError
 from common.report import log
-from common.tasks.text import data, labels
+from common.tasks.text import labels, layout
 
 
 def count(truths: list[labels.Region], detections: list[np.ndarray]) -> tuple[int, int, int]:
@@ -57,7 +57,7 @@ def _files(folder: Path, prefix: str) -> dict[str, Path]:
     paths = [path for path in files.visible_files(folder) if path.suffix.lower() == ".txt"]
     if not paths:
         raise UserError(f"there are no {prefix}*.txt files in {folder}: check --detections and --gt_dir.")
-    return data.by_image([path for path in paths if path.name.startswith(prefix)] or paths, prefix)
+    return layout.by_image([path for path in paths if path.name.startswith(prefix)] or paths, prefix)
 
 
 def _shape(points: np.ndarray) -> Any:

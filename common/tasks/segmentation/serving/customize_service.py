@@ -3,13 +3,14 @@
 import base64
 import io
 import json
+import runpy
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from model_service.pytorch_model_service import PTServingBaseService
-from PIL import Image, ImageOps
+from PIL import Image
 
 
 class SegmentationService(PTServingBaseService):
@@ -25,12 +26,14 @@ class SegmentationService(PTServingBaseService):
             self.device = "cuda" if torch.cuda.is_available() else "cpu"
             self.model = torch.jit.load(str(folder / "model.pt"), map_location=self.device).eval()
         self.class_names = json.loads((folder / "classes.json").read_text())
+        self.pixel_range = json.loads((folder / "pixel_range.json").read_text())
+        # The code that read the training images. The platform may not have this folder on its import path.
+        self.read_image = runpy.run_path(str(folder / "pixels.py"))["read"]
 
     def _preprocess(self, data: Any) -> Any:
         (upload,) = data["input_img"].values()
-        image = ImageOps.exif_transpose(Image.open(upload))
-        assert image
-        return {"input_img": torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)[None].float()}
+        image = self.read_image(upload, self.pixel_range)
+        return {"input_img": torch.from_numpy(np.array(image)).permute(2, 0, 1)[None].float()}
 
     def _inference(self, data: Any) -> Any:
         pixels = data["input_img"]

@@ -1,0 +1,140 @@
+"""One look at every data file before training, which collects all problems instead of stopping at the first."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from common import files
+from common.errors import UserError
+from common.report import Progress, log
+from common.settings import Settings
+from common.tasks import images
+
+T = TypeVar("T")
+Remember = Callable[[Sequence[Path], object, Callable[[], Any]], Any]  # see Run.remember
+
+PROBLEMS_SHOWN = 10
+LEFT_OUT_SHOWN = 200
+THREADS = 4
+CHUNK = 64  # files between two updates of the progress
+
+
+class Scan:
+    """A problem stops the job, unless --skip_bad leaves its item out. --mode check lists every one."""
+
+    def __init__(self, cfg: Settings | None = None, remember: Remember | None = None) -> None:
+        cfg = cfg or Settings()
+        self.mode, self.skip_bad = cfg.mode, cfg.skip_bad
+        self._remember = remember
+        self._unreported: list[str] = []
+        self._problem_count = 0
+
+    def problem(self, text: str) -> None:
+        """The caller leaves the item out, and goes on."""
+        self._unreported.append(text)
+
+    @contextmanager
+    def noting_problems(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self.problem(str(error))
+
+    def examine(
+        self, items: Sequence[T], inspect: Callable[[T], Any], paths: Sequence[Path], options: object = ""
+    ) -> list[tuple[T, Any]]:
+        """Each good item, with the JSON value that `inspect` gives for it. A UserError marks a bad one.
+
+        A restart takes the values from the run, if the files in `paths` and the `options` are the same.
+        """
+
+        def inspect_all() -> list[Any]:
+            return _inspect_all(items, inspect)
+
+        if self._remember:
+            results = self._remember(paths, [options, len(items), _readers_digest()], inspect_all)
+        else:
+            results = inspect_all()
+        good = []
+        for item, facts in zip(items, results):
+            with self.noting_problems():
+                # A bad item is read again, so that its message has this machine's path.
+                good.append((item, inspect(item) if facts is None else facts))
+        return good
+
+    def readable_images(self, paths: Sequence[Path]) -> list[Path]:
+        """The images that decode to their last pixel."""
+        return [path for path, _ in self.examine(paths, lambda path: images.load(path).size, paths)]
+
+    def images_to_predict(self, location: Path) -> dict[str, Path]:
+        """As `images.find`, without the unreadable ones."""
+        found = images.find(location)
+        readable = set(self.readable_images(list(found.values())))
+        self.report()
+        if not readable:
+            raise UserError(f"{location} holds no readable image: check --input.")
+        return {name: path for name, path in found.items() if path in readable}
+
+    def report(self) -> None:
+        """Refuse the data, or list what is left out. Call it before the good items are used."""
+        problems, self._unreported = list(dict.fromkeys(self._unreported)), []
+        self._problem_count += len(problems)
+        if not problems:
+            return
+        if self.skip_bad:
+            shown = len(problems) if self.mode == "check" else LEFT_OUT_SHOWN
+            log.warning(f"leaving out {_count(len(problems), 'bad item')}:{_listed(problems, shown)}")
+        elif self.mode == "check":
+            log.warning(f"found {_count(len(problems), 'problem')}:{_listed(problems, len(problems))}")
+        else:
+            raise UserError(_refusal(len(problems)) + _listed(problems, PROBLEMS_SHOWN))
+
+    def conclude(self, sheet: Path) -> None:
+        """End --mode check. Its exit status says whether training would start."""
+        log.info(f"Look at {sheet}: it shows samples with their labels, as the network will get them.")
+        if self._problem_count and not self.skip_bad:
+            raise UserError(_refusal(self._problem_count) + " The list is above.")
+        log.info("The data is ready for training.")
+
+
+def _inspect_all(items: Sequence[T], inspect: Callable[[T], Any]) -> list[Any]:
+    def facts_or_none(item: T) -> Any:
+        try:
+            return inspect(item)
+        except UserError:
+            return None
+
+    results: list[Any] = []
+    with closing(Progress("checking", len(items), "file")) as progress, ThreadPoolExecutor(THREADS) as pool:
+        for start in range(0, len(items), CHUNK):
+            chunk = items[start : start + CHUNK]
+            results += pool.map(facts_or_none, chunk)
+            progress.advance(len(chunk))
+    return results
+
+
+@functools.cache
+def _readers_digest() -> str:
+    """After an upgrade or an edit of a reader, what an earlier scan learned may be wrong."""
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return files.digest(b"".join(path.read_bytes() for path in sources))
+
+
+def _refusal(count: int) -> str:
+    return f"the data has {_count(count, 'problem')}: fix the files, or leave them out with --skip_bad true."
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _listed(problems: list[str], limit: int) -> str:
+    lines = problems[:limit]
+    if len(problems) > limit:
+        lines.append(f"and {len(problems) - limit} more: --mode check lists them all")
+    return "".join(f"\n  {line}" for line in lines)

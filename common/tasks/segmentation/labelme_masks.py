@@ -1,0 +1,44 @@
+"""Masks from LabelMe's shapes. Each label is a class, and what no shape covers is the background."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from common.errors import UserError
+from common.tasks import images, labelme
+from common.tasks.scan import Scan
+from common.tasks.segmentation.pairs import Labels, Pair, class_number, listed_names
+from common.tasks.splits import split_of
+
+
+def find(folder: Path, pictures: list[Path], label_files: list[Path], scan: Scan) -> Labels | None:
+    if not (found := labelme.find_files(label_files, pictures)):
+        return None
+    used = dict(scan.examine(found, _labels_in, found))
+    names = listed_names(label_files) or sorted({name for names in used.values() for name in names})
+
+    labels = Labels("LabelMe", {}, _draw, names, is_upright=True)
+    pairs = sorted(Pair(*pair) for pair in labelme.pair_with_images(found, pictures, folder, scan))
+    top = Path(os.path.commonpath([pair.image.parent for pair in pairs] or [folder]))
+    for pair in (pair for pair in pairs if pair.mask in used):
+        labels.splits.setdefault(split_of(pair.image.parent, top) or "train", []).append(pair)
+    return labels
+
+
+def _labels_in(path: Path) -> list[str]:
+    return sorted({shape.label for shape in labelme.read(path).shapes})
+
+
+def _draw(pair: Pair, names: Sequence[str]) -> np.ndarray:
+    annotation = labelme.read(pair.mask)
+    size = annotation.size or images.upright(pair.image).size
+    if min(size) < 1 or size[0] * size[1] > images.MAX_PIXELS:
+        raise UserError(
+            f"{pair.mask} gives its image's size as {size[0]}x{size[1]}: save it again in LabelMe."
+        )
+    numbers = [class_number(shape.label, names, str(pair.mask)) for shape in annotation.shapes]
+    return labelme.draw(annotation, size, numbers)

@@ -1,0 +1,74 @@
+"""What every format gives: pairs of an image and the file with its labels, and a way to make a mask of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from common import files
+from common.errors import UserError
+from common.tasks import images
+from common.tasks.segmentation.color_table import IGNORE
+
+BACKGROUND_NAMES = ("background", "_background_", "__background__", "背景")
+IGNORE_NAME = "__ignore__"
+NAME_LISTS = ("class_names.txt", "labels.txt")
+
+
+class Pair(NamedTuple):
+    image: Path
+    mask: Path  # an image, a LabelMe file, or a COCO file that many pairs share
+
+
+@dataclass
+class Labels:
+    """A data set as its format describes it."""
+
+    format: str
+    splits: dict[str, list[Pair]]
+    # From a pair and the class names to a mask. Without it, the masks are images that hold the classes.
+    draw: Callable[[Pair, Sequence[str]], np.ndarray] | None = None
+    names: list[str] = field(default_factory=list)  # of the classes, if the format has them
+    is_upright: bool = False  # its tool always shows a photo upright
+    split_folders: set[str] = field(default_factory=set)  # such as dev/ and val2017/; see Data.reading
+
+
+def class_order(found: Iterable[str], given: Sequence[str]) -> list[str]:
+    """For formats that name each object's class. The background is class 0, and `given` fixes the others."""
+    names = [name for name in dict.fromkeys(map(images.plain, given or found)) if name != IGNORE_NAME]
+    backgrounds = [name for name in names if name.lower() in BACKGROUND_NAMES] or ["background"]
+    names = [backgrounds[0], *(name for name in names if name not in backgrounds)]
+    if len(names) > IGNORE:
+        raise UserError(
+            f"the labels have {len(names)} classes, such as {names[-1]!r}, and the limit is {IGNORE}: "
+            "merge some, or give --binary_masks true."
+        )
+    return names
+
+
+def class_number(name: str, names: Sequence[str], where: str) -> int:
+    """With no `names`, every object is class 1."""
+    if name == IGNORE_NAME:
+        return IGNORE
+    if name.lower() in BACKGROUND_NAMES:
+        return 0
+    if names and name not in names:
+        raise UserError(
+            f"{where} has the label {name!r}, but the classes are {', '.join(names[:30])}: "
+            "correct the label, or list it in --class_names."
+        )
+    return names.index(name) if names else 1
+
+
+def listed_names(paths: Iterable[Path]) -> list[str]:
+    """The classes in a list that LabelMe reads or writes: one name on each line."""
+    lists = [path for path in paths if path.name.lower() in NAME_LISTS]
+    if not lists:
+        return []
+    nearest = min(lists, key=lambda path: len(path.parts))
+    lines = (line.strip("\ufeff\x1a \t") for line in files.read_text(nearest, limit_mb=1).split("\n"))
+    return [line for line in lines if line and line != IGNORE_NAME]
