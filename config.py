@@ -14,7 +14,6 @@ from common.errors import UserError
 from common.settings import Settings, setting
 from common.tasks.text import nested_yaml
 
-Orientation = Literal["auto", "upright", "stored"]
 ORIENTATION_HELP = "whether labels fit a rotated photo as a viewer shows it, or its pixels as they are stored"
 
 
@@ -49,7 +48,9 @@ class SegmentationConfig(Settings):
     val_mask_dir: str = setting("", "their masks", "free")
     binary_masks: bool = setting(False, "every mask value but 0 is the same class", earlier=False)
     soft_edges: bool = setting(False, "the masks have anti-aliased edges", earlier=False)
-    label_orientation: Orientation = setting("auto", ORIENTATION_HELP, earlier="upright")
+    label_orientation: Literal["auto", "upright", "stored"] = setting(
+        "auto", ORIENTATION_HELP, earlier="upright"
+    )
     keep_contrast: bool = setting(True, "infer --pixel_range from the training images", earlier=False)
     pixel_range: tuple[float, ...] = setting((), "the 16-bit or float values for black and white", earlier=[])
 
@@ -124,7 +125,9 @@ class DBNetConfig(Settings):
     val_share: float = setting(
         0.1, "share held out if there is no validation split; 0: use test", low=0, high=1
     )
-    label_orientation: Orientation = setting("auto", ORIENTATION_HELP, earlier="upright")
+    label_orientation: Literal["auto", "upright", "stored"] = setting(
+        "auto", ORIENTATION_HELP, earlier="upright"
+    )
     detections: str = setting("", "with --mode eval and --gt_dir: res_*.txt files to score", "local")
 
     net: Literal["DBnet", "DBnetPP"] = setting("DBnet", "DBnetPP adds adaptive scale fusion", "model")

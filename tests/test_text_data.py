@@ -3,14 +3,17 @@ import json
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.io import savemat
 
 from common.args import parse
 from common.errors import UserError
 from common.storage import inputs
+from common.tasks.album import Album
 from common.tasks.text import augment, boxes, data, labels, maps, scores
 from common.tasks.text.labels import Region
 from config import DBNetConfig
 from tests.support import ROOT, real_data
+from tests.test_segmentation_formats import write_labelme
 
 QUAD = "10,10,90,10,90,40,10,40"
 BOX = np.array([[10, 10], [90, 10], [90, 40], [10, 40]], np.float32)
@@ -84,6 +87,51 @@ def test_three_layouts_give_the_same_data(tmp_path):
     put(tmp_path, "icdar/ch4_training_images/img_3.jpg")
     with pytest.raises(UserError, match=r"img_3\.jpg has no gt_img_3\.txt"):
         load(tmp_path / "icdar")
+
+
+def test_other_rows_tell_a_transcript_from_more_corners(tmp_path):
+    def corners_and_texts(*rows):
+        put(tmp_path, "gt.txt", "\n".join(rows))
+        return [(len(region.points), region.text) for region in labels.read_icdar(tmp_path / "gt.txt")]
+
+    assert corners_and_texts(f"{QUAD},stop", f"{QUAD},10,20,go") == [(4, "stop"), (4, "10,20,go")]
+    curved = "0,0,9,0,20,1,20,9,9,9,0,9,bend"
+    assert corners_and_texts(f"{QUAD},stop", curved) == [(4, "stop"), (6, "bend")]
+
+
+TOTAL_TEXT = """\
+x: [[10 50 90 90
+  50 10]], y: [[10  8 10 40 38 40]], ornt: [u'c'], transcriptions: [u"JOE'S, 1"]
+x: [[100 120 110]], y: [[ 5  5 30]], ornt: [u'#'], transcriptions: [u'#']
+"""
+
+
+def test_total_text_as_text_or_matlab_and_labelme_give_the_same_regions(tmp_path):
+    words = {"JOE'S, 1": [10, 10, 50, 8, 90, 10, 90, 40, 50, 38, 10, 40], "###": [100, 5, 120, 5, 110, 30]}
+    table = np.empty((2, 6), object)
+    for row, (word, points) in zip(table, words.items()):
+        row[:] = "x:", np.int16([points[::2]]), "y:", np.int16([points[1::2]]), word.replace("###", "#"), "c"
+    for split, name in (("Train", "img11"), ("Train", "img12"), ("Test", "img1")):
+        for form in ("txt", "mat", "labelme"):
+            put(tmp_path, f"{form}/Images/{split}/{name}.jpg")
+        put(tmp_path, f"txt/Polygon/{split}/poly_gt_{name}.txt", TOTAL_TEXT)
+        (tmp_path / f"mat/Polygon/{split}").mkdir(parents=True, exist_ok=True)
+        savemat(tmp_path / f"mat/Polygon/{split}/poly_gt_{name}.mat", {"polygt": table})
+        write_labelme(tmp_path / f"labelme/Images/{split}/{name}.json", words, (128, 64))
+    for form in ("txt", "mat", "labelme"):
+        (page,) = load(tmp_path / form)["test"]
+        assert {region.text: region.points.ravel().tolist() for region in page.regions} == words
+
+    put(tmp_path, "txt/Polygon/Test/poly_gt_img1.txt", TOTAL_TEXT.replace("120 ", ""))
+    with pytest.raises(UserError, match=r"poly_gt_img1\.txt, line 3"):
+        load(tmp_path / "txt")
+
+
+def test_a_label_finds_its_image_among_thousands_of_namesakes(tmp_path):
+    """A search through the namesakes for each label would not end."""
+    paths = [tmp_path / f"video{number}" / f"{frame}.jpg" for number in range(3000) for frame in range(3)]
+    album = Album(tmp_path, paths)
+    assert all(album.find(f"D:\\data\\{path.parent.name}\\{path.name}") == [path] for path in paths)
 
 
 def test_unusable_polygons_are_ignored_and_counted(tmp_path, capsys):

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw, ImageOps, UnidentifiedImageError
 
 from common import files
 from common.errors import UserError
@@ -125,12 +125,14 @@ def check(path: Path) -> None:
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as image:
+        # Given a path, Pillow maps a plain TIFF into memory, and scrambles it if it has an EXIF rotation.
+        with path.open("rb") as file, Image.open(file) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise UserError(f"{path} is over the limit of {MAX_PIXELS:,} pixels: scale it down.")
             yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"{path} is not a readable image ({error}): replace or remove it.") from None
+        reason = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
+        raise UserError(f"{path} is not a readable image ({reason}): replace or remove it.") from None
 
 
 def inspect(path: Path) -> dict[str, Any]:
@@ -141,7 +143,7 @@ def inspect(path: Path) -> dict[str, Any]:
         image.load()
         # Pillow has turned a TIFF by now, and has dropped its tag.
         facts["size"] = image.size[::-1] if exif_turn(image) > 4 else image.size
-        values = pixels.deep_values(path) if is_deep else None
+        values = pixels.deep_values(io.BytesIO(path.read_bytes())) if is_deep else None
     if values is not None and (finite := values[np.isfinite(values)]).size:
         low, high = np.percentile(finite, [OUTLIER_PERCENT, 100 - OUTLIER_PERCENT]).tolist()
         facts["range"] = [low, high] if low < high else [float(finite.min()), float(finite.max())]
@@ -164,7 +166,7 @@ def read(path: Path, pixel_range: Sequence[float] = ()) -> Image.Image:
     if not pixel_range:
         return to_rgb(upright(path))
     with _opened(path):
-        return pixels.read(path, pixel_range)
+        return pixels.read(io.BytesIO(path.read_bytes()), pixel_range)
 
 
 def to_rgb(image: Image.Image, background: str = "white") -> Image.Image:

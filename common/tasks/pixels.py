@@ -16,7 +16,7 @@ OTHER_BYTE_ORDER = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B"}
 
 
 def read(file: Any, pixel_range: Sequence[float] = ()) -> Image.Image:
-    """A path or an open file, turned as a viewer shows it. `pixel_range` is ignored for an 8-bit image."""
+    """The image in an open file, turned as a viewer shows it. `pixel_range` is ignored for an 8-bit image."""
     values = deep_values(file) if pixel_range else None
     if values is None:
         with Image.open(file) as image:

@@ -153,14 +153,25 @@ def _checked_polygons(segmentation: Any) -> list[list[float]]:
 def _checked_rle(tools: Any, rle: dict[str, Any], shape: list[int]) -> Any:
     if list(rle["size"]) != shape:
         raise ValueError(f"the RLE has the size {rle['size']}, and the image {shape}")
-    counts = rle["counts"]
-    if isinstance(counts, str):
-        if not re.fullmatch(r"(?:[P-o]{0,6}[0-O])+", counts):  # five bits a character, and a sixth for "more"
-            raise ValueError("the RLE's text is damaged")
-        return {"size": shape, "counts": counts.encode()}
+    counts = _expanded(rle["counts"]) if isinstance(rle["counts"], str) else rle["counts"]
     if min(counts) < 0 or sum(counts) != shape[0] * shape[1]:
         raise ValueError("the RLE's counts do not add up to the image's size")
     return tools.frPyObjects({"size": shape, "counts": counts}, *shape)
+
+
+def _expanded(text: str) -> list[int]:
+    """The counts of a compressed RLE. Where they are too few, pycocotools would fill the mask with any memory."""
+    numbers = re.findall(r"[P-o]{0,6}[0-O]", text)  # five bits a character, and a sixth for "more"
+    if sum(map(len, numbers)) != len(text):
+        raise ValueError("the RLE's text is damaged")
+    counts: list[int] = []
+    for number in numbers:
+        digits = [(ord(character) - ord("0")) % 32 for character in number]
+        value = sum(digit << 5 * place for place, digit in enumerate(digits))
+        if digits[-1] >= 16:  # the sign
+            value -= 1 << 5 * len(digits)
+        counts.append(value + counts[-2] if len(counts) > 2 else value)  # later ones are differences
+    return counts
 
 
 def _pycocotools(path: Path) -> Any:

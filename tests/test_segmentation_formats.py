@@ -1,0 +1,272 @@
+"""Segmentation data as labelling tools and public data sets have it."""
+
+import json
+import re
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw
+from pycocotools import mask as coco_mask
+from pycocotools.coco import COCO
+from scipy import ndimage
+
+from common.args import parse, to_yaml
+from common.errors import UserError
+from common.tasks.scan import Scan
+from common.tasks.segmentation import masks
+from common.tasks.segmentation.data import Options, load
+from config import SegmentationConfig
+from tests.support import ROOT
+from tests.test_segmentation_data import COLORS, LABELS, lay_out, put
+
+MASK = LABELS % 255
+SIZE = (64, 48)
+OUTLINES = {"cat": [5, 4, 40.5, 8, 30, 33, 8, 25], "dog": [28, 20, 60, 22.5, 45, 44]}
+
+
+def read(folder, scan=None, **options):
+    return load(folder, 0, -1, "", 0.25, Options(**options), scan)
+
+
+def pairs_of(data):
+    return sorted(pair for pairs in data.splits.values() for pair in pairs)
+
+
+def mask_of(data, index=0):
+    return data.read(pairs_of(data)[index])[1]
+
+
+def sizes_of(data):
+    return {split: len(pairs) for split, pairs in data.splits.items()}
+
+
+def noise(size=SIZE):
+    return np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)
+
+
+def write_json(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
+
+
+def write_labelme(path, outlines=OUTLINES, size=SIZE):
+    shapes = [
+        {"label": name, "points": np.reshape(points, (-1, 2)).tolist(), "shape_type": "polygon"}
+        for name, points in outlines.items()
+    ]
+    stale_path = "..\\old\\name.jpg"
+    write_json(
+        path, {"shapes": shapes, "imagePath": stale_path, "imageWidth": size[0], "imageHeight": size[1]}
+    )
+
+
+def write_coco(path, names, segmentations):
+    """Every image has a cat and a dog, with these segmentations."""
+    images = [
+        {"id": 10 + number, "file_name": name, "width": SIZE[0], "height": SIZE[1]}
+        for number, name in enumerate(names)
+    ]
+    objects = [
+        {"image_id": image["id"], "category_id": category, "segmentation": segmentation, "iscrowd": 0}
+        for image in images
+        for category, segmentation in zip((17, 18), segmentations)
+    ]
+    annotations = [{"id": number, **each} for number, each in enumerate(objects)]
+    categories = [{"id": 18, "name": "dog"}, {"id": 17, "name": "cat"}]
+    write_json(path, {"images": images, "annotations": annotations, "categories": categories})
+
+
+@pytest.mark.parametrize(
+    ("image_name", "mask_name"),
+    [
+        ("Photos/{}.jpg", "Labels_png/{}.png"),
+        ("原图/{}.jpg", "标注/{}.png"),
+        ("one/{}.jpg", "two/{}.png"),
+        ("{}.jpg", "{}.png"),
+        ("ISIC_Data/ISIC_{}.jpg", "ISIC_Part1_GroundTruth/ISIC_{}_segmentation.png"),
+        ("ISIC_{}.jpg", "ISIC_{}_segmentation.png"),
+        ("case_{}/scan.jpg", "case_{}/scan_mask.png"),
+        ("images/img_{}.jpg", "masks/mask_{}.png"),
+    ],
+)
+def test_pairs_are_found_by_their_names(tmp_path, image_name, mask_name):
+    lay_out(tmp_path, MASK, image_name, mask_name, names="1234")
+    put(tmp_path, "figures/overview.jpg")
+    (tmp_path / "gone.jpg").symlink_to("nowhere")
+    expected = [(tmp_path / image_name.format(name), tmp_path / mask_name.format(name)) for name in "1234"]
+    assert pairs_of(read(tmp_path)) == expected
+
+
+def test_two_readings_are_listed_with_flags_that_work(tmp_path):
+    for folder, value in (("masks_anna", 1), ("masks_ben", 2)):
+        lay_out(tmp_path, MASK.clip(max=value), mask_name=folder + "/{}.png")
+    with pytest.raises(UserError, match="Choose one reading") as refusal:
+        read(tmp_path)
+    found = []
+    for line in str(refusal.value).splitlines()[1:]:
+        cfg = parse(SegmentationConfig, ["--data_url", str(tmp_path), *shlex.split(line)])
+        found.append(int(mask_of(read(tmp_path, image_dir=cfg.image_dir, mask_dir=cfg.mask_dir)).max()))
+    assert found == [1, 2]
+
+
+def test_flags_name_any_folders_and_their_validation_twins(tmp_path):
+    lay_out(tmp_path, MASK, "w/{}.png", "x/{}.png", "abc")
+    lay_out(tmp_path, MASK, "y/{}.png", "z/{}.png", "ab")
+    data = read(tmp_path, image_dir="w", mask_dir="x", val_image_dir="y", val_mask_dir=str(tmp_path / "z"))
+    assert sizes_of(data) == {"train": 3, "val": 2} and data.splits["val"][0].mask == tmp_path / "z/a.png"
+    assert data.reading != read(tmp_path, image_dir="w", mask_dir="x").reading
+    with pytest.raises(UserError, match="--image_dir and --mask_dir go together"):
+        read(tmp_path, image_dir="w")
+
+
+@pytest.mark.parametrize("held_out", ["dev", "val2017", "Validation", "my_valid_set"])
+def test_every_name_for_validation_stays_out_of_training(tmp_path, held_out):
+    for split, names in (("train2017", "abcd"), (held_out, "ef")):
+        lay_out(tmp_path, MASK, split + "/images/{}.jpg", split + "/masks/{}.png", names)
+    assert sizes_of(read(tmp_path)) == {"train": 4, "val": 2}
+
+
+def test_png_labelme_and_coco_agree_but_for_edges(tmp_path):
+    drawn = Image.new("L", SIZE)
+    for number, points in enumerate(OUTLINES.values(), 1):
+        ImageDraw.Draw(drawn).polygon(points, number)
+    for name in "ab":
+        for form in ("png", "labelme", "coco"):
+            put(tmp_path, f"{form}/images/{name}.jpg", noise())
+        put(tmp_path, f"png/masks/{name}.png", drawn)
+        write_labelme(tmp_path / f"labelme/images/{name}.json")
+    write_coco(tmp_path / "coco/instances.json", ["a.jpg", "b.jpg"], [[each] for each in OUTLINES.values()])
+
+    expected = mask_of(read(tmp_path / "png"))
+    is_inside = ndimage.minimum_filter(expected, 3) == ndimage.maximum_filter(expected, 3)
+    assert set(expected[is_inside].tolist()) == {0, 1, 2}
+    for form in ("labelme", "coco"):
+        data = read(tmp_path / form)
+        assert data.class_names == ["background", "cat", "dog"]
+        assert np.array_equal(mask_of(data)[is_inside], expected[is_inside])
+
+
+def test_every_kind_of_shape_equals_labelmes_own_export(tmp_path):
+    export = ROOT / "tests" / "labelme_export"
+    for name in "ab":
+        put(tmp_path, f"{name}.jpg", noise())
+        shutil.copy(export / "shapes.json", tmp_path / f"{name}.json")
+    with Image.open(export / "shapes.png") as theirs:
+        assert np.array_equal(mask_of(read(tmp_path)), theirs)
+
+
+def test_a_list_of_classes_fixes_their_order(tmp_path):
+    for name in "ab":
+        put(tmp_path, f"{name}.jpg", noise())
+        write_labelme(tmp_path / f"{name}.json")
+    (tmp_path / "labels.txt").write_bytes(b"\xef\xbb\xbf__ignore__\r\n_background_\r\ndog\r\ncat\r\n")
+    data = read(tmp_path)
+    assert data.class_names == ["_background_", "dog", "cat"] and mask_of(data)[12, 12] == 2
+    write_labelme(tmp_path / "b.json", {"Dog": OUTLINES["dog"]})
+    with pytest.raises(UserError, match=r"b\.json has the label 'Dog'"):
+        read(tmp_path)
+
+
+def test_class_names_of_labelmes_voc_export(tmp_path):
+    lay_out(tmp_path, masks.to_image(MASK), "JPEGImages/{}.jpg", "SegmentationClass/{}.png")
+    put(tmp_path, "SegmentationClassVisualization/a.jpg")
+    (tmp_path / "class_names.txt").write_text("_background_\n猫\ndog\nunused", encoding="utf-8")
+    assert read(tmp_path).class_names == ["_background_", "猫", "dog", "unused"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_polygons_and_both_kinds_of_rle_equal_pycocotools(tmp_path):
+    random = np.random.default_rng(0)
+    speckles = coco_mask.encode(np.asfortranarray(random.random(SIZE[::-1]) < 0.3, np.uint8))
+    compressed = {"size": speckles["size"], "counts": speckles["counts"].decode()}
+    plain = {"size": speckles["size"], "counts": [100, 500, 1000, 72, 1400]}
+    for name in "ab":
+        put(tmp_path, f"{name}.jpg", noise())
+    for segmentations in ([list(OUTLINES.values()), compressed], [compressed, plain]):
+        write_coco(tmp_path / "instances.json", ["a.jpg", "b.jpg"], segmentations)
+        theirs = COCO(tmp_path / "instances.json")
+        cat, dog = map(theirs.annToMask, theirs.imgToAnns[10])
+        assert np.array_equal(mask_of(read(tmp_path)), np.where(dog, 2, cat))
+
+
+@pytest.mark.parametrize(
+    "segmentation",
+    [
+        {"size": [48, 64], "counts": "55"},  # too few pixels
+        {"size": [48, 64], "counts": "0PPP1"},  # too many
+        {"size": [48, 64], "counts": [5, 5]},
+        {"size": [64, 48], "counts": [3072]},
+        [[1, 2, 3, 4, 5, 6, 7]],
+        [],
+    ],
+)
+def test_a_malformed_coco_object_is_named(tmp_path, segmentation):
+    for name in "ab":
+        put(tmp_path, f"{name}.jpg", noise())
+    write_coco(tmp_path / "instances.json", ["a.jpg", "b.jpg"], [[OUTLINES["cat"]], segmentation])
+    with pytest.raises(UserError, match=r"instances\.json, image a\.jpg has"):
+        read(tmp_path)
+
+
+def test_cityscapes_label_ids_become_train_ids(tmp_path):
+    label_ids = np.arange(34, dtype=np.uint8)[None].repeat(2, 0)
+    for split, city in (("train", "ulm"), ("train", "jena"), ("val", "lindau"), ("test", "bonn")):
+        name = f"{split}/{city}/{city}_000000_000019"
+        put(tmp_path, f"leftImg8bit/{name}_leftImg8bit.png", noise((34, 2)))
+        put(tmp_path, f"gtFine/{name}_gtFine_labelIds.png", label_ids * (split != "test"))
+        put(tmp_path, f"gtFine/{name}_gtFine_color.png", noise((34, 2)))
+        write_json(tmp_path / f"gtFine/{name}_gtFine_polygons.json", {"objects": []})
+    data = read(tmp_path)
+    # The trainId column of cityscapesscripts 2.3.0, with - for 255.
+    table = "- - - - - - - 0 1 - - 2 3 4 - - - 5 - 6 7 8 9 10 11 12 13 14 15 - - 16 17 18"
+    assert mask_of(data)[0].tolist() == [int(each.replace("-", "255")) for each in table.split()]
+    assert sizes_of(data) == {"train": 2, "val": 1} and data.class_names[13] == "car"
+
+
+def test_masks_that_number_objects(tmp_path, capsys):
+    for name, count in zip("abcd", (1, 3, 2, 3)):
+        lay_out(tmp_path, np.uint8([[0, 1, 2, 3]] * 3).clip(max=count), names=name)
+    read(tmp_path)
+    assert "--binary_masks true" in capsys.readouterr().err
+    put(tmp_path, "masks/a.png", np.uint16([[0, 255, 256, 4000]] * 3))
+    data = read(tmp_path, binary_masks=True)
+    assert mask_of(data).tolist() == [[0, 1, 1, 1]] * 3 and len(data.class_names) == 2
+
+
+def test_the_advice_for_anti_aliased_masks_works(tmp_path):
+    large = Image.new("L", (256, 192))
+    ImageDraw.Draw(large).ellipse((40, 30, 200, 170), 255)
+    for name in "ab":
+        put(tmp_path, f"images/{name}.jpg", noise())
+        put(tmp_path, f"masks/{name}.png", large.resize(SIZE, Image.Resampling.BILINEAR))
+    with pytest.raises(UserError, match="--soft_edges true"):
+        read(tmp_path)
+    sharp = np.asarray(large.resize(SIZE, Image.Resampling.NEAREST)) // 255
+    assert np.mean(mask_of(read(tmp_path, soft_edges=True)) == sharp) > 0.99
+
+
+def test_a_tables_header_orders_the_channels_and_its_names_survive_config_yaml(tmp_path):
+    lay_out(tmp_path, COLORS[MASK])
+    rows = ["name,b,g,r", "[none],0,0,0", '"car, parked",0,0,128', '"sign (""stop"")",0,128,0']
+    (tmp_path / "class_dict.csv").write_text("\n".join(rows))
+    data = read(tmp_path)
+    assert mask_of(data).tolist() == MASK.tolist()
+    assert data.class_names == ["[none]", "car, parked", 'sign ("stop")']
+    (tmp_path / "config.yaml").write_text(to_yaml({"class_names": data.class_names}))
+    cfg = parse(SegmentationConfig, ["--config_path", str(tmp_path / "config.yaml")])
+    assert list(cfg.class_names) == data.class_names
+
+
+def test_all_problems_are_listed_at_once_and_can_be_left_out(tmp_path, capsys):
+    lay_out(tmp_path, names="abcdef")
+    (tmp_path / "masks/a.png").unlink()
+    (tmp_path / "images/b.jpg").write_bytes(b"")
+    put(tmp_path, "masks/c.png", LABELS[:2])
+    with pytest.raises(UserError, match="3 problems") as refusal:
+        read(tmp_path)
+    data = read(tmp_path, Scan(SegmentationConfig(skip_bad=True)))
+    for text in (str(refusal.value), capsys.readouterr().err):
+        assert re.findall(r"images/(\w)\.jpg", text) == ["a", "b", "c"]
+    assert [pair.image.stem for pair in pairs_of(data)] == ["d", "e", "f"]
