@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import codecs
 import errno
+import functools
 import hashlib
 import io
 import json
+import math
 import os
 import shutil
 import socket
@@ -22,7 +24,7 @@ from common.report import log
 
 MB = 1 << 20
 PARTIAL = ".partial"
-FULLY_READ_BYTES = 2048 * MB  # the fingerprint of larger data covers this much of it
+FULLY_READ_BYTES = 2048 * MB  # the fingerprint of larger data covers up to this much of it
 BLOCK_BYTES = 64 * 1024
 
 _folders_with_dangling_links: set[Path] = set()  # each gets one warning
@@ -105,17 +107,26 @@ def content_fingerprint(paths: Sequence[Path]) -> str:
     """
     hashed = hashlib.sha256()
     try:
-        sizes = [path.stat().st_size for path in paths]
-        stride = max(BLOCK_BYTES, BLOCK_BYTES * sum(sizes) // FULLY_READ_BYTES)
-        for path, size in zip(paths, sizes):
-            with path.open("rb", buffering=0) as file:
-                for start in range(0, size, stride):
-                    file.seek(start)
-                    hashed.update(file.read(BLOCK_BYTES))
+        stats = [path.stat() for path in paths]
+        total = sum(stat.st_size for stat in stats)
+        stride = BLOCK_BYTES * max(1, math.ceil(total / FULLY_READ_BYTES))
+        for path, stat in zip(paths, stats):
+            hashed.update(_digest_of_blocks(str(path), stat.st_size, stride, stat.st_ctime_ns))
     except OSError as error:
         raise UserError(f"cannot read {error.filename} ({error.strerror}): repair or remove it.") from None
     covered = "content" if stride == BLOCK_BYTES else "samples"
-    return f"<{covered} of {len(paths)} files, {sum(sizes)} bytes: {hashed.hexdigest()[:32]}>"
+    return f"<{covered} of {len(paths)} files, {total} bytes: {hashed.hexdigest()[:32]}>"
+
+
+@functools.cache
+def _digest_of_blocks(path: str, size: int, stride: int, changed_at: int) -> bytes:
+    """A start fingerprints its files for the scan and for the run, and reads each only once."""
+    hashed = hashlib.sha256()
+    with open(path, "rb", buffering=0) as file:
+        for start in range(0, size, stride):
+            file.seek(start)
+            hashed.update(file.read(BLOCK_BYTES))
+    return hashed.digest()
 
 
 def visible_files(folder: Path) -> Iterator[Path]:

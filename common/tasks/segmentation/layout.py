@@ -34,8 +34,8 @@ def find(folder: Path) -> dict[str, list[Pair]]:
 def detect(folder: Path, paths: list[Path], scan: Scan) -> Labels:
     """The labels among a folder's files, with no flag to go by."""
     # Masks from --mode predict have the images' names too, and may have been written inside the data.
-    predicted = {path for path in paths if "-predictions/" in str(path).removeprefix(str(folder))}
-    pictures = [path for path in paths if images.is_image(path) and path not in predicted]
+    own = [path for path in paths if "-predictions/" not in str(path).removeprefix(str(folder))]
+    pictures = list(filter(images.is_image, own))
     json_files = [path for path in paths if path.suffix.lower() == ".json"]
     if labels := voc.find(paths, scan) or cityscapes.find(pictures, pictures, scan):
         return labels
