@@ -56,7 +56,9 @@ class SegmentationConfig(Settings):
 
     num_classes: int = setting(0, "0: infer from the masks", "model", low=0, high=255)
     ignore_index: int = setting(-1, "mask value of unlabelled pixels; -1: infer", low=-1, high=255)
-    class_names: tuple[str, ...] = setting((), "their names; for LabelMe and COCO, also their order", "free")
+    class_names: tuple[str, ...] = setting(
+        (), "their names; for LabelMe and COCO, also their order", "free", in_weights=True
+    )
     color_table: str = setting("", "file of class names and R,G,B, for masks in colour", "free")
     val_share: float = setting(0.1, "share held out if the data has no validation split", low=0, high=1)
 
@@ -228,6 +230,12 @@ class CaptionConfig(Settings):
     validation_steps: int = setting(0, "batches of val_loss; 0: all", low=0)
     cpu_devices: int = setting(1, "with no GPU, mirror over this many logical CPUs", "local", low=1, high=64)
 
-    beam_size: int = setting(3, "captions kept at each word of the search", "free", low=1, high=64)
-    repeat_penalty: float = setting(1.0, "log-probability that saying a word again costs", "free", low=0)
-    length_power: float = setting(0.7, "above 0, the search favours longer captions", "free", low=0)
+    beam_size: int = setting(
+        3, "captions kept at each word of the search", "free", low=1, high=64, in_weights=True
+    )
+    repeat_penalty: float = setting(
+        1.0, "log-probability that saying a word again costs", "free", low=0, in_weights=True
+    )
+    length_power: float = setting(
+        0.7, "above 0, the search favours longer captions", "free", low=0, in_weights=True
+    )

@@ -23,3 +23,7 @@ class ReplacedError(JobError):
 
 class NonFiniteError(JobError):
     """A tensor holds NaN or infinity. The message is its name."""
+
+
+class DivergedError(JobError):
+    """Training has made a loss or a weight infinite or NaN."""

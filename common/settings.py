@@ -26,6 +26,7 @@ class About:
     high: float = math.inf
     group: str = "model and recipe"
     earlier: Any = None  # the value that describes a run which was stored before this setting existed
+    in_weights: bool = False  # a free setting that predicting needs, so the weights file carries it too
 
 
 def setting(default: Any, help: str, kind: Kind = "training", **more: Any) -> Any:
@@ -69,7 +70,8 @@ class Settings:
     )
     ckpt_save_name: str = _start("checkpoint", "this run's name")
     ckpt_load_name: str = _start("", "the run to continue, evaluate, predict with or export")
-    pretrained: str = _start("", "file or URL of weights to start from, without the rest of a run")
+    resume_from: str = _start("", "go back to the loaded run's best checkpoint ('best'), or to a kept step")
+    pretrained: str = _start("", "file or URL of weights to start from or predict with, without a run")
     overwrite: bool = _start(False, "replace another run that holds the save name")
     weights: Literal["best", "last"] = _start("best", "the weights for eval, predict and export")
     split: Literal["val", "test"] = _start("val", "the split for eval, where the data has both")
@@ -87,6 +89,7 @@ class Settings:
     save_every_steps: int = _saving(0, "also save at every multiple of this step; 0: never")
     keep_last: int = _saving(2, "newest checkpoints to keep", low=1)
     keep_best: int = _saving(1, "best checkpoints to keep")
+    keep_every_epochs: int = _saving(0, "also keep every Nth epoch's checkpoint, for --resume_from; 0: none")
     max_minutes: float = _saving(0.0, "stop, saved and uploaded, within this time; 0: never", "local")
     stall_minutes: float = _saving(0.0, "end the job if a step takes this long; 0: choose a limit", "local")
     stop_after_steps: int = _saving(0, "stop after this many steps in this process; 0: never", "local")
@@ -102,9 +105,9 @@ class Settings:
         # What the user chose, which beats a stored run, and what a platform passed besides.
         self.given = {f.name for f in fields(self) if getattr(self, f.name) != f.default}
         self.platform_flags: dict[str, str] = {}
-        self.own_values: dict[
-            str, tuple[str, Any]
-        ] = {}  # from a script's own argparse: the kind and the value
+        # From a script's own argparse: each value with its kind, and the words that it was given.
+        self.own_values: dict[str, tuple[str, Any]] = {}
+        self.own_words: list[str] = []
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A value that the script sets counts as given, just as a flag does."""
@@ -136,6 +139,17 @@ class Settings:
         values = {f.name: getattr(self, f.name) for f in fields(self) if self.about(f.name).kind in kinds}
         values |= {name: value for name, (kind, value) in self.own_values.items() if kind in kinds}
         return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
+
+    def for_weights_file(self) -> dict[str, Any]:
+        """The values that a weights file carries: the script's own, without paths, names and the schedule."""
+        own = {
+            f.name: self.about(f.name) for f in fields(self) if f.name not in Settings.__dataclass_fields__
+        }
+        names = [
+            name for name, about in own.items() if about.kind in ("training", "model") or about.in_weights
+        ]
+        values = self.of_kind("training", "model", "free")
+        return {name: values[name] for name in names}
 
     def inherit(self, stored: Mapping[str, Any], on_sample: bool) -> None:
         """Settle every value that the user left open: default < sample preset < stored run."""

@@ -4,6 +4,8 @@ record     what a checkpoint says about its run
 manifest   the stored format: names, manifests and checksums
 stored     what one place holds under a run's name
 newest     chooses the newest checkpoint among the places, and downloads it
+rollback   chooses an older checkpoint for --resume_from
+embedded   the settings that a weights file carries
 claims     which job owns the run, and each job's status file
 results    says which files and checkpoints should exist for the newest checkpoint
 publish    makes one place match that

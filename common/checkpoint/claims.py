@@ -24,6 +24,8 @@ FOLDER = ".jobs"
 CLAIM_KEY = re.compile(rf"[^/]+/{re.escape(FOLDER)}/\.(\d{{6,}})-[0-9a-f]{{8}}\.json")
 HEARTBEAT_SECONDS = 30
 ALIVE_SECONDS = 4 * HEARTBEAT_SECONDS
+START_KEYS = ("generation", "started_at", "host", "first_step", "step", "state", "error")
+STARTS_KEPT = 1000
 
 
 def process_space() -> str:
@@ -82,6 +84,14 @@ def claim_generations(keys: Iterable[str]) -> dict[str, int]:
     """The generation of each claim among these keys, the highest first."""
     found = {key: int(match[1]) for key in keys if (match := CLAIM_KEY.fullmatch(key))}
     return dict(sorted(found.items(), key=lambda item: item[1], reverse=True))
+
+
+def with_starts(starts: Iterable[dict[str, Any]], statuses: Iterable[Status]) -> list[dict[str, Any]]:
+    """A record's list of starts, brought up to date from status files. Only the latest of those are kept."""
+    by_generation = {start["generation"]: start for start in starts}
+    for status in statuses:
+        by_generation[status.generation] = {name: getattr(status, name) for name in START_KEYS}
+    return [by_generation[generation] for generation in sorted(by_generation)][-STARTS_KEPT:]
 
 
 def read_statuses(store: Store, keys: Iterable[str]) -> list[Status]:

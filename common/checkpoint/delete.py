@@ -32,8 +32,13 @@ def overwritten_files(place: StoredRun, record: Record) -> list[str]:
         if entry and entry.stamp in stamps:
             keys.append(key)
     best = f"{place.run_name}/{record.best_copy}"
-    if record.replaces and not record.ranking and best in place.entries and best not in keys:
-        keys.append(best)  # the overwritten run's job wrote it at the last moment
+    if (
+        (record.replaces or record.rollbacks)
+        and not record.ranking
+        and best in place.entries
+        and best not in keys
+    ):
+        keys.append(best)  # it is from after the rollback's step, or the overwritten run's job wrote it late
     return sorted(keys, key=lambda key: key.endswith("/config.yaml"))  # it marks the rest as a run's
 
 

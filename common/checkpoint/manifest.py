@@ -44,6 +44,13 @@ class Manifest:
     def all_files(self) -> dict[str, FileFacts]:
         return {**self.files, HISTORY: self.history_file} if self.history_file else self.files
 
+    def leads_to(self, later: Record) -> bool:
+        """Whether this checkpoint belongs to that record's run, and no rollback has left it behind."""
+        own = self.record.rollbacks
+        if self.record.run_id != later.run_id or later.rollbacks[: len(own)] != own:
+            return False
+        return all(age_order(self.name) <= age_order(target) for target in later.rollbacks[len(own) :])
+
 
 def new_name(sequence: int, is_first: bool, generation: int = 0) -> str:
     # The random part keeps two machines that reached the same numbers from mixing their files.
@@ -77,12 +84,15 @@ def facts_of(content: bytes) -> FileFacts:
 
 def encode_history(record: Record) -> bytes:
     rows = ",\n".join(record.history_lines())
-    return f'{{"times": {json.dumps(record.times)},\n"history": [\n{rows}\n]}}\n'.encode()
+    lists = {"times": record.times, "starts": record.starts, "curve": record.curve}
+    head = "".join(f'"{key}": {json.dumps(values)},\n' for key, values in lists.items())
+    return f'{{{head}"history": [\n{rows}\n]}}\n'.encode()
 
 
 def decode_history(content: bytes, record: Record) -> None:
     stored = json.loads(content)
     record.history, record.times = stored["history"], stored["times"]
+    record.starts, record.curve = stored.get("starts", []), stored.get("curve", [])
 
 
 def encode_manifest(listed: dict[str, FileFacts], history_file: FileFacts, record: Record) -> bytes:
@@ -132,6 +142,7 @@ def record_to_json(record: Record) -> dict[str, Any]:
             "pretrained": command.pretrained,
             "data": command.data,
             "shapes": command.shapes,
+            "resume_from": command.resume_from,
         },
         "run_id": record.run_id,
         "sequence": record.sequence,
@@ -158,6 +169,8 @@ def record_to_json(record: Record) -> dict[str, Any]:
         "loader": record.loader,
         "environment": record.environment,
         "inexact": record.inexact,
+        "monitor": record.monitor,
+        "rollbacks": record.rollbacks,
     }
 
 
@@ -173,6 +186,7 @@ def record_from_json(stored: dict[str, Any]) -> Record:
             pretrained=command["pretrained"],
             data=command["data"],
             shapes=command["shapes"],
+            resume_from=command.get("resume_from", ""),
         ),
         run_id=stored["run_id"],
         sequence=stored["sequence"],
@@ -203,6 +217,8 @@ def record_from_json(stored: dict[str, Any]) -> Record:
         loader=stored.get("loader", {}),
         environment=stored.get("environment", {"oneDNN capped": False}),  # format 1 never capped it
         inexact=stored.get("inexact", ""),
+        monitor=stored.get("monitor", ""),
+        rollbacks=stored.get("rollbacks", []),
     )
 
 

@@ -155,7 +155,7 @@ def _choose(found: FoundRun) -> list[str]:
     for name in _candidates(found):
         for place in (place for place in found.places if name in place.sizes):
             try:
-                found.newest = _fetch(found, place, name)
+                found.newest = fetch(found, place, name)
             except DamagedError as error:
                 warnings.append(f"skipping the damaged checkpoint {place.url}/checkpoints/{name}: {error}")
                 # With no manifest and no results, it was the first to be sent to this place.
@@ -190,11 +190,14 @@ def _candidates(found: FoundRun) -> list[str]:
     return names
 
 
-def _progress(manifest: Manifest) -> tuple[int, int, bool]:
-    return manifest.record.step, manifest.record.epoch, manifest.record.finished
+def _progress(manifest: Manifest) -> tuple[int, int, int, bool]:
+    """A rollback counts first, so that an old disk cannot undo it."""
+    record = manifest.record
+    return len(record.rollbacks), record.step, record.epoch, record.finished
 
 
-def _fetch(found: FoundRun, place: StoredRun, name: str) -> Manifest:
+def fetch(found: FoundRun, place: StoredRun, name: str) -> Manifest:
+    """Download a checkpoint, or raise DamagedError."""
     manifest = place.complete(name)
     for file, facts in manifest.files.items():
         if not found.download(place, place.key(name, file), facts):

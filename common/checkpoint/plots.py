@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,29 @@ from common.report import optional
 
 EVENTS = "events.out.tfevents.0.run"
 CURVES = "curves.png"
+BY_STEP = "by_step/"  # the other tags count epochs
 
 
 def write_events(folder: Path, record: Record) -> None:
-    writer = record.history and optional("tensorboard.summary.writer.record_writer", "TensorBoard events")
+    rows = [(wall_time, "", row["epoch"], row) for row, wall_time in zip(record.history, record.times)]
+    rows += [(point["time"], BY_STEP, point["step"], point) for point in record.curve]
+    writer = rows and optional("tensorboard.summary.writer.record_writer", "TensorBoard events")
     if not writer:
         return
     from tensorboard.compat.proto.event_pb2 import Event
 
+    rows.sort(
+        key=lambda each: (each[3]["step"], each[1] != BY_STEP)
+    )  # as they were made, so the file only grows
     buffer = io.BytesIO()
     records = writer.RecordWriter(buffer)
-    records.write(Event(wall_time=record.times[0], file_version="brain.Event:2").SerializeToString())
-    for row, wall_time in zip(record.history, record.times):
-        values = [{"tag": name, "simple_value": row[name]} for name in _metric_names([row])]
-        event = Event(wall_time=wall_time, step=row["epoch"], summary={"value": values})
-        records.write(event.SerializeToString())
+    records.write(Event(wall_time=rows[0][0], file_version="brain.Event:2").SerializeToString())
+    for wall_time, prefix, position, row in rows:
+        names = [name for name in _metric_names([row]) if not (prefix and name == "time")]
+        values = [{"tag": prefix + name, "simple_value": row[name]} for name in names]
+        records.write(
+            Event(wall_time=wall_time, step=position, summary={"value": values}).SerializeToString()
+        )
     path, content = folder / EVENTS, buffer.getvalue()
     old = path.read_bytes() if path.exists() else b""
     if old and old != content and content.startswith(old):
@@ -37,22 +46,69 @@ def write_events(folder: Path, record: Record) -> None:
 
 
 def draw_curves(folder: Path, record: Record) -> None:
-    names = _metric_names(record.history)
+    if picture := curves_of({"": record}):
+        _update(folder / CURVES, picture)
+
+
+def curves_of(runs: Mapping[str, Record]) -> bytes:
+    """A PNG with a panel for each metric, and a line for each run by its label. Empty if there is none to draw."""
+    names = _metric_names([row for record in runs.values() for row in record.history])
     if not names or not (figures := optional("matplotlib.figure", "curves")):
-        return
+        return b""
     columns = min(len(names), 3)
     rows = -(-len(names) // columns)
-    figure = figures.Figure(figsize=(4 * columns, 3 * rows))
-    figure.subplots_adjust(0.2 / columns, 0.17 / rows, 0.98, 1 - 0.1 / rows, 0.3, 0.45)
+    legend_inches = 0.25 * -(-(len(runs) + 2) // columns)
+    width, height = 4 * columns, 3 * rows + legend_inches
+    figure = figures.Figure(figsize=(width, height))
+    figure.subplots_adjust(0.8 / width, (0.55 + legend_inches) / height, 0.98, 1 - 0.3 / height, 0.3, 0.45)
+    legend: dict[str, Any] = {}
+    marks: dict[str, Any] = {}
     for place, name in enumerate(names, 1):
-        axes = figure.add_subplot(rows, columns, place, title=name.replace("$", r"\$"), xlabel="epoch")
-        points = [(row["epoch"], row[name]) for row in record.history if row.get(name) is not None]
-        axes.plot(*zip(*points), marker=".")
+        axes = figure.add_subplot(rows, columns, place, title=_literal(name), xlabel="epoch")
+        for number, (label, record) in enumerate(runs.items()):
+            color = f"C{number}"
+            points = [row for row in record.history if row.get(name) is not None]
+            epochs, values = [row["epoch"] for row in points], [row[name] for row in points]
+            legend[_literal(label)] = axes.plot(epochs, values, marker=".", color=color)[0]
+            marks |= _mark_best_and_restarts(axes, record, name, color)
         axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
         axes.grid(alpha=0.3)
+    legend = {label: line for label, line in (legend | marks).items() if label}
+    if legend:
+        figure.legend(list(legend.values()), list(legend), loc="lower center", ncol=columns, frameon=False)
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png")
-    _update(folder / CURVES, buffer.getvalue())
+    return buffer.getvalue()
+
+
+def _mark_best_and_restarts(axes: Any, record: Record, name: str, color: str) -> dict[str, Any]:
+    """Returns what it drew, by its label in the legend."""
+    marks = {}
+    best = record.ranking[0]["row"] if record.ranking else {}
+    if best.get(name) is not None:
+        style = {"linestyle": "", "markersize": 14, "color": color, "markeredgecolor": "black"}
+        marks["best epoch"] = axes.plot(best["epoch"], best[name], marker="*", **style)[0]
+    for epoch in _restart_epochs(record):
+        marks["restart"] = axes.axvline(epoch, color=color, linestyle=":", linewidth=1)
+    return marks
+
+
+def _restart_epochs(record: Record) -> set[float]:
+    """Where each later job began, in epochs. One whose work a rollback undid is left out."""
+    ends = [0, *(row["step"] for row in record.history)]
+    steps = [start["first_step"] for start in record.starts]
+    kept = [step for index, step in enumerate(steps) if step == min(steps[index:])]
+    return {
+        epoch + (step - begin) / (end - begin)
+        for step in kept
+        for epoch, (begin, end) in enumerate(zip(ends, ends[1:]))
+        if begin < step <= end
+    }
+
+
+def _literal(text: str) -> str:
+    """Matplotlib would read $ as the start of a formula, and hide a label that begins with _."""
+    return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
 
 
 def _metric_names(rows: list[dict[str, Any]]) -> list[str]:

@@ -25,9 +25,18 @@ class Command:
     pretrained: str = ""  # the digest of the weights that the run began from
     data: str = ""
     shapes: dict[str, list[int]] = field(default_factory=dict)
+    resume_from: str = ""
+
+    def start_flags(self) -> dict[str, Any]:
+        """The flags that say where the command begins."""
+        return {
+            "ckpt_load_name": self.load_name,
+            "overwrite": self.overwrite,
+            "resume_from": self.resume_from,
+        }
 
     def flags(self) -> dict[str, Any]:
-        return {**self.settings, "ckpt_load_name": self.load_name, "overwrite": self.overwrite}
+        return {**self.settings, **self.start_flags()}
 
     def summary(self) -> dict[str, Any]:
         """The command in a form that is short enough for a status file."""
@@ -80,12 +89,35 @@ class Record:
     loader: dict[str, Any] = field(default_factory=dict)  # the position in what `run.iterate` reads
     environment: dict[str, Any] = field(default_factory=dict)
     inexact: str = ""  # the first known reason why the run differs from an unbroken one
+    monitor: str = ""  # the metric that ranks the epochs
+    rollbacks: list[str] = field(default_factory=list)  # each checkpoint that the run has gone back to
+    curve: list[dict[str, Any]] = field(default_factory=list)  # some steps' losses and learning rate
+    starts: list[dict[str, Any]] = field(default_factory=list)  # the jobs that have trained the run
 
     _lines: list[str] = field(default_factory=list, repr=False, compare=False)
 
     @property
     def last_epoch(self) -> int:
         return self.first_epoch + int(self.settings["epoch_size"])
+
+    @property
+    def is_milestone(self) -> bool:
+        """Whether this is the end of an epoch that --keep_every_epochs keeps."""
+        every = self.settings.get("keep_every_epochs")
+        return bool(every and self.epoch and not self.sample and self.epoch % every == 0)
+
+    @property
+    def has_best_checkpoint(self) -> bool:
+        """False if there is no best, or if only its weights came along from another run."""
+        return bool(self.ranking) and self.ranking[0]["file"] == self.weights
+
+    @property
+    def warning(self) -> str:
+        """Why the last epoch's result is no plain success, if it is not."""
+        row = self.history[-1] if self.history else {}
+        deciding = [name for name in row if "loss" in name.lower() or name == self.monitor]
+        names = [name for name in deciding if row[name] is None]
+        return f"{' and '.join(names)} of epoch {self.epoch} is infinite or NaN" if names else ""
 
     def history_lines(self) -> list[str]:
         """Each row of the history as JSON. A row is converted once, so long runs save quickly."""
@@ -110,6 +142,7 @@ class Record:
             sums=copy.deepcopy(self.sums),
             history=list(self.history),
             times=list(self.times),
+            curve=list(self.curve),
             ranking=list(self.ranking),
             _lines=list(self.history_lines()),
         )
@@ -130,6 +163,8 @@ class Record:
         }
         if self.generation:  # a result from format 1 stays as it was published
             result["exact"] = not self.inexact
+            if self.warning:
+                result["warning"] = self.warning
         if self.inexact:
             result["inexact_reason"] = self.inexact
         return result

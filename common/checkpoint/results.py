@@ -49,10 +49,11 @@ def result_keys(run_name: str, record: Record) -> set[str]:
 
 
 def wanted_checkpoints(manifests: Iterable[Manifest], keep_last: int) -> set[str]:
-    """The newest checkpoints, and the best ones according to each, since any may be resumed."""
-    by_name = {manifest.name: manifest for manifest in manifests}
-    last = newest_first(by_name)[:keep_last]
-    return {*last, *(entry["checkpoint"] for name in last for entry in by_name[name].record.ranking)}
+    """The newest checkpoints and the milestones, with the best ones of each, since any may be resumed."""
+    records = {manifest.name: manifest.record for manifest in manifests}
+    kept = newest_first(records)[:keep_last]
+    kept += [name for name, record in records.items() if record.is_milestone]
+    return {*kept, *(entry["checkpoint"] for name in kept for entry in records[name].ranking)}
 
 
 def wanted_until_synced(manifests: Sequence[Manifest], now: float, is_ending: bool) -> set[str]:

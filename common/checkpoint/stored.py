@@ -119,7 +119,7 @@ class StoredRun:
 
     def usable(self, record: Record) -> list[Manifest]:
         """The complete checkpoints of this record's run, newest first."""
-        of_run = [each for each in self.all_complete() if each.record.run_id == record.run_id]
+        of_run = [each for each in self.all_complete() if each.leads_to(record)]
         return [each for each in of_run if each.name not in record.damaged]
 
     def head(self) -> Manifest | None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import json
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from common.errors import UserError
 from common.frameworks import state
 
 WEIGHTS_IN_ZIP = "model.weights.h5"
+LARGE_BYTES = 256 * 1024
 
 
 def load_model(path: Path) -> keras.Model:
@@ -52,6 +54,40 @@ def load_by_name(model: keras.Model, path: Path, partial: bool) -> None:
             for name in names:
                 {**wanted, **own_optimizer}[name][...] = {**found, **optimizer}[name][...]
         model.load_weights(own_path)
+
+
+def write_variables(path: Path, arrays: Mapping[str, np.ndarray], model_file: Path) -> None:
+    """An .npz file, in which a large array that the model's file holds too is only its SHA-256."""
+    in_model = {_digest(array) for array in _large_arrays(model_file)}
+    stored: dict[str, Any] = dict(arrays)
+    for name, array in arrays.items():
+        if array.nbytes >= LARGE_BYTES and (digest := _digest(array)) in in_model:
+            stored[name] = np.array(digest)
+    np.savez(path, **stored)
+
+
+def read_variables(path: Path, model_file: Path) -> dict[str, np.ndarray]:
+    with np.load(path) as stored:
+        arrays = dict(stored)
+    if digests := {name: str(array) for name, array in arrays.items() if array.dtype.kind == "U"}:
+        in_model = {_digest(array): array for array in _large_arrays(model_file)}
+        arrays |= {name: in_model[digest] for name, digest in digests.items()}
+    return arrays
+
+
+def _large_arrays(model_file: Path) -> Iterator[np.ndarray]:
+    with _opened(model_file) as file:
+        keys: list[str] = []
+        file.visit(keys.append)
+        for item in map(file.get, keys):
+            if isinstance(item, h5py.Dataset) and item.nbytes >= LARGE_BYTES and item.dtype.kind == "f":
+                yield item[...]
+
+
+def _digest(array: np.ndarray) -> str:
+    hashed = hashlib.sha256(f"{array.dtype} {array.shape}".encode())
+    hashed.update(np.ascontiguousarray(array).view(np.uint8).data)
+    return hashed.hexdigest()
 
 
 def _load_legacy(model: keras.Model, path: Path, root: h5py.Group, partial: bool) -> None:

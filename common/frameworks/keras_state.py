@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -40,7 +39,7 @@ class State:
         if not model.optimizer.built:
             with model.distribute_strategy.scope():
                 model.optimizer.build(model.trainable_variables)
-        self.first_rate = float(keras.ops.convert_to_numpy(model.optimizer.learning_rate))
+        self.first_rate = self.learning_rate()
         self._arrays: dict[str, np.ndarray] = {}  # what was restored
         self._counters: dict[str, Any] = {}
         constants = {name: each for name, each in self._variables().items() if not each.trainable}
@@ -71,10 +70,14 @@ class State:
         threads = threads or int(os.environ.get("TF_NUM_INTRAOP_THREADS") or 0)
         return {**found, "threads": threads or cores()}
 
+    def learning_rate(self) -> float:
+        return float(keras.ops.convert_to_numpy(self.model.optimizer.learning_rate))
+
     def capture(self) -> Callable[[Path], None]:
-        arrays: dict[str, Any] = {
-            name: np.array(variable.numpy()) for name, variable in self._variables().items()
-        }
+        variables = self._variables()
+        by_id = {id(each): each for each in (*variables.values(), *self.published.variables)}
+        copies = {key: np.asarray(variable.numpy()) for key, variable in by_id.items()}  # `numpy` copies
+        arrays: dict[str, Any] = {name: copies[id(variable)] for name, variable in variables.items()}
         counters: dict[str, Any] = {"first_rate": self.first_rate}
         for name, parts in self._metrics().items():
             arrays[name] = np.stack([part.numpy() for part in parts])
@@ -85,23 +88,21 @@ class State:
             for index, array in enumerate(getattr(callback, "best_weights", None) or ()):
                 arrays[f"{name}/best_weights/{index}"] = array
         text = json.dumps(counters, default=lambda value: np.asarray(value).tolist())
-        with tempfile.TemporaryDirectory() as folder:  # Keras can only save the live model
-            self.published.save(Path(folder, self.weights_file))
-            model_file = Path(folder, self.weights_file).read_bytes()
 
         def write(folder: Path) -> None:
             for name, array in arrays.items():
                 if not (name.startswith("metrics") or name in self._never_finite or _is_finite(array)):
                     raise NonFiniteError(name)
-            np.savez(folder / VARIABLES_FILE, **arrays)
+            # In this thread alone, the scope makes each variable give its copy, while training goes on.
+            with tf.device("CPU"), keras.StatelessScope([(by_id[key], copies[key]) for key in by_id]):
+                self.published.save(folder / self.weights_file)
+            keras_files.write_variables(folder / VARIABLES_FILE, arrays, folder / self.weights_file)
             (folder / COUNTERS_FILE).write_text(text)
-            (folder / self.weights_file).write_bytes(model_file)
 
         return write
 
     def restore(self, folder: Path) -> None:
-        with np.load(folder / VARIABLES_FILE) as stored:
-            self._arrays = dict(stored)
+        self._arrays = keras_files.read_variables(folder / VARIABLES_FILE, folder / self.weights_file)
         self._counters = json.loads((folder / COUNTERS_FILE).read_text())
         if {name for name in self._arrays if name.startswith(("model/", "optimizer/"))} != set(
             self._variables()

@@ -8,6 +8,9 @@ import os
 import random
 import secrets
 import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +19,9 @@ import torch
 from packaging.version import Version
 
 from common import files
-from common.errors import StoreError
+from common.errors import JobError, StoreError
 from common.frameworks.lightning_archive import LogArchive
+from common.frameworks.lightning_writer import BackgroundWriter
 from common.frameworks.torch_data import generators_of
 from common.report import log
 from common.run.batches import stream
@@ -45,10 +49,9 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
     """Keeps the top k epochs, and delivers the log folder to `path_final_save` as logs.zip at each new one.
 
     Make it before the network, which it seeds. Training may go on past `max_epochs`.
+    Training only waits for a copy in memory: the files are written and delivered in the background.
     With `save_last`, every epoch is also kept as last.ckpt and delivered. `more` goes to ModelCheckpoint.
     """
-
-    best_model_path: str
 
     def __init__(
         self,
@@ -67,6 +70,7 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
     ) -> None:
         if more.get("every_n_train_steps") or more.get("train_time_interval"):
             raise ValueError("SaveCheckpoint saves at an epoch's end: use every_n_epochs")
+        self._writer = BackgroundWriter()
         super().__init__(
             monitor=monitor,
             verbose=verbose,
@@ -93,6 +97,15 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
     @property
     def state_key(self) -> str:
         return f"SaveCheckpoint({self.monitor}, {self.mode})"  # another cadence keeps the ranking
+
+    @property
+    def best_model_path(self) -> str:
+        self._writer.wait()  # whoever asks is about to open it
+        return self._best_path
+
+    @best_model_path.setter
+    def best_model_path(self, path: str) -> None:
+        self._best_path = path
 
     def fetch_latest(self) -> str | None:
         """For `trainer.fit(ckpt_path=...)`: the newest checkpoint in the delivered logs.zip, or None."""
@@ -157,17 +170,43 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         self._ending = {"stopped_early": stopped_early, "plateaus": plateaus}
         self._layers = _describe_layers(pl_module)
         is_stale = self.monitor and trainer.enable_validation and not self._has_validated
-        saved = "" if is_stale else self._rank(trainer, pl_module)
-        if self.keeps_last:
-            saved = self.last_model_path = os.path.join(self.dirpath, "last.ckpt")
-            trainer.save_checkpoint(saved)
-        self._ending, self._newest = {}, saved or self._newest
-        if saved or (self.archive and self.archive.is_behind):
-            self._deliver(trainer, is_final=False)
+        with self._writer.deferring(trainer.strategy):
+            saved = "" if is_stale else self._rank(trainer, pl_module)
+            if self.keeps_last:
+                saved = self.last_model_path = os.path.join(self.dirpath, "last.ckpt")
+                trainer.save_checkpoint(saved)
+            self._ending, self._newest = {}, saved or self._newest
+            if saved or (self.archive and self.archive.is_behind):
+                self._writer.add(self._delivery(trainer))
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._writer.close()
+        trainer.strategy.barrier()  # any rank may open the best file from here on
+        for logger in trainer.loggers if self._newest and trainer.is_global_zero else ():
+            logger.after_save_checkpoint(
+                self
+            )  # one that uploads checkpoints was told before the last existed
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._newest and not self._is_delivered:
-            self._deliver(trainer, is_final=True)
+        if not self.archive:
+            return
+        if self._newest and (self.archive.is_behind or not self._is_delivered):
+            self._delivery(trainer)()
+        try:
+            self.archive.close()
+        except JobError as error:
+            raise StoreError(
+                f"logs.zip was not delivered: {error}. Everything is in {self.dirpath}."
+            ) from None
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        """Ctrl-C and SIGTERM end here too. What has been saved is still delivered."""
+        with suppress(OSError, RuntimeError):  # that may be the very exception
+            self._writer.close()
+        super().on_exception(trainer, pl_module, exception)
+        if self.archive:
+            with suppress(JobError):  # it has given a warning
+                self.archive.close()
 
     def _rank(self, trainer: Any, pl_module: Any) -> str:
         """Save this epoch if it is among the top, and return its file."""
@@ -227,19 +266,13 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
             self._is_delivered = source == self.archive.fetched
         self._newest, self._resumed_epoch = str(own / resumed), None
 
-    def _deliver(self, trainer: Any, is_final: bool) -> None:
+    def _delivery(self, trainer: Any) -> Callable[[], None]:
+        """A call that packs the files and begins to send them."""
         if not (self.archive and trainer.is_global_zero):
-            return
+            return lambda: None
         for logger in trainer.loggers:
             logger.save()
-        try:
-            self.archive.deliver(_log_folder(trainer), Path(self.dirpath), Path(self._newest))
-        except StoreError as error:
-            if is_final:
-                raise StoreError(
-                    f"logs.zip was not delivered: {error}. Everything is in {self.dirpath}."
-                ) from None
-            log.warning(f"logs.zip was not delivered, and will be tried again: {error}")
+        return partial(self.archive.deliver, _log_folder(trainer), Path(self.dirpath), Path(self._newest))
 
 
 def _describe_layers(pl_module: Any) -> dict[str, Any]:

@@ -72,6 +72,16 @@ class State:
             return {"device": device, "deterministic": mindspore_device.is_deterministic()}
         return {"oneDNN capped": IS_ONEDNN_CAPPED, "ONEDNN_MAX_CPU_ISA": mindspore_cpu.users_limit()}
 
+    def learning_rate(self) -> float | None:
+        """That of the latest step, in the first optimizer's first group."""
+        if not self.optimizers:
+            return None
+        optimizer = self.optimizers[0]
+        value = optimizer.learning_rate[0] if optimizer.is_group_lr else optimizer.learning_rate
+        if optimizer.dynamic_lr:  # a schedule, which the optimizer calls with its count of steps
+            value = value(ms.Tensor(np.maximum(optimizer.global_step.asnumpy() - 1, 0)))
+        return float(value.asnumpy().item())
+
     def check_has(self, optimizer: nn.Optimizer | None) -> None:
         if optimizer is not None and not any(optimizer is each for each in self.optimizers):
             raise ValueError("give Resumable the optimizer too: a restart would lose its state")

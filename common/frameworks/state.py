@@ -30,6 +30,7 @@ class State(Weights, Protocol):
 
     - `seed(generator)` is called before each step.
     - `environment()` returns what decides the bits, and `restore_environment(stored)` sets back what it can.
+    - `learning_rate()` returns the present one, for the log. None means that it is unknown.
     - `has_unused_gradients()` puts a save off while it returns True.
     - `begin_new_schedule()` is called when a finished run is trained further.
     - `has_loss_scale = True` says that a step which overflows is skipped, so it is not divergence.

@@ -93,6 +93,10 @@ class State:
             log.info(f"To stay exact, the number of threads is {threads} as before the restart, not {now}.")
             torch.set_num_threads(threads)
 
+    def learning_rate(self) -> float | None:
+        """That of the first group of parameters."""
+        return next((float(group["lr"]) for group in self._groups() if group.get("lr") is not None), None)
+
     def has_unused_gradients(self) -> bool:
         """Whether a backward pass has run since any optimizer last stepped."""
         return self._differ_from(self._at_any_step)

@@ -15,6 +15,8 @@ features      keeps costly feature vectors between starts
 scan_cache    keeps what a scan of the data learned between starts
 own_flags     settings from a script's own argparse
 best_epoch    which metric chooses the best epoch
+training_log  each epoch's line, and the curve of the steps
+advice        a job's last lines, with the commands to evaluate or to go back
 stopping      signals and the time limit
 watchdog      ends a job that makes no progress
 step_values   the losses given to step_done, which are read from a device in batches

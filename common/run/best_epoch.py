@@ -25,6 +25,7 @@ class BestEpoch:
             if reported or record.finished:
                 self._warn_if_never_seen(record, name)
             return
+        record.monitor = name
         sign = 1 if self._is_higher_better(name) else -1
         if name not in self._said:
             self._said.add(name)

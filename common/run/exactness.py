@@ -49,13 +49,16 @@ def _earlier_jobs(plan: Plan) -> list[Status]:
     if not (plan.source and plan.source.newest):
         return []
     place, resumed = plan.source.places[-1], plan.source.newest.record
-    recipe = plan.record.command.summary()
-    del recipe["ckpt_load_name"], recipe["overwrite"]
+    command = plan.record.command
+    recipe = {name: value for name, value in command.summary().items() if name not in command.start_flags()}
+    # Before a rollback, a job that began later may have gone on from steps with other settings.
+    latest_first_step = resumed.step if command.resume_from and not plan.is_same_command else math.inf
     return [
         status
         for status in reversed(read_statuses(place.store, place.entries))
         if status.run_id == resumed.run_id
         and status.generation >= resumed.generation
+        and status.first_step <= latest_first_step
         and status.inexact == resumed.inexact
         and not changes(status.command, recipe)
     ]
@@ -128,7 +131,7 @@ class ResumeCheck:
         self.status.step = step
         if step in self._expected:
             self._compare(step, values)
-        if _is_recorded(step - self._saved_step) and (losses := _losses_among(values)):
+        if _is_recorded(step - self._saved_step) and (losses := losses_among(values)):
             is_same_course = self.status.inexact == self.record.inexact
             recorded = [*(self.status.losses.items() if is_same_course else ()), (str(step), losses)]
             self.status.losses = dict(recorded[-MAX_RECORDED:])  # a new dict: a thread may be reading the old
@@ -167,7 +170,7 @@ def _is_recorded(steps_since_save: int) -> bool:
     return is_power_of_two or steps_since_save % LONGEST_GAP_STEPS == 0
 
 
-def _losses_among(values: Mapping[str, float]) -> Losses:
+def losses_among(values: Mapping[str, float]) -> Losses:
     """Other values, such as a speed, may differ between two runs that are identical."""
     return {name: value for name, value in values.items() if "loss" in name.lower()} or dict(
         list(values.items())[:1]

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from common import files
-from common.errors import JobError, UserError
+from common.errors import DivergedError, JobError, UserError
 from common.frameworks.state import State
 from common.report import journal, log
-from common.run import environment, exactness, launch, takeover
+from common.run import advice, environment, exactness, launch, takeover
 from common.run.output_files import OutputFiles
 from common.run.plan import Model, Plan, Planner
 from common.run.platform import Places
@@ -66,6 +66,11 @@ class Job:
         if self.group.network:
             self._cleanup.callback(self.group.network.close)
         log.setLevel(logging.ERROR if self.group.rank else logging.INFO)
+        if cfg.mode == "train" and cfg.weights == "best" and "weights" in cfg.given and not cfg.resume_from:
+            log.warning(
+                "--weights is only for eval, predict and export. Training continues from the newest "
+                "checkpoint: to go back to the best one, use --resume_from best with --ckpt_load_name."
+            )
         launch.check_device(self.group.device, cfg)
         self.stopper.is_immediate = self.group.size == 1
         self.stopper.listen()
@@ -137,10 +142,7 @@ class Job:
                 else:
                     self._salvage(repr(error))
             except JobError as failure:
-                log.error(failure)
-                if self.saver and isinstance(failure, UserError):
-                    self.saver.withdraw_if_unused()
-                self._salvage(str(failure), failure.status)
+                self._fail(failure)
                 sys.exit(failure.status)
         if is_stopped and self.stopper.signal:
             sys.exit(128 + self.stopper.signal)
@@ -161,9 +163,7 @@ class Job:
             return {}
         self.planner = Planner(cfg, places, self._script, FolderStore(self.scratch / "downloads"))
         newest = self.planner.own.newest
-        if not is_training:
-            self.planner.source()
-        elif not (newest and newest.record.finished):
+        if is_training and not (newest and newest.record.finished):
             places.check_writable()
         if cfg.mode in ("train", "eval"):
             names = filter(None, [self.planner.own.name, cfg.ckpt_load_name])
@@ -174,7 +174,7 @@ class Job:
         planner = self.planner
         if self.cfg.mode == "train":
             plan, manager = takeover.take_over(planner, lambda: planner.decide(data, model))
-            self.saver = Saver(manager, plan, self._outputs, self.stopper, self.cfg.upload_wait_seconds)
+            self.saver = Saver(manager, plan, self._outputs, self.stopper, self.cfg)
             self._cleanup.callback(self.saver.close)
         else:
             plan = planner.for_inference(model)
@@ -203,9 +203,19 @@ class Job:
                 upload.request()
                 upload.wait(self.cfg.upload_wait_seconds, self.stopper.is_late)
 
-    def _salvage(self, reason: str, status: int = 1) -> None:
+    def _fail(self, failure: JobError) -> None:
+        has_diverged = isinstance(failure, DivergedError)
+        if self.saver and has_diverged:
+            log.error(f"{failure} {advice.lower_learning_rate(self.cfg, self.saver.newest_record())}")
+        else:
+            log.error(failure)
+        if self.saver and isinstance(failure, UserError):
+            self.saver.withdraw_if_unused()
+        self._salvage(str(failure), failure.status, with_older=has_diverged)
+
+    def _salvage(self, reason: str, status: int = 1, with_older: bool = False) -> None:
         if self.saver:
-            self.saver.salvage(reason)
+            self.saver.salvage(reason, with_older)
         if self.group.network:  # only now, since a launcher ends all ranks when the first one exits
             self.group.network.close(reason, status)
 

@@ -28,7 +28,7 @@ from common.args import parse, with_defaults
 from common.checkpoint.record import Record
 from common.errors import JobError, UserError
 from common.frameworks.state import State, Weights
-from common.report import Progress, describe, log, print_metrics
+from common.report import Progress, log, print_metrics
 from common.run import batches, loader, own_flags
 from common.run.best_epoch import BestEpoch
 from common.run.job import Job
@@ -37,6 +37,7 @@ from common.run.position import Position
 from common.run.ranks import Group
 from common.run.step_values import StepValues
 from common.run.stopping import Stopped
+from common.run.training_log import TrainingLog
 from common.settings import Settings
 from common.storage import Store, archives, inputs
 
@@ -81,7 +82,7 @@ class Run:
         self._is_in_epochs = self._is_stop_pending = False
         self._steps_here = 0
         self._is_unsaved = self._is_save_due = False
-        self._saved_at = self._epoch_began = time.monotonic()
+        self._saved_at = time.monotonic()
         self._progress = Progress("", 0, "step")
         self._progress.close()
 
@@ -129,8 +130,9 @@ class Run:
 
     @property
     def name(self) -> str:
-        is_loading = self.cfg.mode not in ("train", "check")
-        return self.cfg.ckpt_load_name if is_loading else self.cfg.ckpt_save_name
+        if self.cfg.mode in ("train", "check"):
+            return self.cfg.ckpt_save_name
+        return self.cfg.ckpt_load_name or Path(self.cfg.pretrained).stem
 
     @property
     def best(self) -> dict[str, Any]:
@@ -185,6 +187,7 @@ class Run:
         self.record = restored.record
         self._position = Position(self.record, self.cfg.seed, self.group, state, self._pause)
         self._values = StepValues(self.record, self.group, may_skip=getattr(state, "has_loss_scale", False))
+        self._log = TrainingLog(self.record, state)
         if self.record.sample and getattr(state, "restores_in_place", False):
             self._checkpoint_to_rejoin = restored.checkpoint
         self._saved_at = time.monotonic()
@@ -203,7 +206,8 @@ class Run:
         if self.cfg.mode != "train":
             raise UserError(f"this script has no --mode {self.cfg.mode}: use --mode train or --mode eval.")
         while not self.record.finished:
-            epoch, self._epoch_began = self.record.epoch, time.monotonic()
+            epoch = self.record.epoch
+            self._log.epoch_begins()
             if self._is_stop_pending:
                 raise Stopped
             self._is_in_epochs = True
@@ -296,6 +300,7 @@ class Run:
         every, before = cfg.save_every_steps, record.step
         record.step += steps
         self._steps_here += steps
+        self._log.step_done(is_last=position.steps_left <= steps)
         poll = self._job.poll(is_save_due=0 < cfg.save_every_seconds <= time.monotonic() - self._saved_at)
         self._is_save_due |= poll.is_save_due or bool(every and record.step // every > before // every)
         if self._values.is_due:
@@ -356,11 +361,8 @@ class Run:
         record.history.append({"epoch": record.epoch, "step": record.step, **row})
         record.times.append(time.time())
         self._best_epoch.rank(record, self.monitor, metrics)
+        self._log.epoch_done(values)
 
-        seconds = time.monotonic() - self._epoch_began
-        log.info(
-            f"epoch {record.epoch}/{record.last_epoch}  step {record.step}  {describe(values)}  {seconds:.1f} s"
-        )
         should_stop = self._job.poll().should_stop or self._is_at_step_limit()
         self._is_unsaved = True
         if should_stop or not is_position_known or not self._is_too_soon_to_save():
@@ -436,13 +438,19 @@ class Run:
 
     def _read_values(self) -> None:
         for step, values in self._values.read():
+            self._log.values_read(step, values)
             if self._job.check:
                 self._job.check.step_done(step, values)
 
     def _is_too_soon_to_save(self) -> bool:
         """In a folder that the platform syncs, each checkpoint may count against a quota for good."""
         record = self.record
-        if not self._job.places.is_synced or self.cfg.save_every_steps or record.finished:
+        if (
+            not self._job.places.is_synced
+            or self.cfg.save_every_steps
+            or record.finished
+            or record.is_milestone
+        ):
             return False
         is_among_the_best = any(entry["row"] is record.history[-1] for entry in record.ranking)
         is_recent = time.monotonic() - self._saved_at < SYNCED_SAVE_GAP_SECONDS

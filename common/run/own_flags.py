@@ -17,7 +17,17 @@ from common.report import log
 from common.settings import Settings
 
 # In a user's script, these names often mean something else than here.
-AMBIGUOUS = ("mode", "weights", "pretrained", "input", "split", "overwrite", "config_path", "skip_bad")
+AMBIGUOUS = (
+    "mode",
+    "weights",
+    "pretrained",
+    "input",
+    "split",
+    "overwrite",
+    "config_path",
+    "skip_bad",
+    "resume_from",
+)
 EPOCH_NAMES = ("epochs", "num_epochs", "n_epochs", "max_epochs")
 USUALLY_FREE = ("workers", "num_workers", "device", "gpu", "log_interval", "print_freq", "verbose")
 SECRET = re.compile(r"(^|_)(api_?key|(access|secret|wandb)_key|secret|password|(hf|hub|auth|access)_token)$")
@@ -31,7 +41,9 @@ def settings_from(args: argparse.Namespace, free: Collection[str], defaults: Map
     config = with_defaults(**defaults)
     config.YAML_KEYS = dict.fromkeys(own)
     names = [declared.name for declared in fields(config)]
-    cfg = parse(config, _usual_flags(sys.argv[1:], names, own))
+    usual_words, own_words = _split_flags(sys.argv[1:], names, own)
+    cfg = parse(config, usual_words)
+    cfg.own_words = own_words
 
     is_distributed = (
         isinstance(own.get("world_size"), int) and own["world_size"] > 1
@@ -55,16 +67,19 @@ def settings_from(args: argparse.Namespace, free: Collection[str], defaults: Map
     return cfg
 
 
-def _usual_flags(words: list[str], names: Collection[str], own: Collection[str]) -> list[str]:
-    """The words of a command line that the script's own parser did not take, and that are ours."""
-    usual = []
-    is_ours = False
+def _split_flags(
+    words: list[str], names: Collection[str], own: Collection[str]
+) -> tuple[list[str], list[str]]:
+    """The words of a command line that are ours, and the script's own that are safe to print."""
+    usual, own_words = [], []
+    is_ours, is_printable = False, True
     for word in words:
         if word.startswith("--"):
             name = word[2:].partition("=")[0]
             spelled = name.replace("-", "_")
             is_taken = spelled in own or spelled.removeprefix("no_") in own
             is_ours = not is_taken and (spelled in names or name in PLATFORM_FLAGS)
+            is_printable = is_taken and not SECRET.search(spelled)  # an unknown flag may carry a key too
             if is_ours:
                 usual.append(word if name in PLATFORM_FLAGS else word.replace(name, spelled, 1))
                 is_ours = "=" not in word
@@ -72,8 +87,11 @@ def _usual_flags(words: list[str], names: Collection[str], own: Collection[str])
                 log.warning(f"the flag --{name} may have been ignored: did you mean --{meant[0]}?")
         elif is_ours:
             usual.append(word)
-            is_ours = False
-    return usual
+            is_ours, is_printable = False, True
+            continue
+        if is_printable:
+            own_words.append(word)
+    return usual, own_words
 
 
 def _fits(value: Any, cfg: Settings, name: str) -> bool:

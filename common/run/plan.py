@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from common import _released, files
-from common.checkpoint.manifest import sequence_of
+from common.checkpoint import embedded, rollback
+from common.checkpoint.manifest import Manifest, sequence_of
 from common.checkpoint.newest import FoundRun, find_newest, has_changed, names_in
 from common.checkpoint.record import Command, Record, changes
 from common.errors import UserError
@@ -59,11 +60,14 @@ class Planner:
 
     def __init__(self, cfg: Settings, places: Places, script: Path, downloads: FolderStore) -> None:
         self.cfg, self.places, self.script, self.downloads = cfg, places, script, downloads
-        if cfg.mode != "train" and not cfg.ckpt_load_name:
+        if cfg.resume_from and not cfg.ckpt_load_name:
+            raise _no_such_name("--resume_from needs a run", places.stores)
+        if cfg.mode != "train" and not (cfg.ckpt_load_name or cfg.pretrained):
             raise _no_such_name(f"--mode {cfg.mode} needs a run", places.stores)
         text = script.read_bytes() if script.is_file() else b""
         self._script_digest = files.digest(text.replace(b"\r\n", b"\n"))
         self._source: FoundRun | None = None
+        self._chosen: FoundRun | None = None
         self.own = self._find_own()
         self.inherited = self._inherited()
 
@@ -72,7 +76,7 @@ class Planner:
         if not has_changed(self.own.places):
             return False
         if self._source is self.own:
-            self._source = None
+            self._source = self._chosen = None
         self.own = self._find_own()
         return True
 
@@ -115,12 +119,17 @@ class Planner:
 
     def for_inference(self, model: Model) -> Plan:
         """The weights for eval, predict and export."""
-        source, name = self.source(), self.cfg.ckpt_load_name
+        name = self.cfg.ckpt_load_name
         command = replace(self._command(self.cfg), shapes=model.shapes)
-        if not source.newest:
-            return self._from_bare_file(command, model)
+        if not (name and (source := self.chosen()).newest):
+            weights = self._bare_file(model.suffix)
+            log.info(f"Using the weights in {self.cfg.pretrained or weights.name}.")
+            return Plan(Record(command), weights=weights)
         record = source.newest.record
         self._check_fit(record, command, model)
+        if self.cfg.resume_from:
+            log.info(f"Using the weights of {name!r} at epoch {record.epoch}, step {record.step}.")
+            return Plan(record, weights=source.path / record.weights)
         if self.cfg.weights == "best" and record.ranking:
             if not (best := source.best_weights()):
                 raise UserError(f"cannot read the best weights of {name!r}: use --weights last.")
@@ -150,6 +159,13 @@ class Planner:
         self._source = found
         return found
 
+    def chosen(self) -> FoundRun:
+        """The source, with the checkpoint that --resume_from asks for in place of its newest."""
+        if not self._chosen:
+            target = self.cfg.resume_from
+            self._chosen = rollback.go_back(self.source(), target) if target else self.source()
+        return self._chosen
+
     def continued(self) -> FoundRun | None:
         """The run whose checkpoint a load name stands for. At a restart, that is the save name's own."""
         if not self.cfg.ckpt_load_name:
@@ -162,6 +178,8 @@ class Planner:
     def _find_own(self) -> FoundRun:
         cfg = self.cfg
         name = cfg.ckpt_save_name if cfg.mode == "train" else cfg.ckpt_load_name
+        if not name:  # a weights file is all that is used
+            return FoundRun(name, [], self.downloads)
         own = find_newest(name, self.places.stores, self.downloads)
         if not cfg.overwrite:
             own.refuse_unrelated()
@@ -170,27 +188,48 @@ class Planner:
 
     def _inherited(self) -> dict[str, Any]:
         cfg = self.cfg
-        if cfg.mode == "train" and self.own.newest and cfg.ckpt_load_name != self.own.name:
-            # A restart inherits what the first start did, so the loaded run may be gone by now.
+        is_in_place = cfg.ckpt_load_name == self.own.name
+        if cfg.mode == "train" and self.own.newest and (cfg.resume_from or not is_in_place):
+            # A restart inherits what the first start did, so the loaded checkpoint may be gone by now.
             own, again = self.own.newest.record, copy.copy(cfg)
             inherited = cfg.earlier_values(own.settings) | own.inherited
             self.places.settle(again, inherited)
             first, now = own.command, self._command(again)
             # With no load name, a value that was not given may still be inferred from the data.
             known = {name: v for name, v in now.settings.items() if cfg.ckpt_load_name or name in cfg.given}
-            is_restart = not changes(first.settings, known) and first.overwrite == now.overwrite
-            if first.load_name == now.load_name and (is_restart or not cfg.overwrite):
+            is_restart = not changes(first.settings, known) and first.start_flags() == now.start_flags()
+            will_be_refused = first.load_name == now.load_name and not (cfg.overwrite or is_in_place)
+            if is_restart or will_be_refused:
                 return inherited
-        if not (cfg.ckpt_load_name and (newest := self.source().newest)):
-            return {}
+        if not (cfg.ckpt_load_name and (newest := self.chosen().newest)):
+            return {} if cfg.mode == "train" else self._carried_by_bare_file()
         stored = newest.record.command
         if stored.script != self.script.name and stored.settings.keys() != self._command(cfg).settings.keys():
             raise self._other_script(newest.record)
         return cfg.earlier_values(newest.record.settings) | newest.record.settings
 
+    def _carried_by_bare_file(self) -> dict[str, Any]:
+        carried = embedded.read(self._bare_file())
+        values = self.cfg.earlier_values(carried) | carried if carried else {}
+        return {name: value for name, value in values.items() if name in self.cfg.for_weights_file()}
+
+    def _bare_file(self, suffix: str = "") -> Path:
+        """A local copy of the weights file that is used without a run. The `suffix` is the preferred one."""
+        if not self.cfg.ckpt_load_name:
+            return inputs.local_file(self.cfg.pretrained, "--pretrained")
+        found = self.source().bare_file([*filter(None, [suffix]), *WEIGHT_SUFFIXES])
+        assert found
+        store, key = found
+        if not is_url(store.url):
+            return Path(store.url, key)
+        if not self.downloads.stat(key):
+            store.get(key, self.downloads.root / key)
+        return self.downloads.root / key
+
     def _command(self, cfg: Settings) -> Command:
         settings = cfg.of_kind("training", "model")
-        return Command(self.script.name, self._script_digest, settings, cfg.ckpt_load_name, cfg.overwrite)
+        command = Command(self.script.name, self._script_digest, settings, cfg.ckpt_load_name, cfg.overwrite)
+        return replace(command, resume_from=cfg.resume_from)
 
     def _differences(self, record: Record, now: Command) -> list[str]:
         then = record.command
@@ -258,13 +297,17 @@ class Planner:
         return plan
 
     def _from_load_name(self, command: Command, model: Model) -> Plan:
-        source, name = self.source(), self.cfg.ckpt_load_name
+        source, name = self.chosen(), self.cfg.ckpt_load_name
         if not source.newest:
-            return self._from_bare_file(command, model)
+            plan = Plan(Record(command), weights=self._bare_file(model.suffix))
+            plan.note(f"Loading {name!r}, a weights file with no run: counters and settings start anew.")
+            return plan
         record = copy.deepcopy(source.newest.record)
         self._check_fit(record, command, model)
-        plan = Plan(record, source, continues_own=source is self.own)
+        plan = Plan(record, source, continues_own=self.source() is self.own)
         self._note_changes(plan, command)
+        if source is not self.source():
+            self._note_rollback(plan, source.newest)
         action = f"Continuing {name!r}"
         if record.finished:
             record.finished, record.first_epoch = False, record.epoch
@@ -279,23 +322,26 @@ class Planner:
             )
         plan.note(f"{action} from step {record.step}: epoch {record.epoch + 1} to epoch {last_epoch}.")
         if not plan.continues_own:  # the new run must stand alone, so it takes the best weights along
-            record.replaced_files = {}
+            record.replaced_files, record.rollbacks, record.starts = {}, [], []
             best = source.best_weights() if record.ranking else None
             file = f"best{model.suffix}"
             record.ranking = [{**record.ranking[0], "checkpoint": "", "file": file}] if best else []
             plan.carried = {file: best} if best else {}
         return plan
 
-    def _from_bare_file(self, command: Command, model: Model) -> Plan:
-        found = self.source().bare_file([model.suffix, *WEIGHT_SUFFIXES])
-        assert found
-        store, key = found
-        plan = Plan(Record(command), weights=Path(store.url, key))
-        plan.note(f"Loading {store.url}/{key}, a weights file with no run: counters and settings start anew.")
-        if is_url(store.url):
-            plan.weights = self.downloads.root / key
-            store.get(key, plan.weights)
-        return plan
+    def _note_rollback(self, plan: Plan, target: Manifest) -> None:
+        record, newest = plan.record, self.source().newest
+        assert newest
+        text = f"Going back from step {newest.record.step} to step {record.step}."
+        if not plan.continues_own:
+            plan.note(f"{text} {self.cfg.ckpt_load_name!r} itself stays as it is.")
+            return
+        plan.note(f"{text} The later checkpoints are deleted at the first save.")
+        record.rollbacks = [*newest.record.rollbacks, target.name]
+        record.starts, record.replaced_files = (
+            newest.record.starts,
+            copy.deepcopy(newest.record.replaced_files),
+        )
 
     def _place_under_save_name(self, plan: Plan) -> None:
         """Record what the save name holds now: the new checkpoints must outrank it, and may replace it."""

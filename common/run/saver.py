@@ -9,16 +9,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from common import files
-from common.checkpoint import plots
+from common.checkpoint import embedded, plots
 from common.checkpoint.manager import CheckpointManager, Writer
 from common.checkpoint.record import Record
 from common.checkpoint.results import result_keys
-from common.errors import JobError, NonFiniteError, ReplacedError, StoreError
-from common.report import describe, journal, log
+from common.errors import DivergedError, JobError, NonFiniteError, ReplacedError, StoreError
+from common.report import journal, log
+from common.run import advice
 from common.run.heartbeat import Heartbeat
 from common.run.output_files import OutputFiles
 from common.run.plan import Plan
 from common.run.stopping import Stopper
+from common.settings import Settings
 from common.storage.threads import in_background
 from common.uploader import BackgroundUpload
 
@@ -34,10 +36,10 @@ class Saver:
         plan: Plan,
         outputs: OutputFiles | None,
         stopper: Stopper,
-        patience: float,
+        cfg: Settings,
     ) -> None:
         self.manager, self.plan, self.outputs = manager, plan, outputs
-        self.stopper, self.patience = stopper, patience
+        self.stopper, self.cfg, self.patience = stopper, cfg, cfg.upload_wait_seconds
         self.name = manager.found.name
         self.folder = manager.folder.root / self.name
         self.heartbeat = Heartbeat(manager.claim)
@@ -110,33 +112,35 @@ class Saver:
 
     def finish(self) -> None:
         """Publish the newest checkpoint as the outcome of this job, and wait for the destination."""
-        self._wait_for_commit()
+        record = self.newest_record()
         self.poll()
         if self.failure:
             raise self.failure
-        record = self.manager.newest.record if self.manager.newest else None
         if record:
             with explaining_failure(record, self.folder):
                 self.manager.publish_locally(is_ending=True)
                 self._plot(record)
                 if self.outputs:
                     self.outputs.note_changes()
-        _log_outcome(record)
+        advice.log_outcome(self.cfg, record)
         journal.write_to(None)  # the log must not grow after its upload
-        self._deliver(is_ending=True)
+        self._deliver(is_ending=True, with_older=True)
         self.manager.claim.check()
         self.heartbeat.close("finished" if record and record.finished else "stopped", "", self.patience)
         if record:
-            again = "" if record.finished else " Run the same command to continue."
-            log.info(f"Results are in {self.manager.found.places[-1].url}.{again}")
+            advice.log_results(self.cfg, record, self.manager.found.places[-1].url)
 
-    def salvage(self, reason: str) -> None:
-        """After a failure, still deliver the checkpoints that were good."""
+    def newest_record(self) -> Record | None:
+        self._wait_for_commit()
+        return self.manager.newest.record if self.manager.newest else None
+
+    def salvage(self, reason: str, with_older: bool = False) -> None:
+        """After a failure, still deliver the newest checkpoint. `with_older` adds those to go back to."""
         self._wait_for_commit()
         try:
             with suppress(ReplacedError):
                 if self._is_delivery_pending:
-                    self._deliver(is_ending=False)
+                    self._deliver(is_ending=False, with_older=with_older)
         except JobError as error:
             log.error(error)
         self.heartbeat.close("failed", reason, LAST_STATUS_SECONDS)
@@ -175,6 +179,7 @@ class Saver:
 
         def write_all(folder: Path) -> None:
             write(folder)
+            embedded.add(folder / record.weights, self.cfg.for_weights_file())
             for file, source in self.plan.carried.items() if is_first else ():
                 files.copy(source, folder / file)
 
@@ -195,11 +200,11 @@ class Saver:
         plots.draw_curves(self.folder, record)
         self._plotted_at = time.monotonic()
 
-    def _deliver(self, is_ending: bool) -> None:
+    def _deliver(self, is_ending: bool, with_older: bool) -> None:
         if not self.upload or self._is_overwriting:
             return
         self._is_delivery_pending = False
-        self.manager.is_hurried = self.stopper.is_urgent or not is_ending
+        self.manager.is_hurried = self.stopper.is_urgent or not with_older
         self.upload.request()
         self.upload.wait(self.patience, self.stopper.is_late)
         with suppress(StoreError):
@@ -230,9 +235,7 @@ def explaining_failure(record: Record, folder: Path) -> Iterator[None]:
     try:
         yield
     except NonFiniteError as error:
-        raise JobError(
-            f"training diverged by step {record.step}: {error} is not finite. Lower --lr."
-        ) from None
+        raise DivergedError(f"training diverged by step {record.step}: {error} is not finite.") from None
     except (
         OSError,
         RuntimeError,
@@ -245,16 +248,3 @@ def explaining_failure(record: Record, folder: Path) -> Iterator[None]:
             f"cannot save step {record.step} in {folder} ({reason}). Earlier checkpoints are "
             "intact: free some disk space, then run the same command."
         ) from None
-
-
-def _log_outcome(record: Record | None) -> None:
-    if not record:
-        log.info("Stopped before the first step. Run the same command to continue.")
-        return
-    outcome = "Finished" if record.finished else "Stopped and saved"
-    log.info(f"{outcome} at epoch {record.epoch}, step {record.step}.")
-    for title, key in (("Last", "metrics"), ("Best", "best")):
-        if metrics := record.result()[key]:
-            log.info(f"{title}: {describe(metrics)}")
-    if record.inexact:
-        log.info(f"This run may differ from an unbroken one: {record.inexact}.")

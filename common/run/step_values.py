@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from common.checkpoint.record import Record
-from common.errors import JobError
+from common.errors import DivergedError
 from common.run.ranks import Group
 
 READ_EVERY_STEPS = 16
@@ -77,7 +77,7 @@ class StepValues:
         self._skipped = self._skipped + 1 if len(finite) < len(values) else 0
         if self._skipped > (MAX_SKIPPED_IN_A_ROW if self.may_skip else 0):
             name = next(name for name in values if name not in finite)
-            raise JobError(f"training diverged at step {step}: {name} is {values[name]}. Lower --lr.")
+            raise DivergedError(f"training diverged at step {step}: {name} is {values[name]}.")
         for name, value in finite.items():
             total, count = self.record.sums.get(name, (0.0, 0))
             self.record.sums[name] = [total + value, count + 1]

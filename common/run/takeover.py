@@ -17,6 +17,7 @@ from common.checkpoint.claims import (
     claim_generations,
     process_space,
     read_statuses,
+    with_starts,
 )
 from common.checkpoint.manager import CheckpointManager
 from common.checkpoint.manifest import generation_of, record_from_json, record_to_json
@@ -46,7 +47,7 @@ def take_over(planner: Planner, decide: Callable[[], Plan]) -> tuple[Plan, Check
         # The plan may change settings, but none of that is true until it has a checkpoint.
         known = replace(
             own.newest.record,
-            damaged=record.damaged,
+            damaged=sorted({*record.damaged, *own.newest.record.damaged}),
             replaces=record.replaces,
             replaced_files=record.replaced_files,
         )
@@ -126,6 +127,8 @@ def _claim(planner: Planner, decide: Callable[[], Plan]) -> tuple[Plan, Claim]:
             raise
         status.run_id = plan.record.run_id
         status.first_step = status.step = plan.record.step
+        of_run = [each for each in (*earlier, status) if each.run_id == status.run_id]
+        plan.record.starts = with_starts(plan.record.starts, of_run)
         return plan, claim
     raise JobError(f"other jobs keep claiming the run at {destination.url}: stop them, then start one.")
 

@@ -1,0 +1,91 @@
+"""A job's last lines: how it ended, where the results are, and the command to run next."""
+
+from __future__ import annotations
+
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from common.checkpoint.record import Record
+from common.report import describe, log
+from common.settings import Settings
+
+# The loaded run supplies the stored settings. Of the others, these belong to one command alone.
+NOT_REPEATED = {"mode", "ckpt_save_name", "ckpt_load_name", "resume_from", "pretrained", "overwrite"}
+NOT_REPEATED |= {"weights", "input", "config_path", "stop_after_steps"}
+OWN_LEARNING_RATE_NAMES = ("learning_rate", "base_lr")
+LEARNING_RATE_CUT = 10
+
+
+def log_outcome(cfg: Settings, record: Record | None) -> None:
+    if not record:
+        log.info("Stopped before the first step. Run the same command to continue.")
+        return
+    outcome = "Finished" if record.finished else "Stopped and saved"
+    log.info(f"{outcome} at epoch {record.epoch}, step {record.step}.")
+    for title, key in (("Last", "metrics"), ("Best", "best")):
+        if metrics := record.result()[key]:
+            log.info(f"{title}: {describe(metrics)}")
+    if record.inexact:
+        log.info(f"This run may differ from an unbroken one: {record.inexact}.")
+    if record.warning:
+        log.warning(
+            f"{record.warning}, so training has probably diverged. {lower_learning_rate(cfg, record)}"
+        )
+
+
+def log_results(cfg: Settings, record: Record, url: str) -> None:
+    """`url` is the run's folder at the destination."""
+    if record.ranking:
+        log.info(f"The best weights are in {url}/{record.best_copy}. To evaluate them, run:")
+        log.info(f"  {command(cfg, ckpt_load_name=cfg.ckpt_save_name, mode='eval')}")
+    again = "" if record.finished else " Run the same command to continue."
+    log.info(f"Results are in {url}.{again}")
+
+
+def lower_learning_rate(cfg: Settings, newest: Record | None) -> str:
+    """How to go on after training has diverged. `newest` is the record of the run's newest checkpoint."""
+    flag, value = _learning_rate_flag(cfg)
+    lower = f"{value / LEARNING_RATE_CUT:.3g}"
+    if not newest:
+        return f"Nothing has been saved yet: run the same command with --{flag} {lower}."
+    name = cfg.ckpt_save_name
+    flags = {"ckpt_load_name": name, "ckpt_save_name": name, "resume_from": newest.step, flag: lower}
+    place = f"step {newest.step}"
+    if newest.has_best_checkpoint:
+        flags["resume_from"], place = "best", f"the best epoch, {newest.ranking[0]['row']['epoch']},"
+    return f"To go back to {place} with a lower learning rate, run:\n  {command(cfg, **flags)}"
+
+
+def command(cfg: Settings, **flags: Any) -> str:
+    """This script's command for a shell, with the same places and device, and with these flags."""
+    local = {name: v for name, v in cfg.of_kind("local").items() if name in cfg.given - NOT_REPEATED}
+    words = [*_program(), *cfg.own_words]
+    for name, value in {**local, **flags}.items():
+        text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        words += [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", text]
+    return shlex.join(words)
+
+
+def _program() -> list[str]:
+    script = sys.argv[0]
+    return [_short(sys.executable), script] if script.endswith(".py") else [_short(script)]
+
+
+def _short(program: str) -> str:
+    name = Path(program).name
+    return name if shutil.which(name) == program else program
+
+
+def _learning_rate_flag(cfg: Settings) -> tuple[str, float]:
+    """A script with its own argparse may have another name for it, with either kind of dash."""
+    for name in OWN_LEARNING_RATE_NAMES:
+        _, value = cfg.own_values.get(name, ("", None))
+        if isinstance(value, float):
+            has_dashes = any(
+                word.startswith("--") and "-" in word[2:].partition("=")[0] for word in cfg.own_words
+            )
+            return name.replace("_", "-") if has_dashes else name, value
+    return "lr", cfg.lr
