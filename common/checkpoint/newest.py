@@ -203,8 +203,13 @@ def fetch(found: FoundRun, place: StoredRun, name: str) -> Manifest:
         if not found.download(place, place.key(name, file), facts):
             raise DamagedError(f"{file} fails its checksum")
     manifest = place.with_history(manifest)
-    for entry in manifest.record.ranking:  # in format 1, only its own manifest has the checksum
-        for other in found.places if "sha256" not in entry else ():
-            with suppress(DamagedError, KeyError):
-                entry.update(other.manifest(entry["checkpoint"]).files[entry["file"]])
+    add_best_checksums(manifest, found.places)
     return manifest
+
+
+def add_best_checksums(manifest: Manifest, places: Sequence[StoredRun]) -> None:
+    """In format 1, only a best checkpoint's own manifest has the checksum of its weights."""
+    for entry in manifest.record.ranking:
+        for place in places if "sha256" not in entry else ():
+            with suppress(DamagedError, KeyError):
+                entry.update(place.manifest(entry["checkpoint"]).files[entry["file"]])

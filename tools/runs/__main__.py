@@ -1,0 +1,3 @@
+from tools.runs import main
+
+main()

@@ -1,0 +1,141 @@
+"""The commands `list` and `show`."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from common.checkpoint.manifest import Manifest
+from common.checkpoint.record import Record
+from common.checkpoint.rollback import kept_checkpoints
+from common.report import describe
+from tools.runs import text
+from tools.runs.summary import RunSummary, read_all, read_one
+
+HEADINGS = ("NAME", "STATUS", "EPOCH", "STEP", "BEST", "EXACT", "LAST SEEN", "SIZE", "NOTE")
+INDENT = "  "
+
+
+def list_runs(place: str, as_json: bool) -> None:
+    """print a row for each run"""
+    runs = read_all(place)
+    if as_json:
+        print(json.dumps([_as_object(run) for run in runs], indent=2))
+    elif runs:
+        print_runs(runs)
+    else:
+        print(f"There are no runs in {text.printable(place)}.")
+
+
+def show(place: str, name: str) -> None:
+    """print a run's settings, environment, checkpoints and starts"""
+    run = read_one(place, name)
+    print_runs([run])
+    if record := run.record:
+        _print_section("Results", _results(run, record))
+        command = {
+            "script": record.command.script,
+            **{k: v for k, v in record.command.start_flags().items() if v},
+        }
+        _print_section(
+            "Settings", [(name, spelled(value)) for name, value in (command | record.settings).items()]
+        )
+    environment = record.environment if record and record.generation else {}
+    if not record and run.jobs:
+        environment = run.jobs[0].environment
+    _print_section("Environment", [(name, spelled(value)) for name, value in environment.items()])
+    if run.newest:
+        _print_section("Checkpoints", _checkpoints(run, run.newest))
+    _print_section("Starts", _starts(run))
+
+
+def print_runs(runs: list[RunSummary]) -> None:
+    text.print_table([HEADINGS, *map(_as_row, runs)])
+
+
+def spelled(value: Any) -> str:
+    return value if value and isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _as_object(run: RunSummary) -> dict[str, Any]:
+    record, (status, reason) = run.record, run.status()
+    return {
+        "name": run.name,
+        "status": status,
+        "reason": reason,
+        "epoch": record.epoch if record else 0,
+        "epochs": record.last_epoch if record else None,
+        "step": record.step if record else 0,
+        "best": dict(zip(("metric", "value", "epoch"), run.best_score)) if run.best_score else None,
+        "exact": run.is_exact,
+        "inexact_reason": run.inexact_reason,
+        "last_seen": run.last_seen,
+        "bytes": run.size(),
+    }
+
+
+def _as_row(run: RunSummary) -> tuple[object, ...]:
+    facts, score = _as_object(run), run.best_score
+    return (
+        run.name,
+        facts["status"],
+        f"{facts['epoch']}/{facts['epochs']}" if run.record else "-",
+        facts["step"],
+        describe({score[0]: score[1]}) if score else "-",
+        {True: "yes", False: "no", None: "-"}[run.is_exact],
+        text.ago(run.last_seen),
+        text.size(facts["bytes"]),
+        facts["reason"].partition("\n")[0],
+    )
+
+
+def _print_section(title: str, rows: list[Any]) -> None:
+    if rows:
+        print(f"\n{title}")
+        text.print_table(rows, INDENT)
+
+
+def _results(run: RunSummary, record: Record) -> list[tuple[str, str]]:
+    result = record.result()
+    best_file = f"{run.place.url}/{record.best_copy}" if record.ranking else ""
+    rows = {"last": describe(result["metrics"]), "best": describe(result["best"]), "best weights": best_file}
+    rows["not exact"] = run.inexact_reason
+    return [(title, value) for title, value in rows.items() if value]
+
+
+def _checkpoints(run: RunSummary, newest: Manifest) -> list[tuple[object, ...]]:
+    ranked = [
+        entry["checkpoint"] for entry in newest.record.ranking if entry["file"] == newest.record.weights
+    ]
+    rows: list[tuple[object, ...]] = [("STEP", "EPOCH", "SAVED", "SIZE", "FOLDER", "NOTE")]
+    for each in kept_checkpoints([run.place], newest):
+        record = each.record
+        notes = ["newest"] if each.name == newest.name else []
+        if each.name in ranked:
+            notes.append("best" if each.name == ranked[0] else "among the best")
+        if record.is_milestone:
+            notes.append("kept by --keep_every_epochs")
+        epoch = f"within {record.epoch + 1}" if record.sample else record.epoch
+        size = text.size(sum(run.place.sizes[each.name].values()))
+        rows.append((record.step, epoch, text.date(record.saved_at), size, each.name, ", ".join(notes)))
+    return rows
+
+
+def _starts(run: RunSummary) -> list[tuple[object, ...]]:
+    starts = run.starts()
+    # A job's work counts as far as the step from which the next one went on.
+    kept_steps = [*(start["first_step"] for start in starts[1:]), run.record.step if run.record else 0]
+    rows: list[tuple[object, ...]] = [
+        ("JOB", "STARTED", "HOST", "FROM STEP", "TO STEP", "STEPS LOST", "ENDED")
+    ]
+    for start, kept_step in zip(starts, kept_steps):
+        is_live = run.live_job and run.live_job.generation == start["generation"]
+        is_killed = start["state"] == "running" and not is_live
+        last_step = max(start["step"], kept_step)
+        lost = "-" if is_live else last_step - kept_step
+        ended = "killed" if is_killed else start["state"]
+        ended += f": {start['error']}" if start["error"] else ""
+        more = "+" if is_killed else ""  # it may have got further than its status file says
+        began = start["generation"], text.date(start["started_at"]), start["host"], start["first_step"]
+        rows.append((*began, f"{last_step}{more}", f"{lost}{more}", ended))
+    return rows if starts else []

@@ -1,0 +1,79 @@
+"""The command `prune`."""
+
+from __future__ import annotations
+
+from common.checkpoint import delete
+from common.checkpoint.claims import Claim, Status, claim_generations
+from common.checkpoint.manifest import Manifest, age_order, newest_first
+from common.checkpoint.rollback import kept_checkpoints
+from common.errors import JobError, ReplacedError, UserError
+from tools.runs import text
+from tools.runs.summary import RunSummary, read_one
+from tools.runs.verifying import checkpoint_problems, is_intact
+
+
+def prune(place: str, name: str, is_confirmed: bool, only_newest: bool) -> None:
+    """delete the checkpoints that a finished run no longer needs"""
+    run = read_one(place, name)
+    newest, stored = _newest_if_finished(run), run.place
+    keep = {newest.name}
+    if not (only_newest and newest.record.generation):  # format 1 keeps the best weights' checksum there
+        keep |= {entry["checkpoint"] for entry in newest.record.ranking[:1]}
+    older = [each for each in newest_first(stored.sizes) if age_order(each) < age_order(newest.name)]
+    sizes = {each: sum(stored.sizes[each].values()) for each in older if each not in keep}
+    if not sizes:
+        print(text.printable(f"{stored.url} holds nothing that it does not need."))
+        return
+
+    steps = {each.name: f"step {each.record.step}" for each in kept_checkpoints([stored], newest)}
+    rows = [(stored.key(each, ""), steps.get(each, "unusable"), text.size(sizes[each])) for each in sizes]
+    print("Deleting these checkpoints:" if is_confirmed else "These checkpoints would be deleted:")
+    text.print_table(rows, "  ")
+    freed = f"{text.size(sum(sizes.values()))} of {text.size(run.size())}"
+    if not is_confirmed:
+        print(
+            f"That would free {freed}. The best and the last weights stay, and the run can be trained further."
+        )
+        print("After that, --resume_from cannot go back to these steps. To delete them, add --yes.")
+        return
+
+    _check_what_stays(run, newest, keep)
+    # As a job does, look for a later claim before each deletion.
+    generation = max([newest.record.generation, *claim_generations(stored.entries).values()])
+    store = stored.store.guarded(Claim(stored.store, stored.run_name, Status(generation)).check)
+    try:
+        delete.delete_old_checkpoints(stored, store, newest, keep)
+    except ReplacedError:
+        raise JobError(f"a job has just started on {stored.url}: prune it once that has finished.") from None
+    print(f"Freed {freed}.")
+
+
+def _newest_if_finished(run: RunSummary) -> Manifest:
+    if job := run.live_job:
+        raise UserError(
+            f"{job.describe()} is still running on {run.place.url}: prune it once it has finished."
+        )
+    newest, (status, _) = run.need_checkpoint(), run.status()
+    if status != "finished":
+        raise UserError(
+            f"{run.place.url} is not finished (its status is {status}), so it may need its older checkpoints: "
+            "finish it first."
+        )
+    return newest
+
+
+def _check_what_stays(run: RunSummary, newest: Manifest, keep: set[str]) -> None:
+    """The older checkpoints are the way out of damage, so they stay if there is any."""
+    place, record = run.place, newest.record
+    problems = list(checkpoint_problems(place, newest))
+    for best in record.ranking[:1]:
+        is_kept = best["checkpoint"] in keep and best["checkpoint"] in place.sizes
+        key = (
+            place.key(best["checkpoint"], best["file"]) if is_kept else f"{place.run_name}/{record.best_copy}"
+        )
+        if "sha256" not in best or not is_intact(place, key, best):
+            problems.append(f"{key} is damaged or missing")
+    if problems:
+        raise JobError(
+            f"nothing was deleted, because {problems[0]}: run the training command again to repair it."
+        )

@@ -1,0 +1,77 @@
+"""The command `pull`."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+from common import files
+from common.args import to_yaml
+from common.checkpoint import embedded
+from common.checkpoint.manifest import Manifest
+from common.checkpoint.newest import FoundRun
+from common.errors import JobError, UserError
+from common.report import describe
+from common.storage import FolderStore, is_url
+from tools.runs import text
+from tools.runs.summary import RunSummary, read_one
+
+
+def pull(place: str, name: str, folder: str, overwrite: bool) -> None:
+    """fetch a run's best weights with their settings, ready for --mode predict"""
+    if is_url(folder):
+        raise UserError("FOLDER is a URL: give a folder on this machine.")
+    run = read_one(place, name)
+    newest, own_name = run.need_checkpoint(), run.place.run_name
+    record, target = newest.record, files.at(folder)
+    if (target / own_name / "checkpoints").exists():
+        raise UserError(
+            f"{target} holds a run named {own_name!r}, which would be loaded instead: choose another folder."
+        )
+    weights_path = target / (own_name + Path(record.weights).suffix)
+    settings_path = target / f"{own_name}.yaml"
+
+    with files.scratch_folder() as scratch:
+        weights = _download(run, newest, FolderStore(scratch))
+        if not embedded.read(weights):  # from checkpoint format 1
+            embedded.add(weights, {key: value for key, value in record.settings.items() if key != "data_url"})
+        files.write(scratch / "settings", to_yaml(record.settings).encode(errors="backslashreplace"))
+        _copy_all({weights_path: weights, settings_path: scratch / "settings"}, overwrite)
+
+    which = f"best weights ({describe(record.ranking[0]['row'])})" if record.ranking else "last weights"
+    command = ["python", record.command.script, "--output_dir", str(target), f"--ckpt_load_name={own_name}"]
+    print(
+        text.printable(
+            f"The {which} are in {weights_path}, and all of the run's settings in {settings_path}."
+        )
+    )
+    print("To predict with them, run:")
+    print(text.printable(f"  {shlex.join(command)} --mode predict --input YOUR_IMAGES"))
+
+
+def _download(run: RunSummary, newest: Manifest, scratch: FolderStore) -> Path:
+    """The best weights, or the last ones if no epoch was ranked."""
+    place, record = run.place, newest.record
+    found = FoundRun(place.run_name, [place], scratch, newest=newest)
+    if record.ranking:
+        path = found.best_weights()
+    else:
+        path = found.download(place, place.key(newest.name, record.weights), newest.files[record.weights])
+    if not path:
+        raise JobError(
+            f"the weights of {place.url} are damaged or missing: see what the command verify says."
+        )
+    return path
+
+
+def _copy_all(sources: dict[Path, Path], overwrite: bool) -> None:
+    try:
+        for path, source in sources.items():
+            if path.exists() and not overwrite and files.digest(path) != files.digest(source):
+                raise UserError(
+                    f"{path} exists and is another file: choose another folder, or add --overwrite."
+                )
+        for path, source in sources.items():
+            files.copy(source, path)
+    except OSError as error:
+        raise UserError(f"cannot write {path} ({error.strerror}): choose another folder.") from None

@@ -1,0 +1,189 @@
+"""Find the runs in a place, and tell how each one stands. This reads manifests and status files, no weights."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from common import files
+from common.checkpoint.claims import CLAIM_KEY, Status, read_statuses, with_starts
+from common.checkpoint.manifest import DamagedError, Manifest
+from common.checkpoint.newest import add_best_checksums, has_changed
+from common.checkpoint.record import Record
+from common.checkpoint.results import RESULT
+from common.checkpoint.stored import CHECKPOINT_KEY, StoredRun
+from common.errors import StoreError, UserError
+from common.settings import WEIGHT_SUFFIXES
+from common.storage import is_url, open_store
+from common.storage.threads import in_parallel
+
+READ_TRIES = 10
+NAMES_SHOWN = 20
+
+
+@dataclass
+class RunSummary:
+    """`name` is the run's path under the place, such as "job-7/checkpoint"."""
+
+    name: str
+    place: StoredRun
+    newest: Manifest | None = None  # complete, and with its history
+    jobs: list[Status] = field(default_factory=list)  # the newest first
+    result: dict[str, Any] = field(default_factory=dict)  # as it is published
+    problem: str = ""  # why the run cannot be read
+
+    @property
+    def record(self) -> Record | None:
+        return self.newest.record if self.newest else None
+
+    @property
+    def live_job(self) -> Status | None:
+        return self.jobs[0] if self.jobs and self.jobs[0].is_alive() else None
+
+    def status(self) -> tuple[str, str]:
+        """One of running, finished, stopped, failed and killed, with a reason if there is one."""
+        record, job = self.record, next(iter(self.jobs), None)
+        if self.live_job:
+            return "running", ""
+        if self.problem:
+            return "failed", self.problem
+        is_published = record and self.result.get("step") == record.step
+        # A start that only completes a finished run's upload writes no status file.
+        is_from_last_job = record and not (
+            job and job.generation > record.generation and job.state != "stopped"
+        )
+        if record and record.finished and is_from_last_job and self.result.get("status") == "finished":
+            return "finished", record.warning or (job.error if job else "")
+        if not job:  # checkpoint format 1, or a copy without the hidden files
+            return (
+                ("stopped", "") if is_published else ("killed", "it has no status file, so it may be running")
+            )
+        if job.state == "failed":
+            return "failed", job.error
+        return ("killed", "") if job.state == "running" else ("stopped", record.warning if record else "")
+
+    @property
+    def is_exact(self) -> bool | None:
+        """None if that is unknown, as in checkpoint format 1."""
+        return not self.inexact_reason if self.record and self.record.generation else None
+
+    @property
+    def inexact_reason(self) -> str:
+        return (self.record.inexact if self.record else "") or (
+            self.live_job.inexact if self.live_job else ""
+        )
+
+    @property
+    def best_score(self) -> tuple[str, float, int] | None:
+        """The metric that ranks the epochs, its best value, and the epoch of that."""
+        if not (self.record and self.record.ranking):
+            return None
+        best = self.record.ranking[0]
+        row = best["row"]
+        # Checkpoint format 1 does not name the metric.
+        alike = [
+            name
+            for name in row
+            if name not in ("epoch", "step") and row[name] in (best["score"], -best["score"])
+        ]
+        name = self.record.monitor if self.record.monitor in alike else next(iter(alike), "score")
+        return name, row.get(name, best["score"]), row["epoch"]
+
+    @property
+    def last_seen(self) -> float:
+        times = [job.updated_at for job in self.jobs]
+        if self.record:
+            times += [self.record.saved_at, *self.record.times[-1:]]
+        return max(times, default=0.0)
+
+    def size(self) -> int:
+        """In bytes, with the last weights, which lie beside the run's folder."""
+        total = sum(entry.size for entry in self.place.entries.values())
+        if self.record and not self.record.is_last_inside:
+            last = self.place.entry(self.record.last_copy(self.place.run_name))
+            total += last.size if last else 0
+        return total
+
+    def starts(self) -> list[dict[str, Any]]:
+        """Each job that has trained the run, the earliest first."""
+        run_id = self.record.run_id if self.record else self.jobs[0].run_id if self.jobs else ""
+        of_run = [job for job in self.jobs if job.run_id == run_id]
+        return with_starts(self.record.starts if self.record else [], of_run)
+
+    def need_checkpoint(self) -> Manifest:
+        if not self.newest:
+            raise UserError(
+                f"{self.place.url} has no checkpoint to use: {self.problem or 'none is saved yet'}."
+            )
+        return self.newest
+
+
+def names_in(location: str) -> list[str]:
+    """The runs at any depth, since a platform gives each job a folder of its own."""
+    if not is_url(location) and not files.at(location).is_dir():
+        raise UserError(f"{location} is not a folder: give the folder or the URL that --train_url named.")
+    names = set()
+    for key in open_store(location).list():
+        parts = key.split("/")
+        for depth in range(len(parts) - 1):
+            rest = "/".join(["name", *parts[depth:]])
+            if CHECKPOINT_KEY.fullmatch(rest) or CLAIM_KEY.fullmatch(rest):
+                names.add("/".join(parts[:depth]))
+                break
+    if "" in names:
+        raise UserError(f"{location} is a run's own folder: give the folder above it, and the run's name.")
+    return sorted(names)
+
+
+def read_all(location: str) -> list[RunSummary]:
+    return in_parallel(lambda name: _read(location, name), names_in(location))
+
+
+def read_one(location: str, name: str) -> RunSummary:
+    name = name.strip("/")
+    if not {"", ".", ".."} & set(name.split("/")):
+        # As with --ckpt_load_name, the name of the last weights stands for their run.
+        for each in dict.fromkeys([name, *(name.removesuffix(suffix) for suffix in WEIGHT_SUFFIXES)]):
+            run = _read(location, each)
+            if run.place.sizes or run.jobs or run.problem:
+                return run
+    names = names_in(location)
+    shown = ", ".join(names[:NAMES_SHOWN]) + (" and more" if len(names) > NAMES_SHOWN else "")
+    raise UserError(f"there is no run named {name!r} in {location}. It holds: {shown or 'no runs'}.")
+
+
+def _read(location: str, name: str) -> RunSummary:
+    folder, _, own_name = name.rpartition("/")
+    store = open_store(f"{location.rstrip('/')}/{folder}" if folder else location)
+    place = StoredRun(store, own_name).scan()
+    for tries_left in reversed(range(READ_TRIES)):  # a live job may delete what this is reading
+        run = RunSummary(name, place)
+        try:
+            _fill_in(run)
+        except StoreError:
+            if not (tries_left and has_changed([place])):
+                raise
+        except UserError as error:  # a newer format
+            run.problem = str(error)
+            break
+        else:
+            if not (run.problem and has_changed([place])):
+                break
+    return run
+
+
+def _fill_in(run: RunSummary) -> None:
+    place = run.place
+    run.jobs = read_statuses(place.store, place.entries)
+    for manifest in place.all_complete():
+        with suppress(DamagedError):
+            run.newest = place.with_history(manifest)
+            add_best_checksums(run.newest, [place])
+            break
+    if (key := f"{place.run_name}/{RESULT}") in place.entries:
+        with suppress(ValueError, TypeError):
+            run.result = dict(json.loads(place.store.read(key)))
+    if not run.newest and (place.epochs_shown() or place.head()):
+        run.problem = "no complete checkpoint is left"

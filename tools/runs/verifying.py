@@ -1,0 +1,94 @@
+"""The command `verify`. It reads every byte, since a checksum that a store keeps beside a file proves nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from common.checkpoint.manifest import MANIFEST, DamagedError, FileFacts, Manifest, newest_first
+from common.checkpoint.results import wanted_files
+from common.checkpoint.stored import StoredRun
+from common.errors import JobError, StoreError, UserError
+from common.storage import FolderStore
+from common.storage.base import downloaded_digest
+from tools.runs import text
+from tools.runs.summary import RunSummary, read_all, read_one
+
+
+def verify(place: str, name: str | None) -> None:
+    """check every checksum, and exit with status 1 on damage"""
+    runs = [read_one(place, name)] if name else read_all(place)
+    if not runs:
+        raise UserError(f"there are no runs in {place}: give the folder or the URL that --train_url named.")
+    damaged = []
+    for run in runs:
+        problems = list(_problems(run))
+        count = sum(MANIFEST in sizes for sizes in run.place.sizes.values())
+        outcome = "DAMAGED" if problems else f"intact ({count} checkpoint{'s' * (count != 1)})"
+        print(text.printable(f"{run.name}: {outcome}"), flush=True)
+        for problem in problems:
+            print(text.printable(f"  {problem}"), flush=True)
+        if problems:
+            damaged.append(run.name)
+    if damaged:
+        raise JobError(
+            f"there is damage in {text.printable(', '.join(damaged))}. If an intact checkpoint is left, run the "
+            "training command again: it goes on from there, and writes the results again."
+        )
+
+
+def is_intact(place: StoredRun, key: str, facts: FileFacts) -> bool:
+    return _digest(place, key) == facts["sha256"]
+
+
+def checkpoint_problems(place: StoredRun, manifest: Manifest) -> Iterator[str]:
+    for file, facts in manifest.all_files.items():
+        key = place.key(manifest.name, file)
+        if not is_intact(place, key, facts):
+            yield f"{key} {_fault(place, key)}"
+
+
+def _problems(run: RunSummary) -> Iterator[str]:
+    place = run.place
+    if run.problem:
+        yield run.problem
+    for name in newest_first(place.sizes):
+        if MANIFEST not in place.sizes[name]:
+            continue  # a kill left it, before it was a checkpoint
+        try:
+            problems = list(checkpoint_problems(place, place.manifest(name)))
+        except (DamagedError, UserError, StoreError) as error:
+            problems = [f"{place.key(name, '')}: {error}"]
+        if problems and place.store.stat(place.key(name, MANIFEST)):  # else a live job has just deleted it
+            yield from problems
+    if run.newest and not run.live_job:
+        yield from _result_problems(run, run.newest)
+
+
+def _result_problems(run: RunSummary, newest: Manifest) -> Iterator[str]:
+    place, record = run.place, newest.record
+    has_ended = run.jobs[0].state in ("finished", "stopped") if run.jobs else False
+    if has_ended or run.status()[0] in ("finished", "stopped"):
+        for key, wanted in wanted_files(place.run_name, newest, is_ending=True, has_result=True).items():
+            if not is_intact(place, key, wanted.facts):
+                yield f"{key} {_fault(place, key, 'does not match the newest checkpoint')}"
+        return
+    # After a kill the results may be a save behind, which the next start repairs.
+    key = f"{place.run_name}/{record.best_copy}"
+    known = {entry.get("sha256") for each in place.all_complete() for entry in each.record.ranking}
+    if key in place.entries and known and None not in known and _digest(place, key) not in known:
+        yield f"{key} fails its checksum"
+
+
+def _digest(place: StoredRun, key: str) -> str:
+    """Empty if the file is missing."""
+    store = place.store
+    try:
+        return store.digest(key) if isinstance(store, FolderStore) else downloaded_digest(store, key)
+    except StoreError:
+        if store.stat(key):
+            raise
+        return ""
+
+
+def _fault(place: StoredRun, key: str, if_there: str = "fails its checksum") -> str:
+    return if_there if place.store.stat(key) else "is missing"
