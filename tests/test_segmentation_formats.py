@@ -270,3 +270,14 @@ def test_all_problems_are_listed_at_once_and_can_be_left_out(tmp_path, capsys):
     for text in (str(refusal.value), capsys.readouterr().err):
         assert re.findall(r"images/(\w)\.jpg", text) == ["a", "b", "c"]
     assert [pair.image.stem for pair in pairs_of(data)] == ["d", "e", "f"]
+
+
+def test_our_own_results_inside_the_data_are_no_data(tmp_path):
+    lay_out(tmp_path, MASK, "{}.jpg", "{}.png")
+    expected = pairs_of(read(tmp_path))
+    write_json(tmp_path / "test/checkpoints/000001-ab/manifest.json", {})
+    for name in ("checkpoint-check.jpg", "test-check.jpg", "test/curves.png", "old-predictions/a_mask.png"):
+        put(tmp_path, name)
+    assert pairs_of(read(tmp_path)) == expected
+    assert pairs_of(read(tmp_path, image_dir=".", mask_dir=".")) == expected
+    assert len(Scan().images_to_predict(tmp_path)) == 2 * len(expected)

@@ -221,3 +221,11 @@ def test_nested_yaml(tmp_path, capsys):
         with pytest.raises(SystemExit):
             parsed(old, new)
         assert named in capsys.readouterr().err
+
+
+def test_the_picture_of_a_check_needs_no_labels(tmp_path):
+    for name in "ab":
+        put(tmp_path, f"{name}.png")
+        put(tmp_path, f"gt_{name}.txt", f"{QUAD},x")
+    put(tmp_path, "output/checkpoint-check.jpg")
+    assert load(tmp_path).keys() == load(tmp_path, (".", ".")).keys() == {"train", "val"}

@@ -9,7 +9,7 @@ import math
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,11 +41,11 @@ def plain(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def find(path: Path) -> dict[str, Path]:
+def find(path: Path, list_files: Callable[[Path], Iterable[Path]] = files.visible_files) -> dict[str, Path]:
     """One image, or all under a folder, by their names relative to it."""
     if path.is_file():
         return {path.name: path}
-    found = {file.relative_to(path).as_posix(): file for file in files.visible_files(path) if is_image(file)}
+    found = {file.relative_to(path).as_posix(): file for file in list_files(path) if is_image(file)}
     if not found:
         raise UserError(f"{path} holds no images: give a file or folder of {', '.join(SUFFIXES)}.")
     return found

@@ -95,7 +95,7 @@ def enlarge(pixels: np.ndarray) -> np.ndarray:
 def from_pictures(location: Path, scan: Scan) -> dict[str, np.ndarray]:
     """The digit in each picture of a file or folder, by the picture's name."""
     digits = {}
-    for name, path in images.find(location).items():
+    for name, path in scan.images_at(location).items():
         with scan.noting_problems():
             digits[name] = from_picture(path)
     scan.report()

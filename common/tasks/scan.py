@@ -30,9 +30,25 @@ class Scan:
     def __init__(self, cfg: Settings | None = None, remember: Remember | None = None) -> None:
         cfg = cfg or Settings()
         self.mode, self.skip_bad = cfg.mode, cfg.skip_bad
+        self._run_names = {cfg.ckpt_save_name, cfg.ckpt_load_name, Settings.ckpt_save_name} - {""}
         self._remember = remember
         self._unreported: list[str] = []
         self._problem_count = 0
+
+    def data_files(self, folder: Path) -> list[Path]:
+        """The files under a folder, without the runs and pictures that our own jobs have written there."""
+        paths = list(files.visible_files(folder))
+        manifests = (path for path in paths if path.name == "manifest.json")
+        runs = {path.parents[2] for path in manifests if path.parent.parent.name == "checkpoints"} - {folder}
+        sheets = {f"{name}-check" for name in self._run_names | {run.name for run in runs}}
+
+        @functools.cache
+        def holds_results(parent: Path) -> bool:
+            if parent == folder:
+                return False
+            return parent in runs or parent.name.endswith("-predictions") or holds_results(parent.parent)
+
+        return [path for path in paths if path.stem not in sheets and not holds_results(path.parent)]
 
     def problem(self, text: str) -> None:
         """The caller leaves the item out, and goes on."""
@@ -71,9 +87,13 @@ class Scan:
         """The images that decode to their last pixel."""
         return [path for path, _ in self.examine(paths, lambda path: images.load(path).size, paths)]
 
+    def images_at(self, location: Path) -> dict[str, Path]:
+        """As `images.find`, without our own pictures."""
+        return images.find(location, self.data_files)
+
     def images_to_predict(self, location: Path) -> dict[str, Path]:
-        """As `images.find`, without the unreadable ones."""
-        found = images.find(location)
+        """As `images_at`, without the unreadable ones."""
+        found = self.images_at(location)
         readable = set(self.readable_images(list(found.values())))
         self.report()
         if not readable:

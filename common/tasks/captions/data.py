@@ -40,7 +40,7 @@ def load(
 ) -> Splits:
     """The photos of each split. `chosen` is --captions. All that is wrong is reported at once."""
     scan = scan or Scan(Settings(skip_bad=skip_bad))
-    paths = list(files.visible_files(folder))
+    paths = scan.data_files(folder)
     sources, album = _choose(folder, paths, chosen), Album(folder, paths)
     log.info(f"Captions: {', '.join(path.name for path in sources)}")
     lists = [

@@ -84,7 +84,7 @@ def load(
 ) -> Data:
     """`num_classes` 0 and `ignore_index` -1 are inferred, where the masks leave no doubt."""
     options, scan, folder = options or Options(), scan or Scan(), Path(os.path.abspath(folder))
-    paths = list(files.visible_files(folder))
+    paths = scan.data_files(folder)
     named = (options.image_dir, options.mask_dir), (options.val_image_dir, options.val_mask_dir)
     is_named = any(named[0] + named[1])
     labels = layout.from_flags(folder, *named, scan) if is_named else layout.detect(folder, paths, scan)

@@ -26,16 +26,14 @@ JSON_FILES_GLANCED_AT = 20
 def find(folder: Path) -> dict[str, list[Pair]]:
     """The pairs of "train", and of "val" and "test" where the data has them."""
     scan = Scan()
-    labels = detect(folder, list(files.visible_files(folder)), scan)
+    labels = detect(folder, scan.data_files(folder), scan)
     scan.report()
     return labels.splits
 
 
 def detect(folder: Path, paths: list[Path], scan: Scan) -> Labels:
     """The labels among a folder's files, with no flag to go by."""
-    # Masks from --mode predict have the images' names too, and may have been written inside the data.
-    own = [path for path in paths if "-predictions/" not in str(path).removeprefix(str(folder))]
-    pictures = list(filter(images.is_image, own))
+    pictures = list(filter(images.is_image, paths))
     json_files = [path for path in paths if path.suffix.lower() == ".json"]
     if labels := voc.find(paths, scan) or cityscapes.find(pictures, pictures, scan):
         return labels
@@ -76,7 +74,7 @@ def _named(folder: Path, values: Sequence[str], prefix: str, scan: Scan) -> Labe
     flags = f"--{prefix}image_dir", f"--{prefix}mask_dir"
     if not all(values):
         raise UserError(f"{flags[0]} and {flags[1]} go together: give both.")
-    image_files, label_files = (_files_at(folder, value, flag) for value, flag in zip(values, flags))
+    image_files, label_files = (_files_at(folder, value, flag, scan) for value, flag in zip(values, flags))
     if image_files == label_files:
         return detect(Path(os.path.commonpath([path.parent for path in image_files])), image_files, scan)
     # Where one folder lies inside the other, its files belong to the inner one.
@@ -111,14 +109,14 @@ def _between(folder: Path, pictures: list[Path], label_files: list[Path], scan: 
     return _from_json(top, pictures, label_files, scan)
 
 
-def _files_at(folder: Path, value: str, flag: str) -> list[Path]:
+def _files_at(folder: Path, value: str, flag: str, scan: Scan) -> list[Path]:
     """A folder, a file or a pattern with *, under --data_url or else in the working folder."""
     for base in (folder, Path.cwd()):
         location = base / files.at(value)
         pattern = os.path.join(glob.escape(str(base)), os.path.expanduser(value))
         matches = [location] if location.exists() else map(Path, sorted(glob.glob(pattern)))
         found = [
-            path for match in matches for path in (files.visible_files(match) if match.is_dir() else [match])
+            path for match in matches for path in (scan.data_files(match) if match.is_dir() else [match])
         ]
         if found:
             return [Path(os.path.normpath(path)) for path in found]

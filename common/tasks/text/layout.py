@@ -23,7 +23,7 @@ class Labelled(NamedTuple):
 
 def find(folder: Path, scan: Scan) -> dict[str, list[Labelled]]:
     """The splits under a folder, which the words train, val and test in paths tell apart."""
-    paths = list(files.visible_files(folder))
+    paths = scan.data_files(folder)
     pictures = [path for path in paths if images.is_image(path)]
     texts = [path for path in paths if path.suffix.lower() == ".txt"]
     splits: dict[str, list[Labelled]] = {}
@@ -56,10 +56,10 @@ def find(folder: Path, scan: Scan) -> dict[str, list[Labelled]]:
 
 def pair(image_folder: Path, truth: Path, scan: Scan) -> list[Labelled]:
     """One split, from a folder of images and either a folder of label files or one PaddleOCR file."""
-    pictures = list(images.find(image_folder).values())
+    pictures = list(scan.images_at(image_folder).values())
     if truth.is_file():
         return _from_paddle(truth, Album(image_folder, pictures), scan)
-    paths = list(files.visible_files(truth))
+    paths = scan.data_files(truth)
     from_labelme = _from_labelme(image_folder, pictures, paths, scan)
     return from_labelme or _from_own_files(pictures, _one_for_each_image(paths, lambda _: True), scan)
 
