@@ -229,3 +229,32 @@ def test_the_picture_of_a_check_needs_no_labels(tmp_path):
         put(tmp_path, f"gt_{name}.txt", f"{QUAD},x")
     put(tmp_path, "output/checkpoint-check.jpg")
     assert load(tmp_path).keys() == load(tmp_path, (".", ".")).keys() == {"train", "val"}
+
+
+@pytest.mark.parametrize(
+    "respell",
+    [
+        lambda row: row.replace(",", ";"),
+        lambda row: row.replace(",", "\t"),
+        lambda row: '"' + row.replace(",", '","') + '"',
+        lambda row: row + ",,\n,,,,,,,,,,",
+        lambda row: row.replace(QUAD, f"{QUAD},Latin"),  # MLT
+        lambda row: row.replace(f"{QUAD},", f'{QUAD},1,"') + '"',  # RCTW
+    ],
+)
+def test_unreadable_text_stays_marked_in_any_spelling(tmp_path, respell):
+    put(tmp_path, "gt.txt", "\n".join(respell(f"{QUAD},{text}") for text in ("word", "###")))
+    regions = labels.read_icdar(tmp_path / "gt.txt")
+    assert [region.is_ignored for region in regions] == [False, True]
+    assert all(np.array_equal(region.points, BOX) for region in regions)
+
+
+def test_paddle_lists_from_a_spreadsheet_beside_the_file_that_they_came_from(tmp_path):
+    cell = json.dumps([{"transcription": "a", "points": BOX.tolist()}])
+    for name in "abc":
+        put(tmp_path, f"{name}.jpg")
+    put(tmp_path, "Label.txt", "".join(f"{name}.jpg\t{cell}\n" for name in "abc"))
+    put(tmp_path, "train.txt", f"a.jpg\t{cell}\n")
+    put(tmp_path, "val.txt", 'c.jpg\t"' + cell.replace('"', '""') + '"\n')
+    stems = {split: sorted(page.image.stem for page in pages) for split, pages in load(tmp_path).items()}
+    assert stems == {"train": ["a", "b"], "val": ["c"]}

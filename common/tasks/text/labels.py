@@ -16,6 +16,7 @@ from common.report import log
 
 UNREADABLE = ("###", "*")  # transcripts of regions that are neither trained on nor scored
 COORDINATE = re.compile(r"\s*[-+]?(0|[1-9]\d*)(\.\d*)?([eE][-+]?\d+)?\s*", re.ASCII)
+FIRST_SEPARATOR = re.compile(r"[^,;\t]*([;\t])(?!\s*,)")
 GROUPED_DIGITS = re.compile(r"\d{1,3}(,\d{3}){1,2}")
 MAX_COORDINATE = 100_000
 MAX_POINTS = 1000
@@ -38,7 +39,7 @@ def read_icdar(path: Path) -> list[Region]:
 
 def parse_icdar(path: Path, text: str) -> list[Region]:
     """Rows of x1,y1,...,xn,yn,transcript. A transcript may hold commas and digits."""
-    rows = [(where, line.split(",")) for where, line in lines_of(path, text)]
+    rows = [(where, _fields(line)) for where, line in lines_of(path, text)]
     numbers = [_leading_numbers(fields) for _, fields in rows]
     has_transcripts = any(len(fields) % 2 or count < len(fields) for (_, fields), count in zip(rows, numbers))
     counts = [_count_coordinates(fields, count, has_transcripts) for (_, fields), count in zip(rows, numbers)]
@@ -48,7 +49,7 @@ def parse_icdar(path: Path, text: str) -> list[Region]:
         for where, fields in longer:
             log.info(f"{where}: reading {','.join(fields[8:]).strip()!r} as text, and not as more corners.")
     return [
-        Region(to_points(fields[:count], where), ",".join(fields[count:]).strip())
+        Region(_leading_points(fields, count, where), _transcript(fields[count:]))
         for (where, fields), count in zip(rows, counts)
     ]
 
@@ -57,15 +58,15 @@ def read_detections(path: Path) -> list[np.ndarray]:
     """Rows of x1,y1,...,xn,yn. A confidence or a transcript may follow, and is not used."""
     polygons = []
     for where, line in lines_of(path, files.read_text(path, LIMIT_MB)):
-        fields = line.split(",")
+        fields = _fields(line)
         count = _leading_numbers(fields)
-        polygons.append(to_points(fields[: count - count % 2 if count > 8 else count], where))
+        polygons.append(_leading_points(fields, count - count % 2 if count > 8 else count, where))
     return polygons
 
 
 def is_paddle(path: Path) -> bool:
     with path.open("rb") as file:
-        return bool(re.search(rb"\.\w{3,4}\s+\[\s*[{\]]", file.read(4096).replace(b"\0", b"")))
+        return bool(re.search(rb'\.\w{3,4}"?\s+"?\[\s*[{\]]', file.read(4096).replace(b"\0", b"")))
 
 
 def read_paddle(path: Path) -> Iterator[tuple[str, str, list[Region]]]:
@@ -75,7 +76,7 @@ def read_paddle(path: Path) -> Iterator[tuple[str, str, list[Region]]]:
 
 
 def parse_paddle_row(where: str, line: str) -> tuple[str, list[Region]]:
-    name, *rest = re.split(r"\t|(?<=\.\w{3}) +(?=\[)", line, maxsplit=1)
+    name, *rest = re.split(r"\t|(?:(?<=\.\w{3})|(?<=\.\w{4})) +(?=\[)", line, maxsplit=1)
     try:
         is_quoted = rest[0].startswith('"')  # by a spreadsheet
         items = json.loads(rest[0][1:-1].replace('""', '"') if is_quoted else rest[0])
@@ -101,7 +102,8 @@ def to_rows(polygons: list[np.ndarray]) -> str:
 
 def lines_of(path: Path, text: str) -> Iterator[tuple[str, str]]:
     for number, line in enumerate(text.split("\n"), 1):
-        if line := line.strip("\ufeff\x1a \t"):
+        line = line.strip("\ufeff\x1a \t")
+        if line.strip(',;" \t'):  # a spreadsheet writes an empty row as its separators
             yield f"{path}, line {number}", line
 
 
@@ -115,8 +117,35 @@ def to_points(fields: list[str], where: str, least_corners: int = 4) -> np.ndarr
     except ValueError:
         raise UserError(f"{where} has a coordinate that is no number: give them in pixels.") from None
     if not all(abs(value) <= MAX_COORDINATE for value in values):
-        raise UserError(f"{where} has a coordinate beyond {MAX_COORDINATE:,}: give them in pixels.")
+        raise UserError(
+            f"{where} has a coordinate that is no number up to {MAX_COORDINATE:,}: give them in pixels."
+        )
     return np.array(values, np.float32).reshape(-1, 2)
+
+
+def _fields(line: str) -> list[str]:
+    """A spreadsheet may separate the numbers by semicolons or tabs, and may quote them."""
+    separator = FIRST_SEPARATOR.match(line)
+    fields = line.split(separator[1] if separator else ",")
+    if line.startswith('"'):
+        return [field.strip('"') for field in fields]
+    return fields
+
+
+def _leading_points(fields: list[str], count: int, where: str) -> np.ndarray:
+    if count < len(fields) and (count < 8 or count % 2):
+        raise UserError(
+            f"{where} has {count} coordinates before {fields[count][:30]!r}: "
+            "begin each line with x,y for four corners or more, with commas between the numbers."
+        )
+    return to_points(fields[:count], where)
+
+
+def _transcript(fields: list[str]) -> str:
+    """The mark of unreadable text may be quoted or padded, or may follow a language, as in MLT's Latin,###."""
+    filled = [text for field in fields if (text := field.strip('" \t'))]
+    is_marked = filled[-1:] == [UNREADABLE[0]] or filled == [UNREADABLE[1]]
+    return filled[-1] if is_marked else ",".join(fields).strip()
 
 
 def _leading_numbers(fields: list[str]) -> int:
@@ -135,7 +164,7 @@ def _count_coordinates(fields: list[str], numbers: int, has_transcripts: bool) -
 def _may_be_four_corners(fields: list[str]) -> bool:
     """The first four points of a longer polygon run along one side, so they make no box."""
     corners = np.array(fields[:8], np.float64).reshape(4, 2)
-    if fields[-1].strip() in UNREADABLE or np.abs(corners).max() > MAX_COORDINATE:
+    if _transcript(fields[8:]) in UNREADABLE or np.abs(corners).max() > MAX_COORDINATE:
         return False
     sides = np.roll(corners, -1, 0) - corners
     following = np.roll(sides, -1, 0)

@@ -39,9 +39,7 @@ def find(folder: Path, scan: Scan) -> dict[str, list[Labelled]]:
         for split, own in sorted(by_split(truths).items()):
             splits[split] = _from_own_files(pictures_by_split.get(split, []), own, scan)
     elif paddle_files := list(filter(labels.is_paddle, texts)):
-        album = Album(folder, pictures)
-        for path in paddle_files:
-            splits.setdefault(split_of(path, folder) or "train", []).extend(_from_paddle(path, album, scan))
+        splits = _from_paddle_files(folder, pictures, paddle_files, scan)
     else:
         for each in _from_labelme(folder, pictures, paths, scan):
             splits.setdefault(split_of(each.image.parent, folder) or "train", []).append(each)
@@ -111,6 +109,20 @@ def _read_regions(path: Path) -> list[labels.Region]:
         return total_text.read_mat(path)
     text = files.read_text(path, labels.LIMIT_MB)
     return total_text.parse(path, text) if total_text.is_total_text(text) else labels.parse_icdar(path, text)
+
+
+def _from_paddle_files(
+    folder: Path, pictures: list[Path], paths: list[Path], scan: Scan
+) -> dict[str, list[Labelled]]:
+    """PPOCRLabel's Label.txt often stays beside the lists made from it, and must not add their images to training."""
+    album = Album(folder, pictures)
+    sources = [(split_of(path, folder), _from_paddle(path, album, scan)) for path in paths]
+    assigned = {each.image for split, items in sources if split for each in items}
+    splits: dict[str, list[Labelled]] = {}
+    for split, items in sources:
+        kept = [each for each in items if split or each.image not in assigned]
+        splits.setdefault(split or "train", []).extend(kept)
+    return splits
 
 
 def _from_paddle(path: Path, album: Album, scan: Scan) -> list[Labelled]:
