@@ -15,7 +15,7 @@ from scipy import ndimage
 from common.args import parse, to_yaml
 from common.errors import UserError
 from common.tasks.scan import Scan
-from common.tasks.segmentation import masks
+from common.tasks.segmentation import color_table, masks
 from common.tasks.segmentation.data import Options, load
 from config import SegmentationConfig
 from tests.support import ROOT
@@ -281,3 +281,37 @@ def test_our_own_results_inside_the_data_are_no_data(tmp_path):
     assert pairs_of(read(tmp_path)) == expected
     assert pairs_of(read(tmp_path, image_dir=".", mask_dir=".")) == expected
     assert len(Scan().images_to_predict(tmp_path)) == 2 * len(expected)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# label:color_rgb:parts:actions\nperson:128,0,64:head,hand:jumping\nvoid:0,0,0::",
+        "128 0 64\tperson\tchecked\n0 0 0\tvoid\tnew",
+        "name,r,g,b\nperson,1.28E+02,0,6.4e1\nvoid,0,0,0",
+        "name,r,g,b,a\nperson,128,0,64,255\nvoid,0,0,0,255",
+    ],
+)
+def test_colour_tables_with_more_than_colours(tmp_path, text):
+    (tmp_path / "table").write_text(text)
+    table = color_table.read(tmp_path / "table")
+    assert (table.names, table.classes) == (["person"], {0x800040: 0, 0: 255})
+
+
+@pytest.mark.parametrize("text", ["name,r,g,b\nsky,about 1,2,3", "\nsky,1,2,3,255", "\nsky,0.5,0.5,0.5"])
+def test_an_unclear_colour_is_refused(tmp_path, text):
+    (tmp_path / "table").write_text(text)
+    with pytest.raises(UserError, match="line 2 is not a class"):
+        color_table.read(tmp_path / "table")
+
+
+def test_doubtful_labelme_files_are_named(tmp_path, capsys):
+    for name, label in zip("abc", ("dog", "Dog", "dog")):
+        put(tmp_path, f"{name}.jpg", noise())
+        write_labelme(tmp_path / f"{name}.json", {label: OUTLINES["dog"]}, ("64", 48.0))
+    read(tmp_path)
+    assert "'Dog' and 'dog' are two classes" in capsys.readouterr().err
+    write_labelme(tmp_path / "a.json", {None: OUTLINES["dog"]})
+    write_labelme(tmp_path / "b.json", size=(128.0, 96.0))
+    with pytest.raises(UserError, match=r"(?s)a\.json, shape 1 has an empty label.*b\.json is 128x96"):
+        read(tmp_path)

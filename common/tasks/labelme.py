@@ -59,9 +59,7 @@ def read(path: Path) -> Annotation:
     if not isinstance(content, dict) or not isinstance(content.get("shapes"), list):
         raise UserError(f"{path} has no list of shapes: save it again in LabelMe.")
     shapes = [_shape(each, f"{path}, shape {number}") for number, each in enumerate(content["shapes"], 1)]
-    width, height = content.get("imageWidth"), content.get("imageHeight")
-    size = (width, height) if isinstance(width, int) and isinstance(height, int) else None
-    return Annotation(path, shapes, str(content.get("imagePath") or ""), size)
+    return Annotation(path, shapes, str(content.get("imagePath") or ""), _size(content, path))
 
 
 def pair_with_images(
@@ -106,9 +104,21 @@ def draw(annotation: Annotation, size: tuple[int, int], numbers: Sequence[int]) 
     return np.asarray(canvas)
 
 
+def _size(content: dict[str, Any], path: Path) -> tuple[int, int] | None:
+    """Converters write it as 640.0 or "640" too. Without it, a resized image would go unnoticed."""
+    width, height = content.get("imageWidth"), content.get("imageHeight")
+    if width is None or height is None:
+        return None
+    try:
+        return int(float(width)), int(float(height))
+    except (TypeError, ValueError, OverflowError):
+        raise UserError(f"{path} has an image size that is no number: save it again in LabelMe.") from None
+
+
 def _shape(content: Any, where: str) -> Shape:
     try:
-        label, kind = str(content["label"]).strip(), str(content.get("shape_type") or "polygon")
+        label = "" if content["label"] is None else str(content["label"]).strip()
+        kind = str(content.get("shape_type") or "polygon")
         points = np.array(content["points"], np.float64)
     except (KeyError, TypeError, ValueError, OverflowError):
         raise UserError(f"{where} needs a label and a list of points: save it again in LabelMe.") from None
@@ -117,7 +127,9 @@ def _shape(content: Any, where: str) -> Shape:
     if points.shape[1:] != (2,) or len(points) < LEAST_POINTS[kind]:
         raise UserError(f"{where} needs at least {LEAST_POINTS[kind]} points of x and y: draw it again.")
     if not (np.abs(points) <= MAX_COORDINATE).all():
-        raise UserError(f"{where} has a coordinate beyond {MAX_COORDINATE:,}: give them in pixels.")
+        raise UserError(
+            f"{where} has a coordinate that is no number up to {MAX_COORDINATE:,}: give them in pixels."
+        )
     return Shape(images.plain(label), kind, points, str(content.get("mask") or ""))
 
 

@@ -77,9 +77,7 @@ def _read(path: Path, used_names: dict[str, Any]) -> Iterator[tuple[str, Entry]]
     """Each image's name and entry. It adds the categories that have objects, with their ids, to `used_names`."""
     content = files.read_json(path, LIMIT_MB)
     try:
-        categories = {
-            int(each["id"]): images.plain(str(each["name"]).strip()) for each in content["categories"]
-        }
+        categories = {int(each["id"]): _name_of(each) for each in content["categories"]}
         objects = defaultdict(list)
         for annotation in content["annotations"]:
             category = int(annotation["category_id"])
@@ -102,6 +100,12 @@ def _read(path: Path, used_names: dict[str, Any]) -> Iterator[tuple[str, Entry]]
         raise UserError(
             f"{path} is not a COCO file with images, annotations and categories ({reason}): export it again."
         ) from None
+
+
+def _name_of(category: dict[str, Any]) -> str:
+    """Categories with the same name are one class, so those with none go by their ids."""
+    name = "" if category["name"] is None else str(category["name"]).strip()
+    return images.plain(name) or str(category["id"])
 
 
 def _draw(entries: dict[Path, Entry], pair: Pair, names: Sequence[str]) -> np.ndarray:

@@ -16,8 +16,11 @@ VOID_NAMES = ("void", "ignore", "unlabeled", "unlabelled")
 NAME_COLUMNS = ("name", "class_name", "class_names", "class", "label", "category")
 CHANNELS = {"r": 0, "red": 0, "g": 1, "green": 1, "b": 2, "blue": 2}
 MAX_LINE = 300
+NUMBER = r"\d{1,3}(?:\.\d+)?(?:[eE]\+?\d{1,2})?"  # NumPy saves 128 as 1.28e+02
+CVAT_ROW = re.compile(r"([^:]+:\d+,\d+,\d+):[^:]*:[^:]*")  # then come a class's parts and actions
+FOURTH_NUMBER = re.compile(rf".*[,;] ?{NUMBER}")
 
-Row = tuple[str, list[int]]
+Row = tuple[str, list[float]]
 
 
 @dataclass
@@ -48,12 +51,13 @@ def read(path: Path) -> ColorTable:
             continue
         if line.startswith("#"):
             continue
-        row = (
-            (_row_by_columns(line, header) or _row_by_pattern(line, header)) if len(line) < MAX_LINE else None
-        )
-        if not row or max(row[1]) > 255:
-            raise UserError(f"{path}, line {number} is not a class: write a name and R,G,B from 0 to 255.")
-        name, code = row[0] or str(len(table.names)), int.from_bytes(bytes(row[1]), "big")
+        row = _row(line, header)
+        if not row or any(value not in range(256) for value in row[1]):
+            raise UserError(
+                f"{path}, line {number} is not a class: write a name and R,G,B from 0 to 255. "
+                "More columns need a header, such as name,r,g,b,a."
+            )
+        name, code = row[0] or str(len(table.names)), int.from_bytes(bytes(map(int, row[1])), "big")
         if code in table.classes or len(table.names) == IGNORE:
             raise UserError(f"{path}, line {number}: give each colour once, and at most {IGNORE} classes.")
         table.classes[code] = IGNORE if name.lower() in VOID_NAMES else len(table.names)
@@ -68,7 +72,11 @@ def _channel_order(header: list[str]) -> list[int]:
     return [CHANNELS[column] for column in header if column in CHANNELS]
 
 
-def _row_by_columns(line: str, header: list[str]) -> Row | None:
+def _row(line: str, header: list[str]) -> Row | None:
+    if cvat_row := CVAT_ROW.fullmatch(line):
+        line = cvat_row[1]
+    if len(line) >= MAX_LINE:
+        return None
     name_column = next((column for column in NAME_COLUMNS if column in header), "")
     for delimiter in ",;\t" if name_column else "":
         cells = [
@@ -78,17 +86,22 @@ def _row_by_columns(line: str, header: list[str]) -> Row | None:
             continue
         row = dict(zip(header, cells))
         channels = {CHANNELS[column]: cell for column, cell in row.items() if column in CHANNELS}
-        if all(re.fullmatch(r"\d{1,3}(\.0+)?", cell) for cell in channels.values()):
-            return " ".join(row[name_column].split()), [int(float(channels[place])) for place in range(3)]
-    return None
+        if len(channels) < 3 or not all(re.fullmatch(NUMBER, cell) for cell in channels.values()):
+            return None
+        return " ".join(row[name_column].split()), [float(channels[place]) for place in range(3)]
+    return _row_by_pattern(line, header)
 
 
 def _row_by_pattern(line: str, header: list[str]) -> Row | None:
-    line = " ".join(line.replace('"', "").split()).strip(",;: ")
-    rgb, gap = r"(?P<rgb>\d{1,3}(?:\.0+)?(?:[ ,;]+\d{1,3}(?:\.0+)?){2})", r"[ ,;:]+"
+    line = line.replace('"', "")
+    line = re.sub(r"^([\d\s]+\t[^\d\t][^\t]*)\t\D*$", r"\1", line)  # a column of remarks after the name
+    line = " ".join(line.split()).strip(",;: ")
+    rgb, gap = rf"(?P<rgb>{NUMBER}(?:[ ,;]+{NUMBER}){{2}})", r"[ ,;:]+"
     for pattern in (rf"(?P<name>.*?){gap}{rgb}", rf"{rgb}(?:{gap}(?P<name>.*))?"):
         if match := re.fullmatch(pattern, line):
-            values = [int(float(value)) for value in re.split(gap, match["rgb"])]
+            if FOURTH_NUMBER.fullmatch(match["name"] or "") and match.start("rgb"):
+                return None  # only a header could tell an id from an opacity
+            values = [float(value) for value in re.split(gap, match["rgb"])]
             channels = dict(zip(_channel_order(header) or range(3), values))
             return match["name"] or "", [channels.get(place, 256) for place in range(3)]
     return None

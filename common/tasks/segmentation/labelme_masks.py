@@ -30,7 +30,10 @@ def find(folder: Path, pictures: list[Path], label_files: list[Path], scan: Scan
 
 
 def _labels_in(path: Path) -> list[str]:
-    return sorted({shape.label for shape in labelme.read(path).shapes})
+    labels = [shape.label for shape in labelme.read(path).shapes]
+    if "" in labels:
+        raise UserError(f"{path}, shape {labels.index('') + 1} has an empty label: give it its class's name.")
+    return sorted(set(labels))
 
 
 def _draw(pair: Pair, names: Sequence[str]) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 
 from common import files
 from common.errors import UserError
+from common.report import log
 from common.tasks import images
 from common.tasks.segmentation.color_table import IGNORE
 
@@ -42,6 +43,10 @@ def class_order(found: Iterable[str], given: Sequence[str]) -> list[str]:
     names = [name for name in dict.fromkeys(map(images.plain, given or found)) if name != IGNORE_NAME]
     backgrounds = [name for name in names if name.lower() in BACKGROUND_NAMES] or ["background"]
     names = [backgrounds[0], *(name for name in names if name not in backgrounds)]
+    spellings: dict[str, str] = {}
+    for name in () if given else names:
+        if (first := spellings.setdefault(" ".join(name.casefold().split()), name)) != name:
+            log.warning(f"{first!r} and {name!r} are two classes: if they are one, correct the labels")
     if len(names) > IGNORE:
         raise UserError(
             f"the labels have {len(names)} classes, such as {names[-1]!r}, and the limit is {IGNORE}: "
