@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -315,3 +316,101 @@ def test_doubtful_labelme_files_are_named(tmp_path, capsys):
     write_labelme(tmp_path / "b.json", size=(128.0, 96.0))
     with pytest.raises(UserError, match=r"(?s)a\.json, shape 1 has an empty label.*b\.json is 128x96"):
         read(tmp_path)
+
+
+def write_cvat(folder, classes, names="abcd", image_folder="JPEGImages"):
+    """A "Segmentation mask 1.1" export, in which the value 1 of MASK is a cat and 2 is a dog."""
+    colors = {"background": "0,0,0", "cat": "128,0,0", "dog": "0,128,0"}
+    mask = MASK if "cat" in classes else MASK & 2
+    lay_out(folder, COLORS[mask], image_folder + "/{}.jpg", "SegmentationClass/{}.png", names)
+    lay_out(folder, COLORS[mask], image_folder + "/{}.jpg", "SegmentationObject/{}.png", names)
+    (folder / "labelmap.txt").write_text("".join(f"{name}:{colors[name]}::\n" for name in classes))
+
+
+@pytest.mark.parametrize("classes", [("background", "dog"), ("dog", "cat", "background")])
+def test_new_data_gets_the_class_numbers_of_the_run(tmp_path, classes):
+    write_cvat(tmp_path, classes)
+    trained = Options(class_names=("_background_", "cat", "dog"))
+    data = load(tmp_path, 3, -1, "", 0.25, trained, Scan(SegmentationConfig(mode="eval")))
+    assert mask_of(data)[0].tolist() == [0, int("cat" in classes), 2, 0]
+    with pytest.raises(UserError, match=r"a\.png holds the class 'dog'"):
+        read(tmp_path, class_names=("fox", "background", "cat"))
+
+
+def test_other_names_in_the_same_order_only_rename(tmp_path, capsys):
+    write_cvat(tmp_path, ("background", "cat", "dog"))
+    data = read(tmp_path, class_names=("background", "cat", "fox"))
+    assert mask_of(data).tolist() == MASK.tolist() and not data.reading
+    assert "calls class 2 'dog', and it is taken to be 'fox'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("image_folder", ["JPEGImages", "photos"])
+def test_a_cvat_project_with_subfolders(tmp_path, image_folder):
+    lists = {"Train": ["day1/a", "day2/a"], "Validation": ["day2/b"], "Test": ["day1/b"]}
+    write_cvat(tmp_path, ("background", "cat", "dog"), [*chain(*lists.values())], image_folder)
+    (tmp_path / "ImageSets/Segmentation").mkdir(parents=True)
+    for split, names in lists.items():
+        (tmp_path / f"ImageSets/Segmentation/{split}.txt").write_text("\n".join(names))
+    data = read(tmp_path)
+    assert sizes_of(data) == {"train": 2, "val": 1, "test": 1}
+    assert data.splits["val"][0].mask == tmp_path / "SegmentationClass/day2/b.png"
+    shutil.rmtree(tmp_path / image_folder)
+    with pytest.raises(UserError, match="Save images"):
+        read(tmp_path)
+
+
+def test_exports_that_give_one_colour_to_two_classes(tmp_path):
+    for split, name in (("train", "cat"), ("val", "dog")):
+        lay_out(tmp_path / split, COLORS[MASK & 1])
+        (tmp_path / split / "colors.csv").write_text(f"background,0,0,0\n{name},128,0,0")
+    with pytest.raises(UserError, match="give one colour to 'cat' and 'dog'"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [("test.txt", "d 1 1 1"), ("test_list.txt", "images\\d.jpg masks\\d.png"), ("lists/Test.txt", "d.jpg")],
+)
+def test_a_list_keeps_its_images_out_of_training(tmp_path, name, line):
+    lay_out(tmp_path)
+    (tmp_path / "lists").mkdir()
+    (tmp_path / "val.txt").write_text("some notes")
+    (tmp_path / name).write_text(line)
+    data = read(tmp_path)
+    assert sizes_of(data) == {"train": 2, "val": 1, "test": 1} and data.splits["test"][0].image.stem == "d"
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("_classes.csv", "Pixel Value, Class\n0, background\n1, cat\n2, dog, small"),
+        ("_classes.csv", 'Pixel Value;Class;Note\n2;"dog, small";x\n0;background;\n1;cat;\n;;'),
+        ("class_names.txt", "# 3 classes\nbackground\ncat\ndog, small\n"),
+        ("class_names.txt", "0 background\n1 cat\n2 dog, small\n255 void"),
+    ],
+)
+def test_lists_of_class_names(tmp_path, name, text):
+    for split in ("train", "valid"):
+        lay_out(tmp_path / split, MASK & 2, "{}_jpg.rf.0a.jpg", "{}_jpg.rf.0a_mask.png")
+        (tmp_path / split / name).write_text(text)
+    assert read(tmp_path).class_names == ["background", "cat", "dog, small"]
+    (tmp_path / "valid" / name).write_text(text.replace("cat", "fox"))
+    with pytest.raises(UserError, match="class 1 is 'cat' in"):
+        read(tmp_path)
+
+
+def test_a_list_that_does_not_name_the_value_0(tmp_path, capsys):
+    lay_out(tmp_path)
+    (tmp_path / "objectInfo150.txt").write_text("Idx\tRatio\tName\n1\t0.2\twall\n2\t0.1\tfloor, flooring")
+    assert read(tmp_path).class_names == ["0", "wall", "floor, flooring"]
+    assert "--ignore_index 0" in capsys.readouterr().err
+
+
+def test_masks_are_never_trained_as_one_class(tmp_path):
+    lay_out(tmp_path, (MASK & 1) * 255)
+    (tmp_path / "class_names.txt").write_text("crack")
+    data = read(tmp_path)
+    assert data.class_names == ["background", "crack"] and mask_of(data).max() == 1
+    lay_out(tmp_path, MASK + 1)  # as in a trimap
+    with pytest.raises(UserError, match="read as one class"):
+        read(tmp_path, binary_masks=True)

@@ -13,6 +13,7 @@ from common.errors import UserError
 from common.report import log
 from common.tasks.segmentation import voc
 from common.tasks.segmentation.color_table import IGNORE
+from common.tasks.segmentation.pairs import BACKGROUND_NAMES
 
 CAMVID_NAME = re.compile(r"(0001TP|0006R0|0016E5|Seq05VD)_")
 CAMVID_CLASSES = "sky building pole road pavement tree sign fence car pedestrian bicyclist"
@@ -71,12 +72,62 @@ def settle(masks: Sequence[Census], names: list[str], count: int, ignore_index: 
     if ignore_index >= 0:
         of_value[ignore_index] = IGNORE
 
+    if names[:1] == ["0"] and names[1:2] != ["1"] and 0 in values and ignore_index != 0:
+        log.warning(
+            "the list of classes does not name the value 0, which is trained as a class. "
+            "If it means unlabelled, as in ADE20K, give --ignore_index 0."
+        )
     if not (count or names):
         count = _count_classes(masks, values, of_value, ignore_index, format == voc.FORMAT)
         _warn_of_numbered_objects(masks, count)
     count = count or len(names)
     names = names if len(set(names)) == count else [str(number) for number in range(count)]
     return Classes(names, ignore_index, of_value)
+
+
+def moves_a_class(names: Sequence[str], wanted: Sequence[str]) -> bool:
+    """Whether a class has another number in `wanted`. Other differences only rename the classes."""
+    numbers = {_key(name): number for number, name in enumerate(wanted)}
+    return any(numbers.get(_key(name), number) != number for number, name in enumerate(names))
+
+
+def renumber(settled: Classes, wanted: Sequence[str], masks: Sequence[Census]) -> Classes:
+    """Match the classes by name, so that new data gets the numbers that a run was trained with."""
+    numbers = {_key(name): number for number, name in enumerate(wanted)}
+    of_value = np.full(256, IGNORE, np.uint8)
+    for value in np.flatnonzero(total_counts(masks)).tolist():
+        own = int(settled.of_value[value])
+        if own == IGNORE:
+            continue
+        name = settled.names[own] if own < len(settled.names) else str(own)
+        if _key(name) not in numbers:
+            raise UserError(
+                f"{_holder(masks, value)} holds the class {name!r}, but the classes are "
+                f"{', '.join(wanted[:30])}: correct its name, or train with it in --class_names."
+            )
+        of_value[value] = numbers[_key(name)]
+    return Classes(list(wanted), settled.ignore_index, of_value)
+
+
+def warn_of_renaming(names: Sequence[str], wanted: Sequence[str]) -> None:
+    for number, (own, other) in enumerate(zip(names, wanted)):
+        if _key(own) != _key(other) and str(number) not in (own, other):
+            log.warning(f"the data calls class {number} {own!r}, and it is taken to be {other!r}")
+            return
+
+
+def refuse_a_single_class(masks: Sequence[Census], settled: Classes) -> None:
+    values = np.flatnonzero(total_counts(masks))
+    if len(set(settled.of_value[values].tolist()) - {IGNORE}) < 2:
+        advice = " If 255 is the object, give --binary_masks true." if 255 in values else ""
+        raise UserError(
+            f"{masks[0].path} and all other masks are read as one class, so there is nothing to learn: "
+            f"check the masks, and any --binary_masks or --ignore_index.{advice}"
+        )
+
+
+def _key(name: str) -> str:
+    return BACKGROUND_NAMES[0] if name.lower() in BACKGROUND_NAMES else name
 
 
 def _holder(masks: Sequence[Census], value: int) -> Path:
@@ -92,10 +143,11 @@ def _count_classes(
     if gaps and is_voc and top < voc.CLASS_COUNT:
         return voc.CLASS_COUNT
     if gaps:
+        binary_advice = " If all but 0 are one class, give --binary_masks true." if 0 in values else ""
         raise UserError(
             f"{_holder(masks, found[top])} holds the class {top}, but no mask holds {gaps[0]}. If the values "
-            "are class numbers, set --num_classes, and --ignore_index if a value means unlabelled. If they are "
-            "grey levels, name them in a --color_table. If all but 0 are one class, give --binary_masks true."
+            f"are class numbers, give --num_classes {top + 1}, and --ignore_index if a value means unlabelled. "
+            f"If they are grey levels, name them in a --color_table.{binary_advice}"
         )
     if top == 0:
         raise UserError(f"{masks[0].path} and all other masks hold one class: check the masks.")

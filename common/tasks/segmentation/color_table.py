@@ -30,6 +30,9 @@ class ColorTable:
     classes: dict[int, int]  # 0xRRGGBB: class, or IGNORE
     is_reordered: bool = False  # its header gives the channels in another order than R, G, B
 
+    def name_of(self, code: int) -> str:
+        return VOID_NAMES[0] if self.classes[code] == IGNORE else self.names[self.classes[code]]
+
     @property
     def is_grey(self) -> bool:
         return all(code == (code >> 16) * 0x010101 for code in self.classes)
@@ -66,6 +69,16 @@ def read(path: Path) -> ColorTable:
         raise UserError(f"{path} holds no classes: write a name and R,G,B on each line.")
     table.is_reordered = _channel_order(header) not in ([], [0, 1, 2])
     return table
+
+
+def check_agreement(table: ColorTable, other: ColorTable) -> None:
+    """Exports that were put into one folder may have given one colour to different classes."""
+    for code in sorted(table.classes.keys() & other.classes.keys()):
+        if table.name_of(code) != other.name_of(code):
+            raise UserError(
+                f"{table.path} and {other.path} give one colour to {table.name_of(code)!r} and "
+                f"{other.name_of(code)!r}: export both with the same colours, or choose with --color_table."
+            )
 
 
 def _channel_order(header: list[str]) -> list[int]:

@@ -103,12 +103,22 @@ def load(
         raise UserError(f"{folder} has no usable pair of an image and a mask: check --data_url.")
 
     census = {pair: Census(pair.mask, *each["values"]) for pair, each in facts.items()}
+    all_masks = list(census.values())
+    is_renumbered = False
     if labels.draw or options.binary_masks:  # these give class numbers already
         settled = classes.Classes(names, ignore_index, np.arange(256, dtype=np.uint8))
         _check_class_count(num_classes, names)
     else:
         format = "colour table" if table else labels.format
-        settled = classes.settle(list(census.values()), names, num_classes, ignore_index, format)
+        is_renumbered = classes.moves_a_class(names, options.class_names)
+        settled = classes.settle(all_masks, names, 0 if is_renumbered else num_classes, ignore_index, format)
+        if is_renumbered:
+            settled = classes.renumber(settled, options.class_names, all_masks)
+            _check_class_count(num_classes, settled.names)
+        else:
+            classes.warn_of_renaming(names, options.class_names)
+    if scan.mode != "eval":
+        classes.refuse_a_single_class(all_masks, settled)
     usable = _usable_splits(labels, census, settled, scan)
     found = splits.with_validation(usable, val_share, lambda pair: pair.image.name, scan.mode)
     if scan.mode != "eval" and not ("train" in found and "val" in found):
@@ -119,7 +129,8 @@ def load(
     pixels = np.bincount(settled.of_value, counts, 256)[: len(settled.names)]
     pixel_range = _pixel_range(options, [facts[pair] for pair in training], scan.mode)
     _log_summary(labels, found, settled, pixel_range)
-    reading = _reading(folder, labels, table, names, used if is_named else [])
+    order = settled.names if labels.draw or is_renumbered else []
+    reading = _reading(folder, labels, table, order, used if is_named else [])
     return Data(found, table, *settled, pixels, pixel_range, read_values, turns, reading)
 
 
@@ -127,7 +138,13 @@ def _find_table(folder: Path, paths: list[Path], chosen: str) -> ColorTable | No
     if chosen:
         return color_table.read(Path(chosen) if Path(chosen).exists() else folder / chosen)
     tables = [path for path in paths if path.name.lower() in color_table.TABLE_NAMES]
-    return color_table.read(tables[0]) if tables else None
+    if not tables:
+        return None
+    table = color_table.read(tables[0])
+    for path in tables[1:]:
+        if path.name == table.path.name:
+            color_table.check_agreement(table, color_table.read(path))
+    return table
 
 
 def _class_names(labels: Labels, table: ColorTable | None, options: Options) -> list[str]:
@@ -198,7 +215,7 @@ def _check_class_count(num_classes: int, names: Sequence[str]) -> None:
     if num_classes not in (0, len(names)):
         raise UserError(
             f"the labels have {len(names)} classes ({', '.join(names[:30])}), but --num_classes is "
-            f"{num_classes}: leave that flag out."
+            f"{num_classes}: leave that flag out. A run that is loaded keeps the classes that it began with."
         )
 
 
@@ -213,7 +230,7 @@ def _usable_splits(
             if unknown := [value for value in census[pair].values if count <= class_of[value] != IGNORE]:
                 scan.problem(
                     f"{pair.mask} holds the class {unknown[0]}, but there are {count} classes: "
-                    "raise --num_classes, set --ignore_index, or fix the mask."
+                    "raise --num_classes, set --ignore_index, or fix the mask. A list of names must begin with class 0."
                 )
             else:
                 usable.setdefault(split, []).append(pair)
@@ -237,12 +254,12 @@ def _pixel_range(options: Options, training: list[dict[str, Any]], mode: str) ->
 
 
 def _reading(
-    folder: Path, labels: Labels, table: ColorTable | None, names: list[str], named: list[Path]
+    folder: Path, labels: Labels, table: ColorTable | None, order: list[str], named: list[Path]
 ) -> str:
     """Empty for plain folders of mask images, so that their runs keep the fingerprint of the files alone."""
     parts: list[object] = [*sorted(labels.split_folders - PLAIN_SPLIT_FOLDERS)]
     parts += ["channels by header"] if table and table.is_reordered else []
-    parts += [names] if labels.draw else []
+    parts += [order] if order else []
     if named:
         depth = len(folder.parts)
         outside = [path for path in named if path.parts[:depth] != folder.parts]

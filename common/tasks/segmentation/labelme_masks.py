@@ -11,7 +11,8 @@ import numpy as np
 from common.errors import UserError
 from common.tasks import images, labelme
 from common.tasks.scan import Scan
-from common.tasks.segmentation.pairs import Labels, Pair, class_number, listed_names
+from common.tasks.segmentation import class_list
+from common.tasks.segmentation.pairs import Labels, Pair, class_number
 from common.tasks.splits import split_of
 
 
@@ -19,7 +20,8 @@ def find(folder: Path, pictures: list[Path], label_files: list[Path], scan: Scan
     if not (found := labelme.find_files(label_files, pictures)):
         return None
     used = dict(scan.examine(found, _labels_in, found))
-    names = listed_names(label_files) or sorted({name for names in used.values() for name in names})
+    listed = list(class_list.find(label_files).values())
+    names = listed or sorted({name for names in used.values() for name in names})
 
     labels = Labels("LabelMe", {}, _draw, names, is_upright=True)
     pairs = sorted(Pair(*pair) for pair in labelme.pair_with_images(found, pictures, folder, scan))

@@ -13,10 +13,10 @@ from common.errors import UserError
 from common.report import log
 from common.tasks import images, labelme
 from common.tasks.scan import Scan
-from common.tasks.segmentation import cityscapes, coco, labelme_masks, voc
+from common.tasks.segmentation import cityscapes, class_list, coco, labelme_masks, split_lists, voc
 from common.tasks.segmentation.groups import IMAGE, MASK, make_groups
 from common.tasks.segmentation.pairing import Pairing
-from common.tasks.segmentation.pairs import Labels, Pair, listed_names
+from common.tasks.segmentation.pairs import Labels, Pair
 
 __getattr__ = _released.old_names(__name__)
 
@@ -34,16 +34,22 @@ def find(folder: Path) -> dict[str, list[Pair]]:
 def detect(folder: Path, paths: list[Path], scan: Scan) -> Labels:
     """The labels among a folder's files, with no flag to go by."""
     pictures = list(filter(images.is_image, paths))
-    json_files = [path for path in paths if path.suffix.lower() == ".json"]
     if labels := voc.find(paths, scan) or cityscapes.find(pictures, pictures, scan):
         return labels
+    labels = _by_names(folder, voc.without_object_masks(pictures), paths, scan)
+    split_lists.find_and_apply(labels, folder, paths, scan)
+    return labels
+
+
+def _by_names(folder: Path, pictures: list[Path], paths: list[Path], scan: Scan) -> Labels:
     pairing = Pairing(make_groups(folder, pictures), scan)
     if not pairing.by_words() and (labels := _from_json(folder, pictures, paths, scan)):
         return labels
     if not pairing.by_content():
         raise pairing.refuse(folder)
     labels = pairing.labels()
-    labels.names = listed_names(path for path in paths if path.name == "class_names.txt")
+    labels.names = class_list.by_value(class_list.find(paths, class_list.MASK_LISTS))
+    json_files = [path for path in paths if path.suffix.lower() == ".json"]
     _mention_other_reading(labels, json_files[:JSON_FILES_GLANCED_AT])
     return labels
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common import files
 from common.errors import UserError
 from common.report import log
 from common.tasks import images
@@ -17,7 +16,6 @@ from common.tasks.segmentation.color_table import IGNORE
 
 BACKGROUND_NAMES = ("background", "_background_", "__background__", "背景")
 IGNORE_NAME = "__ignore__"
-NAME_LISTS = ("class_names.txt", "labels.txt")
 
 
 class Pair(NamedTuple):
@@ -35,7 +33,9 @@ class Labels:
     draw: Callable[[Pair, Sequence[str]], np.ndarray] | None = None
     names: list[str] = field(default_factory=list)  # of the classes, if the format has them
     is_upright: bool = False  # its tool always shows a photo upright
-    split_folders: set[str] = field(default_factory=set)  # such as dev/ and val2017/; see Data.reading
+    split_folders: set[str] = field(
+        default_factory=set
+    )  # such as dev/, val2017/ and Test.txt; see Data.reading
 
 
 def class_order(found: Iterable[str], given: Sequence[str]) -> list[str]:
@@ -64,16 +64,6 @@ def class_number(name: str, names: Sequence[str], where: str) -> int:
     if names and name not in names:
         raise UserError(
             f"{where} has the label {name!r}, but the classes are {', '.join(names[:30])}: "
-            "correct the label, or list it in --class_names."
+            "correct the label, or train with it in --class_names."
         )
     return names.index(name) if names else 1
-
-
-def listed_names(paths: Iterable[Path]) -> list[str]:
-    """The classes in a list that LabelMe reads or writes: one name on each line."""
-    lists = [path for path in paths if path.name.lower() in NAME_LISTS]
-    if not lists:
-        return []
-    nearest = min(lists, key=lambda path: len(path.parts))
-    lines = (line.strip("\ufeff\x1a \t") for line in files.read_text(nearest, limit_mb=1).split("\n"))
-    return [line for line in lines if line and line != IGNORE_NAME]
