@@ -3,8 +3,11 @@
 Each must read the file, or refuse it with a UserError, within seconds.
 """
 
+import base64
 import gzip
+import importlib.util
 import io
+import json
 import logging
 import random
 import resource
@@ -21,12 +24,16 @@ from PIL import Image
 
 from common.args import parse
 from common.errors import UserError
+from common.frameworks import pth
 from common.report import log
+from common.settings import Settings
 from common.storage import archives
-from common.tasks import mnist
+from common.tasks import labelme, mnist
 from common.tasks.captions import data
-from common.tasks.segmentation import masks
-from common.tasks.text import labels
+from common.tasks.scan import Scan
+from common.tasks.segmentation import class_list, masks
+from common.tasks.segmentation import data as segmentation
+from common.tasks.text import labels, layout
 from config import DBNetConfig
 
 PIECES = [
@@ -96,6 +103,56 @@ def unpack(path):
     archives.unpack(path, path.parent / "unpacked")
 
 
+def read_segmentation(path):
+    """Through the whole reader, so that the shapes are drawn too. --mode eval accepts a single image."""
+    segmentation.load(path.parent, 0, -1, "", 0.1, scan=Scan(Settings(mode="eval")))
+
+
+def read_with_a_mask(path):
+    mask = path.with_name("a_mask.png")
+    if not mask.exists():
+        Image.frombytes("L", (4, 4), bytes([0, 1] * 8)).save(mask)
+    read_segmentation(path)
+
+
+def read_text_regions(path):
+    scan = Scan()
+    layout.find(path.parent, scan)
+    scan.report()
+
+
+def labelme_file(kinds):
+    stencil = io.BytesIO()
+    Image.new("L", (2, 2), 1).save(stencil, "PNG")
+    points = [[0, 0], [3, 0.5], [2, 3]]
+    shapes = [
+        {"label": kind, "shape_type": kind, "points": points[: labelme.LEAST_POINTS[kind]]} for kind in kinds
+    ]
+    shapes[-1]["mask"] = base64.b64encode(stencil.getvalue()).decode()
+    return json.dumps({"shapes": shapes, "imagePath": "a.jpg", "imageWidth": 4, "imageHeight": 4}).encode()
+
+
+def coco_file():
+    segmentations = [
+        [[0, 0, 3, 0.5, 2, 3]],
+        {"size": [4, 4], "counts": [6, 10]},
+        {"size": [4, 4], "counts": "6:"},
+    ]
+    content = {
+        "images": [{"id": 1, "file_name": "a.jpg", "width": 4, "height": 4}],
+        "annotations": [{"image_id": 1, "category_id": 1, "segmentation": each} for each in segmentations],
+        "categories": [{"id": 1, "name": "cat"}],
+    }
+    return json.dumps(content).encode()
+
+
+def legacy_pth():
+    """One tensor of two values, as PyTorch saved it before 1.6. The pickles are in the text protocol."""
+    tensor = b"ctorch._utils\n_rebuild_tensor_v2\n((Vstorage\nctorch\nFloatStorage\nV0\ntQI0\n(I2\nt(I1\nttR"
+    pickles = [b"L%dL\n" % pth.LEGACY_MAGIC, b"I1001\n", b"(d", b"(Vweight\n" + tensor + b"d", b"(V0\nl"]
+    return b".".join([*pickles, struct.pack("<q2f", 2, 1, 2)])
+
+
 SEEDS = {
     "a.yaml": (
         read_yaml,
@@ -108,6 +165,16 @@ SEEDS = {
         b'a.jpg\t[{"transcription": "x", "points": [[1, 2], [9, 2], [9, 8], [1, 8]]}]\n',
     ),
     "colors.csv": (masks.read_color_table, b"name,r,g,b\nsky,1,2,3\nvoid,0,0,0\n"),
+    "labels.txt": (class_list.read, b"__ignore__\n_background_\ncat\n"),
+    "_classes.csv": (read_with_a_mask, b"Pixel Value, Class\n0, background\n1, cat\n"),
+    "val.txt": (read_with_a_mask, b"a.jpg a_mask.png\n"),
+    "a.json": (read_segmentation, labelme_file(["polygon", "circle", "line", "mask"])),
+    "words.json": (read_text_regions, labelme_file(["polygon", "rectangle"])),
+    "poly_gt_a.txt": (
+        read_text_regions,
+        b"x: [[0 3\n 2]], y: [[0 1 3]], ornt: [u'h'], transcriptions: [u'a']\n",
+    ),
+    "a.pth": (pth.read, legacy_pth()),
     "aic.json": (read_captions, b'[{"image_id": "a.jpg", "caption": ["a dog", "a cat"]}]'),
     "coco.json": (
         read_captions,
@@ -126,6 +193,8 @@ SEEDS = {
     "a.zip": (unpack, packed("zip")),
     "a.tar": (unpack, packed("tar")),
 }
+if importlib.util.find_spec("pycocotools"):  # an optional extra
+    SEEDS["instances.json"] = (read_segmentation, coco_file())
 
 
 def mutated(content, chance):
@@ -154,6 +223,7 @@ def main(root, rounds, seed):
         path.write_bytes(content)
         read(path)
         for _ in range(rounds):
+            path.unlink()  # ext4 would wait for the disk before it overwrites a file
             path.write_bytes(mutated(content, chance))
             shutil.rmtree(path.parent / "unpacked", ignore_errors=True)
             signal.setitimer(signal.ITIMER_VIRTUAL, 10)
