@@ -258,3 +258,10 @@ def test_paddle_lists_from_a_spreadsheet_beside_the_file_that_they_came_from(tmp
     put(tmp_path, "val.txt", 'c.jpg\t"' + cell.replace('"', '""') + '"\n')
     stems = {split: sorted(page.image.stem for page in pages) for split, pages in load(tmp_path).items()}
     assert stems == {"train": ["a", "b"], "val": ["c"]}
+
+
+@pytest.mark.parametrize("row", ['"1,376",' + QUAD[3:], "1.376;" + QUAD[3:].replace(",", ";")])
+def test_a_coordinate_with_grouped_digits_is_refused(tmp_path, row):
+    put(tmp_path, "gt.txt", row)
+    with pytest.raises(UserError, match=r"line 1 has 0 coordinates before '1.376"):
+        labels.read_icdar(tmp_path / "gt.txt")

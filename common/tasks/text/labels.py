@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import csv
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ from common.report import log
 UNREADABLE = ("###", "*")  # transcripts of regions that are neither trained on nor scored
 COORDINATE = re.compile(r"\s*[-+]?(0|[1-9]\d*)(\.\d*)?([eE][-+]?\d+)?\s*", re.ASCII)
 FIRST_SEPARATOR = re.compile(r"[^,;\t]*([;\t])(?!\s*,)")
+THOUSANDS_POINT = re.compile(r'\d\.\d{3}"?;')  # where semicolons separate, 1.376 may mean 1376
 GROUPED_DIGITS = re.compile(r"\d{1,3}(,\d{3}){1,2}")
 MAX_COORDINATE = 100_000
 MAX_POINTS = 1000
@@ -40,6 +43,8 @@ def read_icdar(path: Path) -> list[Region]:
 def parse_icdar(path: Path, text: str) -> list[Region]:
     """Rows of x1,y1,...,xn,yn,transcript. A transcript may hold commas and digits."""
     rows = [(where, _fields(line)) for where, line in lines_of(path, text)]
+    if len(rows) > 1 and all(len(fields) > 9 and not fields[-1] for _, fields in rows):
+        rows = [(where, fields[:-1]) for where, fields in rows]  # a spreadsheet's empty last column
     numbers = [_leading_numbers(fields) for _, fields in rows]
     has_transcripts = any(len(fields) % 2 or count < len(fields) for (_, fields), count in zip(rows, numbers))
     counts = [_count_coordinates(fields, count, has_transcripts) for (_, fields), count in zip(rows, numbers)]
@@ -125,11 +130,12 @@ def to_points(fields: list[str], where: str, least_corners: int = 4) -> np.ndarr
 
 def _fields(line: str) -> list[str]:
     """A spreadsheet may separate the numbers by semicolons or tabs, and may quote them."""
-    separator = FIRST_SEPARATOR.match(line)
-    fields = line.split(separator[1] if separator else ",")
+    match = FIRST_SEPARATOR.match(line)
+    separator = match[1] if match and not THOUSANDS_POINT.search(line) else ","
     if line.startswith('"'):
-        return [field.strip('"') for field in fields]
-    return fields
+        with suppress(csv.Error):
+            return next(csv.reader([line], delimiter=separator))
+    return line.split(separator)
 
 
 def _leading_points(fields: list[str], count: int, where: str) -> np.ndarray:
