@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -40,15 +41,17 @@ class Scan:
         paths = list(files.visible_files(folder))
         manifests = (path for path in paths if path.name == "manifest.json")
         runs = {path.parents[2] for path in manifests if path.parent.parent.name == "checkpoints"} - {folder}
-        sheets = {f"{name}-check" for name in self._run_names | {run.name for run in runs}}
+        run_names = self._run_names | {run.name for run in runs}
+        sheets = {f"{name}-check{suffix}" for name in run_names for suffix in (".jpg", ".png")}
+        # As text, since a restart waits for this, and Path.parent is slow.
+        run_prefixes = tuple(f"{run}{os.sep}" for run in runs)
+        folder_length = len(os.path.join(*folder.parts, ""))
 
-        @functools.cache
-        def holds_results(parent: Path) -> bool:
-            if parent == folder:
-                return False
-            return parent in runs or parent.name.endswith("-predictions") or holds_results(parent.parent)
+        def is_result(text: str) -> bool:
+            is_prediction = f"-predictions{os.sep}" in text[folder_length:]
+            return is_prediction or text.startswith(run_prefixes)
 
-        return [path for path in paths if path.stem not in sheets and not holds_results(path.parent)]
+        return [path for path in paths if path.name not in sheets and not is_result(str(path))]
 
     def problem(self, text: str) -> None:
         """The caller leaves the item out, and goes on."""
