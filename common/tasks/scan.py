@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -30,9 +31,27 @@ class Scan:
     def __init__(self, cfg: Settings | None = None, remember: Remember | None = None) -> None:
         cfg = cfg or Settings()
         self.mode, self.skip_bad = cfg.mode, cfg.skip_bad
+        self._run_names = {cfg.ckpt_save_name, cfg.ckpt_load_name, Settings.ckpt_save_name} - {""}
         self._remember = remember
         self._unreported: list[str] = []
         self._problem_count = 0
+
+    def data_files(self, folder: Path) -> list[Path]:
+        """The files under a folder, without the runs and pictures that our own jobs have written there."""
+        paths = list(files.visible_files(folder))
+        manifests = (path for path in paths if path.name == "manifest.json")
+        runs = {path.parents[2] for path in manifests if path.parent.parent.name == "checkpoints"} - {folder}
+        run_names = self._run_names | {run.name for run in runs}
+        sheets = {f"{name}-check{suffix}" for name in run_names for suffix in (".jpg", ".png")}
+        # As text, since a restart waits for this, and Path.parent is slow.
+        run_prefixes = tuple(f"{run}{os.sep}" for run in runs)
+        folder_length = len(os.path.join(*folder.parts, ""))
+
+        def is_result(text: str) -> bool:
+            is_prediction = f"-predictions{os.sep}" in text[folder_length:]
+            return is_prediction or text.startswith(run_prefixes)
+
+        return [path for path in paths if path.name not in sheets and not is_result(str(path))]
 
     def problem(self, text: str) -> None:
         """The caller leaves the item out, and goes on."""
@@ -71,9 +90,13 @@ class Scan:
         """The images that decode to their last pixel."""
         return [path for path, _ in self.examine(paths, lambda path: images.load(path).size, paths)]
 
+    def images_at(self, location: Path) -> dict[str, Path]:
+        """As `images.find`, without our own pictures."""
+        return images.find(location, self.data_files)
+
     def images_to_predict(self, location: Path) -> dict[str, Path]:
-        """As `images.find`, without the unreadable ones."""
-        found = images.find(location)
+        """As `images_at`, without the unreadable ones."""
+        found = self.images_at(location)
         readable = set(self.readable_images(list(found.values())))
         self.report()
         if not readable:

@@ -23,7 +23,7 @@ class Labelled(NamedTuple):
 
 def find(folder: Path, scan: Scan) -> dict[str, list[Labelled]]:
     """The splits under a folder, which the words train, val and test in paths tell apart."""
-    paths = list(files.visible_files(folder))
+    paths = scan.data_files(folder)
     pictures = [path for path in paths if images.is_image(path)]
     texts = [path for path in paths if path.suffix.lower() == ".txt"]
     splits: dict[str, list[Labelled]] = {}
@@ -39,9 +39,7 @@ def find(folder: Path, scan: Scan) -> dict[str, list[Labelled]]:
         for split, own in sorted(by_split(truths).items()):
             splits[split] = _from_own_files(pictures_by_split.get(split, []), own, scan)
     elif paddle_files := list(filter(labels.is_paddle, texts)):
-        album = Album(folder, pictures)
-        for path in paddle_files:
-            splits.setdefault(split_of(path, folder) or "train", []).extend(_from_paddle(path, album, scan))
+        splits = _from_paddle_files(folder, pictures, paddle_files, scan)
     else:
         for each in _from_labelme(folder, pictures, paths, scan):
             splits.setdefault(split_of(each.image.parent, folder) or "train", []).append(each)
@@ -56,10 +54,10 @@ def find(folder: Path, scan: Scan) -> dict[str, list[Labelled]]:
 
 def pair(image_folder: Path, truth: Path, scan: Scan) -> list[Labelled]:
     """One split, from a folder of images and either a folder of label files or one PaddleOCR file."""
-    pictures = list(images.find(image_folder).values())
+    pictures = list(scan.images_at(image_folder).values())
     if truth.is_file():
         return _from_paddle(truth, Album(image_folder, pictures), scan)
-    paths = list(files.visible_files(truth))
+    paths = scan.data_files(truth)
     from_labelme = _from_labelme(image_folder, pictures, paths, scan)
     return from_labelme or _from_own_files(pictures, _one_for_each_image(paths, lambda _: True), scan)
 
@@ -111,6 +109,20 @@ def _read_regions(path: Path) -> list[labels.Region]:
         return total_text.read_mat(path)
     text = files.read_text(path, labels.LIMIT_MB)
     return total_text.parse(path, text) if total_text.is_total_text(text) else labels.parse_icdar(path, text)
+
+
+def _from_paddle_files(
+    folder: Path, pictures: list[Path], paths: list[Path], scan: Scan
+) -> dict[str, list[Labelled]]:
+    """PPOCRLabel's Label.txt often stays beside the lists made from it, and must not add their images to training."""
+    album = Album(folder, pictures)
+    sources = [(split_of(path, folder), _from_paddle(path, album, scan)) for path in paths]
+    assigned = {each.image for split, items in sources if split for each in items}
+    splits: dict[str, list[Labelled]] = {}
+    for split, items in sources:
+        kept = [each for each in items if split or each.image not in assigned]
+        splits.setdefault(split or "train", []).extend(kept)
+    return splits
 
 
 def _from_paddle(path: Path, album: Album, scan: Scan) -> list[Labelled]:
