@@ -42,6 +42,7 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	$(BIN)/python -c 'import torchvision' 2>/dev/null || $(INSTALL) --no-deps $(TORCHVISION)
+	$(INSTALL) --no-deps timm  # the timm extra would replace that torchvision
 	$(COMPILE)
 	touch $@ .venv/.demo
 

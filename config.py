@@ -1,6 +1,15 @@
-"""Each script's defaults. Every field is also a flag and a YAML key.
+"""Each script's settings and their defaults. Every field is also a flag and a YAML key.
 
-The settings that all scripts share are in common/settings.py. Naming one here changes its default.
+The settings that all scripts share are in common/settings.py. Naming one of them here changes its default.
+
+`setting(default, help, kind)` declares a new one. Its kind says what it means to a stored run:
+
+    "training"  It shapes the result. This is the default kind.
+    "model"     It shapes the network, so a continued run cannot change it.
+    "free"      It cannot change the trained weights, so it may differ at a restart.
+    "local"     It belongs to this process alone, and is not stored.
+
+`earlier` is the value that describes a run which was stored before the setting existed.
 """
 
 from __future__ import annotations
@@ -14,7 +23,16 @@ from common.errors import UserError
 from common.settings import Settings, setting
 from common.tasks.text import nested_yaml
 
-ORIENTATION_HELP = "whether labels fit a rotated photo as a viewer shows it, or its pixels as they are stored"
+ORIENTATION_HELP = (
+    "Whether the labels fit a rotated photo as a viewer shows it, or its pixels as they are stored."
+)
+VAL_SHARE_HELP = "The share of the training data that is held out, if the data has no validation split."
+IMAGENET_FILE_HELP = "A file or URL with those weights, to use instead of the model hub."
+IMAGENET_TAG_HELP = "Which ImageNet weights the built-in ResNet gets: timm's own (a1_in1k) or torchvision's."
+EMA_HELP = "Evaluate and publish a moving average (EMA) of the weights with this decay, such as 0.99. 0 turns it off."
+FLIP_EVAL_HELP = "Average the predictions for an image and its mirror image. It takes twice as long."
+EVAL_EVERY_HELP = "Validate after every Nth epoch. The last epoch is always validated."
+WORKERS_HELP = "The number of processes that load data."
 
 
 @dataclass
@@ -22,65 +40,122 @@ class LeNetConfig(Settings):
     epoch_size: int = 5
     batch_size: int = 32
     lr: float = 0.01
-    momentum: float = setting(0.9, "the optimizer's momentum", low=0, high=1)
-    hold: float = setting(0.7, "share of the steps at the full rate, before it falls to 0", low=0, high=1)
+    momentum: float = setting(0.9, "The optimizer's momentum.", low=0, high=1)
+    hold: float = setting(
+        0.7, "The share of the steps at the full learning rate, before it falls to zero.", low=0, high=1
+    )
     steps_per_call: int = setting(
-        10, "steps compiled into one graph; changes speed only", "free", low=1, high=100
+        10, "How many steps are compiled into one graph. It changes only the speed.", "free", low=1, high=100
+    )
+    distortion: float = setting(
+        0.0,
+        "How strongly training digits are shifted, rotated and bent, such as 0.7.",
+        low=0,
+        high=5,
+        earlier=0.0,
+    )
+    label_smoothing: float = setting(0.0, "The loss's label smoothing.", low=0, high=1, earlier=0.0)
+    val_share: float = setting(
+        0.0,
+        "The share of the training digits that is held out for validation. With 0, the test digits are used.",
+        low=0,
+        high=0.9,
+        earlier=0.0,
     )
 
 
 @dataclass
 class SegmentationConfig(Settings):
+    # These replace the defaults when the data is the built-in sample.
     SAMPLE_PRESET = {"epoch_size": 8, "crop_size": 64, "imagenet": False, "lr": 0.002, "num_workers": 0}
 
+    # The optimizer
     epoch_size: int = 60
     batch_size: int = 8
     lr: float = 0.001
-    weight_decay: float = setting(0.01, "AdamW's decay of the convolutions", low=0)
-    warmup: float = setting(0.05, "share of the steps over which the rate rises", low=0, high=1)
-    accumulate: int = setting(1, "batches whose gradients make one step", low=1)
-    clip_norm: float = setting(0.0, "largest gradient norm; 0: any", low=0)
-    mix_precision: bool = setting(True, "mixed precision, on a GPU or Ascend")
+    encoder_lr_factor: float = setting(
+        1.0, "The encoder's learning rate is --lr times this.", low=0, earlier=1.0
+    )
+    weight_decay: float = setting(0.01, "AdamW's weight decay.", low=0)
+    warmup: float = setting(0.05, "The share of the steps over which the learning rate rises.", low=0, high=1)
+    accumulate: int = setting(1, "Add up the gradients of this many batches for each step.", low=1)
+    clip_norm: float = setting(0.0, "Clip the gradients to this norm. 0 turns it off.", low=0)
+    mix_precision: bool = setting(True, "Use mixed precision on a GPU or NPU.")
+    cpu_bfloat16: bool = setting(
+        False, "Train in bfloat16 on a CPU that has instructions for it. Others use float32.", earlier=False
+    )
+    ema_decay: float = setting(0.0, EMA_HELP, low=0, high=0.99999, earlier=0.0)
 
-    image_dir: str = setting("", "the images: a folder or a pattern with *; default: found by names", "free")
-    mask_dir: str = setting("", "their masks or LabelMe files, likewise, or a COCO file", "free")
-    val_image_dir: str = setting("", "the validation images, likewise", "free")
-    val_mask_dir: str = setting("", "their masks", "free")
-    binary_masks: bool = setting(False, "every mask value but 0 is the same class", earlier=False)
-    soft_edges: bool = setting(False, "the masks have anti-aliased edges", earlier=False)
+    # The files
+    image_dir: str = setting(
+        "", "The images: a folder, or a pattern with *. Default: they are found by their names.", "free"
+    )
+    mask_dir: str = setting("", "Their masks or LabelMe files, in the same way, or a COCO file.", "free")
+    val_image_dir: str = setting("", "The validation images, as in --image_dir.", "free")
+    val_mask_dir: str = setting("", "Their masks, as in --mask_dir.", "free")
+    binary_masks: bool = setting(False, "Read every mask value except 0 as the same class.", earlier=False)
+    soft_edges: bool = setting(False, "The masks have anti-aliased edges.", earlier=False)
     label_orientation: Literal["auto", "upright", "stored"] = setting(
         "auto", ORIENTATION_HELP, earlier="upright"
     )
-    keep_contrast: bool = setting(True, "infer --pixel_range from the training images", earlier=False)
-    pixel_range: tuple[float, ...] = setting((), "the 16-bit or float values for black and white", earlier=[])
+    keep_contrast: bool = setting(True, "Infer --pixel_range from the training images.", earlier=False)
+    pixel_range: tuple[float, ...] = setting(
+        (), "The values that mean black and white in 16-bit or float images.", earlier=[]
+    )
 
-    num_classes: int = setting(0, "0: infer from the masks", "model", low=0, high=255)
-    ignore_index: int = setting(-1, "mask value of unlabelled pixels; -1: infer", low=-1, high=255)
+    # The classes
+    num_classes: int = setting(
+        0, "The number of classes. With 0, it is inferred from the masks.", "model", low=0, high=255
+    )
+    ignore_index: int = setting(
+        -1, "The mask value of unlabelled pixels. With -1, it is inferred.", low=-1, high=255
+    )
     class_names: tuple[str, ...] = setting(
-        (), "their names; for LabelMe and COCO, also their order", "free", in_weights=True
+        (),
+        "The names of the classes. For LabelMe and COCO, this is also their order.",
+        "free",
+        in_weights=True,
     )
-    color_table: str = setting("", "file of class names and R,G,B, for masks in colour", "free")
-    val_share: float = setting(0.1, "share held out if the data has no validation split", low=0, high=1)
+    color_table: str = setting("", "A file of class names and R,G,B values, for masks in colour.", "free")
+    val_share: float = setting(0.1, VAL_SHARE_HELP, low=0, high=1)
 
+    # The network
+    encoder: str = setting(
+        "resnet18",
+        "The built-in resnet18, or the name of any timm model with feature maps. That needs the timm extra.",
+        "model",
+        earlier="resnet18",
+    )
     decoder_channels: tuple[int, ...] = setting(
-        (256, 128, 64, 32), "up to four decoder stages, each at twice the resolution", "model", low=1
+        (256, 128, 64, 32),
+        "The channels of up to four decoder stages. Each doubles the resolution.",
+        "model",
+        low=1,
     )
-    imagenet: bool = setting(True, "start the encoder from ImageNet weights")
-    imagenet_file: str = setting("", "those weights as a file or URL, instead of the model hub", "free")
+    imagenet: bool = setting(True, "Start the encoder from pretrained weights.")
+    imagenet_file: str = setting("", IMAGENET_FILE_HELP, "free")
+    imagenet_tag: Literal["a1_in1k", "tv_in1k"] = setting("a1_in1k", IMAGENET_TAG_HELP, earlier="a1_in1k")
 
-    scale: float = setting(1.0, "factor from an image's size to the network's", low=0.01, high=8)
-    scale_jitter: float = setting(1.5, "training also scales by up to this factor, either way", low=1)
-    crop_size: int = setting(320, "side of a training crop, after scaling", low=64, high=4096)
-    class_crops: float = setting(0.5, "share of crops placed on a class chosen evenly", low=0, high=1)
-    flip: bool = setting(True, "mirror half of the crops")
-    color_jitter: float = setting(0.3, "change of brightness, contrast and saturation", low=0, high=1)
-    cutmix: float = setting(0.0, "share of batches with CutMix", low=0, high=1)
-    class_balance: float = setting(0.25, "weigh classes by frequency to minus this power", low=0, high=1)
-    dice: float = setting(0.0, "weight of the Dice loss beside cross-entropy", low=0)
+    # The augmentation and the loss
+    scale: float = setting(1.0, "The network sees each image scaled by this factor.", low=0.01, high=8)
+    scale_jitter: float = setting(1.5, "Training also scales up or down by at most this factor.", low=1)
+    crop_size: int = setting(320, "The side of a training crop, after scaling.", low=64, high=4096)
+    class_crops: float = setting(
+        0.5, "The share of crops that are placed on a class, with every class as likely.", low=0, high=1
+    )
+    flip: bool = setting(True, "Mirror half of the crops.")
+    color_jitter: float = setting(0.3, "How much brightness, contrast and saturation vary.", low=0, high=1)
+    cutmix: float = setting(0.0, "The share of batches that get CutMix.", low=0, high=1)
+    class_balance: float = setting(
+        0.25, "A class's weight in the loss is its share of the pixels to minus this power.", low=0, high=1
+    )
+    dice: float = setting(0.0, "The weight of the Dice loss, which is added to the cross-entropy.", low=0)
 
-    eval_every: int = setting(1, "epochs between validations; the last epoch always has one", low=1)
-    num_workers: int = setting(2, "loader processes", "free", low=0, high=256)
-    deliver_package: bool = setting(False, "write the ModelArts package at each new best", "free")
+    # The evaluation
+    eval_every: int = setting(1, EVAL_EVERY_HELP, low=1)
+    flip_eval: bool = setting(False, FLIP_EVAL_HELP, earlier=False)
+    num_workers: int = setting(2, WORKERS_HELP, "free", low=0, high=256)
+    deliver_package: bool = setting(False, "Write the ModelArts model package at each new best.", "free")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -105,6 +180,7 @@ class SegmentationConfig(Settings):
 @dataclass
 class DBNetConfig(Settings):
     YAML_KEYS = nested_yaml.KEYS
+    # These replace the defaults when the data is the built-in sample.
     SAMPLE_PRESET = {
         "epoch_size": 8,
         "batch_size": 4,
@@ -120,65 +196,97 @@ class DBNetConfig(Settings):
         "num_workers": 0,
     }
 
-    img_dir: str = setting("", "training images, if not in ICDAR's folders under --data_url", "free")
-    gt_dir: str = setting("", "their folder of label files, or a PaddleOCR file", "free")
-    test_img_dir: str = setting("", "test images, likewise", "free")
-    test_gt_dir: str = setting("", "their labels", "free")
-    val_share: float = setting(
-        0.1, "share held out if there is no validation split; 0: use test", low=0, high=1
+    # The files
+    img_dir: str = setting(
+        "", "The training images, if they are not in ICDAR's folders under --data_url.", "free"
     )
+    gt_dir: str = setting("", "The folder of their label files, or a PaddleOCR file.", "free")
+    test_img_dir: str = setting("", "The test images, as in --img_dir.", "free")
+    test_gt_dir: str = setting("", "Their labels, as in --gt_dir.", "free")
+    val_share: float = setting(0.1, f"{VAL_SHARE_HELP} With 0, the test split is used.", low=0, high=1)
     label_orientation: Literal["auto", "upright", "stored"] = setting(
         "auto", ORIENTATION_HELP, earlier="upright"
     )
-    detections: str = setting("", "with --mode eval and --gt_dir: res_*.txt files to score", "local")
+    detections: str = setting("", "Score these res_*.txt files. It needs --mode eval and --gt_dir.", "local")
 
-    net: Literal["DBnet", "DBnetPP"] = setting("DBnet", "DBnetPP adds adaptive scale fusion", "model")
-    backbone: Literal["resnet18", "resnet50"] = setting("resnet18", "the ResNet", "model")
-    imagenet: bool = setting(True, "start the backbone from ImageNet weights")
-    imagenet_file: str = setting("", "those weights as a file or URL, instead of the model hub", "free")
-    inner_channels: int = setting(256, "width of the feature pyramid", "model", low=16)
-    bias: bool = setting(False, "biases in the pyramid's convolutions", "model")
-    k: float = setting(50.0, "steepness of the differentiable binarisation", low=0)
-    bce_scale: float = setting(5.0, "weight of the shrink map's loss", low=0)
-    l1_scale: float = setting(10.0, "weight of the threshold map's loss", low=0)
-    eps: float = setting(1e-6, "keeps the losses' divisors above zero", low=1e-12)
+    # The network and the loss
+    net: Literal["DBnet", "DBnetPP"] = setting("DBnet", "DBnetPP adds adaptive scale fusion.", "model")
+    backbone: Literal["resnet18", "resnet50", "deformable_resnet18", "deformable_resnet50"] = setting(
+        "resnet18", "The backbone. The deformable ones are slow on a CPU.", "model"
+    )
+    imagenet: bool = setting(True, "Start the backbone from ImageNet weights.")
+    imagenet_file: str = setting("", IMAGENET_FILE_HELP, "free")
+    imagenet_tag: Literal["a1_in1k", "tv_in1k"] = setting("a1_in1k", IMAGENET_TAG_HELP, earlier="a1_in1k")
+    inner_channels: int = setting(256, "The channels of the feature pyramid.", "model", low=16)
+    bias: bool = setting(False, "Give the pyramid's convolutions a bias.", "model")
+    k: float = setting(50.0, "The steepness of the differentiable binarisation.", low=0)
+    bce_scale: float = setting(5.0, "The weight of the shrink map's loss.", low=0)
+    l1_scale: float = setting(10.0, "The weight of the threshold map's loss.", low=0)
+    eps: float = setting(1e-6, "This is added to each divisor in the loss.", low=1e-12)
 
+    # The optimizer
     epoch_size: int = 1200
     batch_size: int = 16
     lr: float = 0.007
-    optimizer: Literal["momentum", "sgd", "adam"] = setting("momentum", "sgd is momentum's other name")
-    momentum: float = setting(0.9, "Momentum's momentum", low=0, high=1)
-    weight_decay: float = setting(1e-4, "decay of all but bias, beta and gamma", low=0)
-    warmup_epochs: float = setting(3.0, "epochs over which the rate rises", low=0)
-    lr_power: float = setting(0.9, "power of the rate's polynomial decay", low=0)
-    target_lr: float = setting(0.0, "the rate that the decay aims at", low=0)
+    optimizer: Literal["momentum", "sgd", "adam"] = setting("momentum", "The optimizer. sgd means momentum.")
+    momentum: float = setting(0.9, "The momentum of that optimizer.", low=0, high=1)
+    weight_decay: float = setting(1e-4, "The weight decay. Biases and BatchNorm get none.", low=0)
+    warmup_epochs: float = setting(3.0, "The learning rate rises over this many epochs.", low=0)
+    lr_power: float = setting(0.9, "The power of the learning rate's polynomial decay.", low=0)
+    target_lr: float = setting(0.0, "The learning rate decays towards this value.", low=0)
+    ema_decay: float = setting(0.0, EMA_HELP, low=0, high=0.99999, earlier=0.0)
 
-    augment: bool = setting(True, "flip, rotate, scale and recolour before cropping")
-    angle_range: tuple[float, ...] = setting((-10.0, 10.0), "rotation, in degrees", low=-180, high=180)
-    scale_range: tuple[float, ...] = setting((0.5, 3.0), "scaling", low=0.05, high=10)
-    color_jitter: float = setting(0.2, "change of brightness and contrast", low=0, high=1)
-    crop_size: int = setting(640, "side of a training crop", low=64, high=4096)
-    text_crops: float = setting(0.875, "share of crops placed on a word", low=0, high=1)
-    shrink_ratio: float = setting(0.4, "how far words shrink in the target", low=0.01, high=0.99)
-    min_text_size: float = setting(8.0, "thinner words are ignored in training", low=0)
-    thresh_min: float = setting(0.3, "the threshold map far from a border", low=0, high=1)
-    thresh_max: float = setting(0.7, "the threshold map on a border", low=0, high=1)
+    # The augmentation and the targets
+    augment: bool = setting(True, "Flip, rotate, scale and recolour an image before it is cropped.")
+    angle_range: tuple[float, ...] = setting(
+        (-10.0, 10.0), "The range of the rotation, in degrees.", low=-180, high=180
+    )
+    scale_range: tuple[float, ...] = setting((0.5, 3.0), "The range of the scaling.", low=0.05, high=10)
+    color_jitter: float = setting(0.2, "How much brightness and contrast vary.", low=0, high=1)
+    crop_size: int = setting(640, "The side of a training crop.", low=64, high=4096)
+    text_crops: float = setting(0.875, "The share of crops that are placed on a word.", low=0, high=1)
+    shrink_ratio: float = setting(
+        0.4, "The shrink ratio, which turns a word into its core.", low=0.01, high=0.99
+    )
+    min_text_size: float = setting(
+        8.0, "Training ignores words that are thinner than this, in pixels.", low=0
+    )
+    thresh_min: float = setting(0.3, "The threshold map's value far from a word's border.", low=0, high=1)
+    thresh_max: float = setting(0.7, "The threshold map's value on a word's border.", low=0, high=1)
 
-    run_eval: bool = setting(True, "validate while training, and keep the best")
-    eval_every: int = setting(20, "epochs between validations; the last epoch always has one", low=1)
-    eval_size: tuple[int, ...] = setting((736, 1280), "images are scaled to fit this", low=32, high=8192)
-    thresh: float = setting(0.3, "probability above which a pixel is text", low=0, high=1)
-    box_thresh: float = setting(0.55, "mean probability that a box needs", low=0, high=1)
-    unclip_ratio: float = setting(1.5, "how far a found core grows", low=0)
-    max_candidates: int = setting(1000, "most boxes in an image", low=1)
-    polygon: bool = setting(False, "find polygons instead of rotated rectangles")
+    # The evaluation
+    run_eval: bool = setting(True, "Validate during training, and keep the best weights.")
+    eval_every: int = setting(20, EVAL_EVERY_HELP, low=1)
+    eval_size: tuple[int, ...] = setting(
+        (736, 1280), "An image is scaled to fit this height and width.", low=32, high=8192
+    )
+    flip_eval: bool = setting(False, FLIP_EVAL_HELP, earlier=False)
+    tune_thresholds: bool = setting(
+        True,
+        "Choose --thresh and --box_thresh on the validation split. Giving either turns it off.",
+        earlier=False,
+    )
+    thresh: float = setting(0.3, "A pixel is text above this probability.", low=0, high=1, from_metrics=True)
+    box_thresh: float = setting(
+        0.55, "A box needs at least this mean probability.", low=0, high=1, from_metrics=True
+    )
+    unclip_ratio: float = setting(1.5, "How far a word's core is grown to make its box.", low=0)
+    max_candidates: int = setting(1000, "The most boxes that an image can have.", low=1)
+    polygon: bool = setting(False, "Find polygons instead of rotated rectangles.")
 
-    context_mode: Literal["graph", "pynative"] = setting("graph", "MindSpore's mode")
-    mix_precision: bool = setting(True, "mixed precision with a dynamic loss scale, on a GPU or Ascend")
-    num_workers: int = setting(4, "loader processes", "free", low=0, high=256)
-    device_id: int = setting(-1, "the card of a one-card job; -1: the platform's choice", "local", low=-1)
-    device_num: int = setting(0, "cards that the job must have; 0: any number", "local", low=0)
-    all_reduce_fusion_config: tuple[int, ...] = setting((), "where to split gradient exchanges", "local")
+    # The devices
+    context_mode: Literal["graph", "pynative"] = setting("graph", "MindSpore's execution mode.")
+    mix_precision: bool = setting(True, "Use mixed precision with a dynamic loss scale on a GPU or NPU.")
+    num_workers: int = setting(4, WORKERS_HELP, "free", low=0, high=256)
+    device_id: int = setting(
+        -1, "The device of a job that uses only one. With -1, the platform chooses.", "local", low=-1
+    )
+    device_num: int = setting(
+        0, "The number of devices that the job must have. 0 allows any.", "local", low=0
+    )
+    all_reduce_fusion_config: tuple[int, ...] = setting(
+        (), "Where the exchange of gradients between devices is split.", "local"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -195,6 +303,7 @@ class DBNetConfig(Settings):
 
 @dataclass
 class CaptionConfig(Settings):
+    # These replace the defaults when the data is the built-in sample.
     SAMPLE_PRESET = {
         "epoch_size": 12,
         "batch_size": 16,
@@ -208,34 +317,59 @@ class CaptionConfig(Settings):
         "repeat_penalty": 0.0,
     }
 
-    captions: str = setting("", "a caption file's name, or part of it, if the data has several", "free")
-    val_share: float = setting(0.1, "share held out if the data has no validation split", low=0, high=1)
-    min_count: int = setting(3, "rarer words of the training split become unknown", "model", low=1)
-    max_vocabulary: int = setting(10000, "most words to know", "model", low=5)
-    max_words: int = setting(20, "longer captions are cut", low=1, high=1000)
+    # The captions
+    captions: str = setting("", "A caption file's name, or a part of it, if the data has several.", "free")
+    val_share: float = setting(0.1, VAL_SHARE_HELP, low=0, high=1)
+    min_count: int = setting(3, "A word that is rarer in the training split becomes unknown.", "model", low=1)
+    max_vocabulary: int = setting(10000, "The largest number of words to know.", "model", low=5)
+    max_words: int = setting(20, "A caption is cut after this many words.", low=1, high=1000)
 
-    encoder: Literal["resnet18", "resnet50"] = setting("resnet50", "the frozen ResNet", "model")
-    imagenet: bool = setting(True, "give the encoder ImageNet weights", "model")
-    imagenet_file: str = setting("", "those weights as a file or URL, instead of the model hub", "free")
-    image_size: int = setting(224, "images are scaled to a square of this side", "model", low=32, high=1024)
-    embedding_size: int = setting(256, "width of a word and of the image", "model", low=1)
-    hidden_size: int = setting(512, "width of the LSTM", "model", low=1)
-    dropout: float = setting(0.3, "share of features, inputs and outputs dropped", low=0, high=0.99)
+    # The network
+    encoder: Literal["resnet18", "resnet50", "dinov2_small"] = setting(
+        "resnet50", "The frozen image encoder.", "model"
+    )
+    attention_grid: int = setting(
+        0,
+        "Each word attends to N by N regions of the image. 0 turns it off.",
+        "model",
+        low=0,
+        high=16,
+        earlier=0,
+    )
+    imagenet: bool = setting(True, "Give the encoder pretrained weights. DINOv2 needs them.", "model")
+    imagenet_file: str = setting("", IMAGENET_FILE_HELP, "free")
+    image_size: int = setting(
+        224, "An image is scaled to a square with this side.", "model", low=32, high=1024
+    )
+    embedding_size: int = setting(
+        256, "The size of the vectors for a word and for the image.", "model", low=1
+    )
+    hidden_size: int = setting(512, "The number of units in the LSTM.", "model", low=1)
+    dropout: float = setting(0.3, "The dropout of the features and around the LSTM.", low=0, high=0.99)
 
+    # The training
     epoch_size: int = 50
     batch_size: int = 64
     lr: float = 0.001
-    patience: int = setting(10, "flat epochs before stopping; a fifth of them cuts the rate", low=1)
-    steps_per_epoch: int = setting(0, "shorten an epoch to this many steps; 0: all", low=0)
-    validation_steps: int = setting(0, "batches of val_loss; 0: all", low=0)
-    cpu_devices: int = setting(1, "with no GPU, mirror over this many logical CPUs", "local", low=1, high=64)
+    ema_decay: float = setting(0.0, EMA_HELP, low=0, high=0.99999, earlier=0.0)
+    patience: int = setting(
+        10,
+        "Stop after this many epochs with no better val_loss. After a fifth of them, the learning rate is cut.",
+        low=1,
+    )
+    steps_per_epoch: int = setting(0, "Shorten each epoch to this many steps. 0 uses all of them.", low=0)
+    validation_steps: int = setting(0, "Compute val_loss on this many batches. 0 uses all of them.", low=0)
+    cpu_devices: int = setting(
+        1, "Split the CPU into this many devices, to try several without a GPU.", "local", low=1, high=64
+    )
 
+    # The search for a caption
     beam_size: int = setting(
-        3, "captions kept at each word of the search", "free", low=1, high=64, in_weights=True
+        3, "The beam search keeps this many captions.", "free", low=1, high=64, in_weights=True
     )
     repeat_penalty: float = setting(
-        1.0, "log-probability that saying a word again costs", "free", low=0, in_weights=True
+        1.0, "The log-probability that a repeated word loses.", "free", low=0, in_weights=True
     )
     length_power: float = setting(
-        0.7, "above 0, the search favours longer captions", "free", low=0, in_weights=True
+        0.7, "A higher value makes the search prefer longer captions.", "free", low=0, in_weights=True
     )

@@ -1,12 +1,18 @@
-"""LeNet-5 on MNIST, in MindSpore. Kill it anywhere: the same command continues exactly.
+"""LeNet-5 on MNIST, in MindSpore.
 
-python train_lenet_ms.py --ckpt_save_name prev
-python train_lenet_ms.py --ckpt_load_name prev
-python train_lenet_ms.py --ckpt_load_name prev --mode predict --input digit.png
+Kill it at any moment and run the same command again: it ends with exactly the same model.
+
+    python train_lenet_ms.py --ckpt_save_name prev
+    python train_lenet_ms.py --ckpt_load_name prev
+    python train_lenet_ms.py --ckpt_load_name prev --mode predict --input digit.png
+
+For a new model, edit the Network and Loss sections. For new data, edit the Data section.
+The settings are in LeNetConfig, in config.py. The manual's page is docs/lenet.md.
 """
 
 from __future__ import annotations
 
+# This import comes first: it sets environment variables that keep the framework's own log quiet.
 import common  # noqa: F401
 
 # isort: split
@@ -15,12 +21,11 @@ from collections.abc import Sequence
 
 import mindspore as ms
 import numpy as np
-from mindspore import nn, ops
+from mindspore import nn
 
 from common import files
 from common.args import parse
 from common.frameworks import mindspore as backend
-from common.frameworks.mindspore_layers import ConvPool
 from common.report import log
 from common.run import Run
 from common.tasks import images, mnist, splits
@@ -29,123 +34,173 @@ from config import LeNetConfig
 
 EVAL_BATCH = 500
 
+# ---- Data ----
+
+
+def load_data(run: Run, scan: Scan) -> tuple[mnist.Digits, mnist.Digits]:
+    """The digits to train on, and those to validate on: pixels of (count, 32, 32), and their labels."""
+    folder = run.data_dir or mnist.SAMPLE  # `data_dir` is --data_url as a local folder
+    return mnist.load(folder, "train", scan), mnist.load(folder, "t10k", scan)
+
+
+def check(run: Run, scan: Scan) -> None:
+    """For --mode check: count the digits, and draw some with their labels."""
+    train_set, val_set = load_data(run, scan)
+    log.info(f"Digits: {len(train_set)} train, {len(val_set)} test.")
+    counts = np.bincount(train_set.labels, minlength=10)
+    splits.log_shares(list("0123456789"), counts.tolist(), "digits")
+    path = run.output_dir / f"{run.name}-check.png"
+    images.save(mnist.sheet(train_set, train_set.labels), path)
+    scan.conclude(path)
+
+
+# ---- Network ----
+
 
 class LeNet5(nn.Cell):
     def __init__(self) -> None:
         super().__init__()
-        self.conv1 = ConvPool(1, 6, 5)
-        self.conv2 = ConvPool(6, 16, 5)
+        self.conv1 = nn.Conv2d(1, 6, 5, pad_mode="valid")
+        self.conv2 = nn.Conv2d(6, 16, 5, pad_mode="valid")
         self.fc1 = nn.Dense(16 * 5 * 5, 120, weight_init="he_normal", bias_init="zeros")
         self.fc2 = nn.Dense(120, 84, weight_init="he_normal", bias_init="zeros")
         self.fc3 = nn.Dense(84, 10, weight_init="he_normal", bias_init="zeros")
+        self.relu = nn.ReLU()
+        self.pool = nn.MaxPool2d(kernel_size=2, stride=2)
+        self.flatten = nn.Flatten()
 
-    def construct(self, x: ms.Tensor) -> ms.Tensor:
-        x = ops.relu(self.conv1(x))
-        x = ops.relu(self.conv2(x))
-        x = ops.relu(self.fc1(x.reshape(x.shape[0], -1)))
-        x = ops.relu(self.fc2(x))
-        return self.fc3(x)
+    def construct(self, x: ms.Tensor) -> ms.Tensor:  # (batch, 1, 32, 32)
+        x = self.pool(self.relu(self.conv1(x)))  # (batch, 6, 14, 14)
+        x = self.pool(self.relu(self.conv2(x)))  # (batch, 16, 5, 5)
+        x = self.flatten(x)  # (batch, 400)
+        x = self.relu(self.fc1(x))  # (batch, 120)
+        x = self.relu(self.fc2(x))  # (batch, 84)
+        return self.fc3(x)  # (batch, 10): a logit for each digit
 
 
-class TrainSteps(nn.Cell):
-    """One optimizer step for each batch in a block. A call into a graph costs as much as a step."""
+# ---- Loss ----
 
-    def __init__(self, net: nn.Cell, optimizer: nn.Optimizer, loss_scale: backend.LossScale | None) -> None:
-        super().__init__(auto_prefix=False)
-        loss = nn.SoftmaxCrossEntropyWithLogits(sparse=True, reduction="mean")
-        self.step = backend.one_step(nn.WithLossCell(net, loss), optimizer, loss_scale)
-        self.rate = optimizer.learning_rate
 
-    def construct(self, pixels: ms.Tensor, labels: ms.Tensor, rates: ms.Tensor) -> ms.Tensor:
-        losses = []
-        for x, y, rate in zip(ops.unstack(pixels), ops.unstack(labels), ops.unstack(rates)):
-            ops.assign(self.rate, rate)
-            losses.append(self.step(x, y))
-        return ops.stack(losses)
+def make_loss(cfg: LeNetConfig) -> nn.Cell:
+    if cfg.label_smoothing:
+        return nn.CrossEntropyLoss(label_smoothing=cfg.label_smoothing)
+    return nn.SoftmaxCrossEntropyWithLogits(sparse=True, reduction="mean")
+
+
+# ---- Training ----
 
 
 def learning_rate(cfg: LeNetConfig, fraction: float) -> float:
-    """Held at first, then falling in a line to zero."""
-    return cfg.lr if fraction <= cfg.hold else cfg.lr * (1 - fraction) / (1 - cfg.hold)
-
-
-def classify(run: Run, net: nn.Cell, pixels: np.ndarray) -> np.ndarray:
-    """Each image's ten logits."""
-    net.set_train(False)
-    batches = np.split(pixels, range(EVAL_BATCH, len(pixels), EVAL_BATCH))
-    return np.concatenate([net(ms.Tensor(mnist.normalise(batch))).asnumpy() for batch in run.watch(batches)])
-
-
-def evaluate(run: Run, net: nn.Cell, digits: mnist.Digits) -> dict[str, float]:
-    logits = classify(run, net, digits.pixels)
-    losses = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(digits)), digits.labels]
-    return {"accuracy": np.mean(logits.argmax(1) == digits.labels), "val_loss": losses.mean()}
-
-
-def load_data(run: Run, scan: Scan) -> tuple[mnist.Digits, mnist.Digits]:
-    folder = run.data_dir or mnist.SAMPLE
-    return mnist.load(folder, "train", scan), mnist.load(folder, "t10k", scan)
+    """Constant at first, then linear decay to zero. `fraction` is the share of the training that is done."""
+    if fraction <= cfg.hold:
+        return cfg.lr
+    return cfg.lr * (1 - fraction) / (1 - cfg.hold)
 
 
 def train(run: Run, cfg: LeNetConfig, net: nn.Cell) -> None:
-    digits, test = load_data(run, Scan(cfg))
+    train_set, val_set = load_data(run, Scan(cfg))
+    if cfg.val_share:
+        train_set, val_set = train_set.split_off(cfg.val_share)
     optimizer = nn.Momentum(net.trainable_params(), cfg.lr, cfg.momentum)
-    loss_scale = backend.loss_scale_if(backend.device() == "Ascend")
-    run.resume(backend.State(net, optimizer, loss_scale), data=digits.fingerprint() + test.fingerprint())
-    net = backend.with_precision(net, loss_scale)
-    steps = TrainSteps(net, optimizer, loss_scale)
+    loss_scale = backend.loss_scale_if(backend.device() == "Ascend")  # for mixed precision; None elsewhere
 
-    for _ in run.epochs():
-        steps.set_train()
-        for block in run.blocks(len(digits), cfg.steps_per_call):
-            rates = [learning_rate(cfg, run.fraction(ahead)) for ahead in range(len(block))]
-            losses = steps(*map(ms.Tensor, (*digits[block], np.array(rates, np.float32))))
-            run.step_done(loss=losses.asnumpy())
-        run.epoch_done(**evaluate(run, net, test))
+    # State lists everything that training changes. `resume` restores it, if there is a checkpoint.
+    state = backend.State(net, optimizer, loss_scale)
+    run.resume(state, data=train_set.fingerprint() + val_set.fingerprint())
+
+    # This one call holds the tricks that make a small network train fast.
+    train_steps = backend.FastTrainSteps(net, make_loss(cfg), optimizer, loss_scale)
+
+    for epoch in run.epochs():
+        distortions = mnist.random_distortions(len(train_set), cfg.distortion, seed=[cfg.seed, epoch])
+        for indices in run.blocks(len(train_set), cfg.steps_per_call):  # (steps, batch)
+            pixels, labels = train_set[indices]  # (steps, batch, 1, 32, 32) and (steps, batch)
+            if cfg.distortion:
+                pixels = mnist.distort(pixels, distortions[indices])
+            learning_rates = [learning_rate(cfg, run.fraction(ahead)) for ahead in range(len(indices))]
+            losses = train_steps.take(pixels, labels, learning_rates)
+            run.step_done(loss=losses)  # this may save a checkpoint
+        metrics = evaluate(run, net, val_set)
+        run.epoch_done(**metrics)  # this saves a checkpoint
 
     if run.group.rank == 0:
-        predicted = classify(run, net, test.pixels[:2000]).argmax(1)
-        images.save(mnist.sheet(test, predicted), run.output_dir / run.name / "predictions.png")
+        predicted = classify(run, net, val_set.pixels[:2000]).argmax(axis=1)
+        images.save(mnist.sheet(val_set, predicted), run.output_dir / run.name / "predictions.png")
 
 
-def check(run: Run, scan: Scan) -> None:
-    digits, test = load_data(run, scan)
-    log.info(f"Digits: {len(digits)} train, {len(test)} test.")
-    splits.log_shares(list("0123456789"), np.bincount(digits.labels, minlength=10).tolist(), "digits")
-    sheet = run.output_dir / f"{run.name}-check.png"
-    images.save(mnist.sheet(digits, digits.labels), sheet)
-    scan.conclude(sheet)
+# ---- Evaluation ----
+
+
+def classify(run: Run, net: nn.Cell, pixels: np.ndarray) -> np.ndarray:
+    """The logits of each image, as (count, 10)."""
+    net.set_train(False)
+    logits = []
+    for start in run.watch(range(0, len(pixels), EVAL_BATCH)):
+        batch = mnist.normalise(pixels[start : start + EVAL_BATCH])  # (batch, 1, 32, 32)
+        logits.append(net(ms.Tensor(batch)).asnumpy())
+    return np.concatenate(logits)
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+
+
+def evaluate(run: Run, net: nn.Cell, digits: mnist.Digits) -> dict[str, float]:
+    """The first metric, accuracy, chooses the best epoch."""
+    logits = classify(run, net, digits.pixels)
+    is_right = logits.argmax(axis=1) == digits.labels
+    losses = -log_softmax(logits)[np.arange(len(digits)), digits.labels]
+    return {"accuracy": is_right.mean(), "val_loss": losses.mean()}
+
+
+# ---- Prediction ----
 
 
 def predict(run: Run, net: nn.Cell) -> None:
-    pictures = mnist.from_pictures(run.input, Scan(run.cfg))
+    pictures = mnist.from_pictures(run.input, Scan(run.cfg))  # by file name, each (32, 32)
     logits = classify(run, net, np.stack(list(pictures.values())))
-    confidences = np.exp(logits.max(1) - np.logaddexp.reduce(logits, axis=1))
     answers = {}
-    for name, digit, confidence in zip(pictures, logits.argmax(1).tolist(), confidences.tolist()):
+    for name, probs in zip(pictures, np.exp(log_softmax(logits))):
+        digit = int(probs.argmax())
+        confidence = float(probs.max())
         log.info(f"{name}: {digit} ({confidence:.1%})")
         answers[name] = {"digit": digit, "confidence": confidence}
     files.write(run.output_dir / f"{run.name}-predictions.json", json.dumps(answers, indent=2).encode())
 
 
+# ---- Export ----
+
+
+def export(run: Run, net: nn.Cell) -> None:
+    example = np.zeros((1, 1, 32, 32), np.float32)
+    backend.export(net, example, run.output_dir / f"{run.name}.mindir")
+
+
+# ---- Main ----
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = parse(LeNetConfig, argv, __doc__)
+    # Run finds the newest checkpoint, fills in the settings that are inherited, and uploads the results.
     with Run(cfg, backend.setup) as run:
         if cfg.mode == "check":
             check(run, Scan(cfg))
             return
+
         ms.set_seed(cfg.seed)
         net = LeNet5()
         if cfg.mode == "train":
             train(run, cfg, net)
             return
-        run.resume(backend.State(net))
+
+        run.resume(backend.State(net))  # loads the best weights
         if cfg.mode == "eval":
-            run.report(evaluate(run, net, mnist.load_to_score(run.data_dir or mnist.SAMPLE, Scan(cfg))))
+            test_set = mnist.load_to_score(run.data_dir or mnist.SAMPLE, Scan(cfg))
+            run.report(evaluate(run, net, test_set))
         elif cfg.mode == "predict":
             predict(run, net)
         else:
-            backend.export(net, np.zeros((1, 1, 32, 32), np.float32), run.output_dir / f"{run.name}.mindir")
+            export(run, net)
 
 
 if __name__ == "__main__":

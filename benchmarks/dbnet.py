@@ -36,7 +36,7 @@ def warp_whole_then_crop(
     return whole[-top : size[1] - top, -left : size[0] - left]
 
 
-def pipeline(cfg: DBNetConfig, pages: list[data.Page]) -> None:
+def pipeline(cfg: DBNetConfig, pages: list[data.LabelledImage]) -> None:
     ours = plain = 0.0
     for index in range(200):
         ours += seconds(partial(script.make_sample, cfg, pages, index, stream(1, "sample", index)))
@@ -45,7 +45,7 @@ def pipeline(cfg: DBNetConfig, pages: list[data.Page]) -> None:
     print(f"{200 / ours:.0f} samples a second on one core, {plain / ours:.2f}x scaling the whole image first")
 
 
-def step(cfg: DBNetConfig, pages: list[data.Page]) -> None:
+def step(cfg: DBNetConfig, pages: list[data.LabelledImage]) -> None:
     batch = [
         np.stack(column)
         for column in zip(*(script.make_sample(cfg, pages, i, stream(1, "", i)) for i in (0, 1)))

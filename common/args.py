@@ -26,6 +26,11 @@ PLATFORM_FLAGS = (
     *("grampus_code_file_name", "grampus_code_url"),
     *("init_method", "local-rank", "local_rank", "num_gpus", "rank", "world_size"),
 )
+# --help lists these first.
+COMMON_FLAGS = (
+    *("data_url", "train_url", "ckpt_save_name", "ckpt_load_name", "mode", "input"),
+    *("epoch_size", "batch_size", "lr", "config_path"),
+)
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -81,21 +86,25 @@ def _parser(config: type[Settings], description: str | None) -> argparse.Argumen
     )
     hints = get_type_hints(config)
     groups: dict[str, Any] = {}
-    for declared in fields(config):
-        name, hint, about = declared.name, hints[declared.name], config.about(declared.name)
-        shown = [f"default: {json.dumps(declared.default)}"] if "default:" not in about.help else []
+    defaults = {declared.name: declared.default for declared in fields(config)}
+    for name in dict.fromkeys([*COMMON_FLAGS, *defaults]):
+        hint, about = hints[name], config.about(name)
+        sentences = [about.help if about.help.endswith(".") else f"{about.help}."] if about.help else []
+        if "default:" not in about.help.lower() and defaults[name] not in ("", ()):
+            sentences.append(f"Default: {json.dumps(defaults[name])}.")
         if name in config.SAMPLE_PRESET:
-            shown.append(f"on the sample: {json.dumps(config.SAMPLE_PRESET[name])}")
-        text = about.help + (f" ({'; '.join(shown)})" if shown else "")
+            sentences.append(f"On the sample: {json.dumps(config.SAMPLE_PRESET[name])}.")
+        text = " ".join(sentences)
         options: dict[str, Any] = {"metavar": {int: "N", float: "X", str: "TEXT"}.get(hint, "A,B")}
         if hint is bool:
             options = {"nargs": "?", "const": "true", "metavar": "true|false"}
         elif get_origin(hint) is Literal:
             options = {"metavar": "|".join(get_args(hint))}
-        if about.group not in groups:
-            groups[about.group] = parser.add_argument_group(about.group)
+        group = "the flags that most people need" if name in COMMON_FLAGS else about.group
+        if group not in groups:
+            groups[group] = parser.add_argument_group(group)
         spellings = [f"--{name}", "-p"] if name == "pretrained" else [f"--{name}"]
-        groups[about.group].add_argument(*spellings, help=text.replace("%", "%%"), **options)
+        groups[group].add_argument(*spellings, help=text.replace("%", "%%"), **options)
     for name in PLATFORM_FLAGS:
         if name not in hints:
             parser.add_argument(f"--{name}", nargs="?", const="", help=argparse.SUPPRESS)
@@ -136,7 +145,7 @@ def _read_yaml(path: Path, names: Sequence[str], other_keys: Mapping[str, Any]) 
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
         problem = getattr(error, "problem", "unreadable")
-        raise UserError(f"{where}: this is not valid YAML ({problem}): mend it.") from None
+        raise UserError(f"{where}: this is not valid YAML ({problem}): correct it.") from None
     if root is None or root.tag.endswith(":null"):
         return {}
     if not isinstance(root, yaml.MappingNode):

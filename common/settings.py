@@ -27,6 +27,7 @@ class About:
     group: str = "model and recipe"
     earlier: Any = None  # the value that describes a run which was stored before this setting existed
     in_weights: bool = False  # a free setting that predicting needs, so the weights file carries it too
+    from_metrics: bool = False  # an epoch's metric of this name is the value to use with that epoch's weights
 
 
 def setting(default: Any, help: str, kind: Kind = "training", **more: Any) -> Any:
@@ -39,7 +40,7 @@ def _path(default: str, help: str, kind: Kind = "local") -> Any:
 
 
 def _start(default: Any, help: str) -> Any:
-    return setting(default, help, "local", group="starting and continuing")
+    return setting(default, help, "local", group="starting and resuming")
 
 
 def _saving(default: float, help: str, kind: Kind = "free", low: float = 0) -> Any:
@@ -56,49 +57,66 @@ class Settings:
     YAML_KEYS: ClassVar[Mapping[str, Any]] = {}
 
     data_url: str = _path(
-        "", "folder, archive, or obs:// or s3:// URL; default: the job's data set, else 'sample'", "free"
+        "",
+        "The data: a folder, an archive, or an obs:// or s3:// URL. "
+        "Default: the job's data set, or else the small built-in sample.",
+        "free",
     )
-    train_url: str = _path("", "folder or URL where results must end up; default: the job's output")
+    train_url: str = _path(
+        "", "The folder or URL where results are kept safe from a lost disk. Default: the job's output."
+    )
     output_dir: str = _path(
-        "", "local working folder; default: the job's output, a --train_url folder, or output/SCRIPT"
+        "", "The local working folder. Default: the job's output, a --train_url folder, or output/SCRIPT."
     )
-    config_path: str = _path("", "YAML file with any of these settings; flags beat it")
-    input: str = _path("", "the image or folder of images for --mode predict")
+    config_path: str = _path("", "A YAML file with any of these settings. A flag overrides the file.")
+    input: str = _path("", "The image, or the folder of images, for --mode predict.")
 
     mode: Literal["train", "eval", "predict", "export", "check"] = _start(
-        "train", "what to do; check only looks at the data"
+        "train", "What to do. The mode check looks at the data, and trains nothing."
     )
-    ckpt_save_name: str = _start("checkpoint", "this run's name")
-    ckpt_load_name: str = _start("", "the run to continue, evaluate, predict with or export")
-    resume_from: str = _start("", "go back to the loaded run's best checkpoint ('best'), or to a kept step")
-    pretrained: str = _start("", "file or URL of weights to start from or predict with, without a run")
-    overwrite: bool = _start(False, "replace another run that holds the save name")
-    weights: Literal["best", "last"] = _start("best", "the weights for eval, predict and export")
-    split: Literal["val", "test"] = _start("val", "the split for eval, where the data has both")
-    device_target: Literal["auto", "CPU", "GPU", "Ascend"] = _start("auto", "the device to use")
+    ckpt_save_name: str = _start("checkpoint", "The name of this run.")
+    ckpt_load_name: str = _start("", "The name of a run to continue, evaluate, predict with or export.")
+    resume_from: str = _start(
+        "", "Go back to an earlier checkpoint of the loaded run: best, or the number of a kept step."
+    )
+    pretrained: str = _start("", "A weights file or its URL, to start a new run from or to predict with.")
+    overwrite: bool = _start(False, "Replace another run that has the same name.")
+    weights: Literal["best", "last"] = _start("best", "Which weights eval, predict and export use.")
+    split: Literal["val", "test"] = _start("val", "Which split eval scores, if the data has both.")
+    device_target: Literal["auto", "CPU", "GPU", "Ascend"] = _start("auto", "The kind of device to use.")
     deterministic: bool = _start(
-        False, "use kernels that give the same bits each time; slower on a GPU or NPU"
+        False, "Use kernels that give the same bits each time. They are slower on a GPU or NPU."
     )
 
-    epoch_size: int = setting(5, "epochs to train", low=1)
-    batch_size: int = setting(32, "samples per device in a step", low=1)
-    lr: float = setting(0.01, "base learning rate", low=0)
-    seed: int = setting(1, "seed of the first weights, order and augmentation", low=0, high=2**31 - 1)
+    epoch_size: int = setting(5, "The number of epochs to train.", low=1)
+    batch_size: int = setting(32, "The number of samples in a batch, on each device.", low=1)
+    lr: float = setting(0.01, "The base learning rate.", low=0)
+    seed: int = setting(
+        1, "The seed of the first weights, the order of the data and the augmentation.", low=0, high=2**31 - 1
+    )
 
-    save_every_seconds: float = _saving(300.0, "save this often, besides each epoch's end; 0: never")
-    save_every_steps: int = _saving(0, "also save at every multiple of this step; 0: never")
-    keep_last: int = _saving(2, "newest checkpoints to keep", low=1)
-    keep_best: int = _saving(1, "best checkpoints to keep")
-    keep_every_epochs: int = _saving(0, "also keep every Nth epoch's checkpoint, for --resume_from; 0: none")
-    max_minutes: float = _saving(0.0, "stop, saved and uploaded, within this time; 0: never", "local")
-    stall_minutes: float = _saving(0.0, "end the job if a step takes this long; 0: choose a limit", "local")
-    stop_after_steps: int = _saving(0, "stop after this many steps in this process; 0: never", "local")
-    store_timeout_seconds: float = _saving(30.0, "retry a store's request after this silence", "local", 1)
-    upload_wait_seconds: float = _saving(120.0, "at the end, wait this long for a failing store", "local")
-    prepare_minutes: float = _saving(120.0, "longest wait for another rank's inputs", "local")
+    save_every_seconds: float = _saving(
+        300.0, "Save this often, as well as after each epoch. 0 turns it off."
+    )
+    save_every_steps: int = _saving(0, "Also save at every multiple of this step. 0 turns it off.")
+    keep_last: int = _saving(2, "How many of the newest checkpoints to keep.", low=1)
+    keep_best: int = _saving(1, "How many of the best checkpoints to keep.")
+    keep_every_epochs: int = _saving(0, "Also keep the checkpoint of every Nth epoch. 0 turns it off.")
+    max_minutes: float = _saving(0.0, "Save, upload and stop within this time. 0 means no limit.", "local")
+    stall_minutes: float = _saving(
+        0.0, "End the job if a step takes this long. With 0, the job chooses a limit.", "local"
+    )
+    stop_after_steps: int = _saving(0, "Save and stop after this many more steps. 0 means no limit.", "local")
+    store_timeout_seconds: float = _saving(
+        30.0, "Send a request again if the store has not answered in this time.", "local", low=1
+    )
+    upload_wait_seconds: float = _saving(
+        120.0, "At the end, keep trying to upload to a failing store for this long.", "local"
+    )
+    prepare_minutes: float = _saving(120.0, "Wait this long for another rank to get its data.", "local")
 
     skip_bad: bool = setting(
-        False, "leave out damaged or mislabelled data, and list it", "free", group="data and results"
+        False, "Leave out damaged or wrongly labelled data, and list it.", "free", group="data and results"
     )
 
     def __post_init__(self) -> None:
@@ -150,6 +168,10 @@ class Settings:
         ]
         values = self.of_kind("training", "model", "free")
         return {name: values[name] for name in names}
+
+    def chosen_in(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings among an epoch's metrics, such as thresholds that its validation has chosen."""
+        return {name: value for name, value in metrics.items() if self.about(name).from_metrics}
 
     def inherit(self, stored: Mapping[str, Any], on_sample: bool) -> None:
         """Settle every value that the user left open: default < sample preset < stored run."""

@@ -100,7 +100,7 @@ class Solver:
             self.scaler.load_state_dict(scale)
 
     def save_checkpoint(self, save_path: str | Path, state: Mapping[str, Any], is_best: bool) -> None:
-        """Write `state`, and if it is the best a copy named model_best.pth. Both are whole on return."""
+        """Write `state`, and if it is the best a copy named model_best.pth. Both are complete on return."""
         path = Path(save_path)
         with files.replacing(path) as temporary, temporary.open("wb") as file:
             torch.save(backend.portable(state, lambda _, tensor: tensor.detach()), file)

@@ -1,4 +1,4 @@
-# CamVid at full size, for one GPU. UNMEASURED: this recipe has never been run.
+# CamVid at full size, for one GPU. UNMEASURED: only its first steps have run, on a CPU.
 epoch_size: 400
 batch_size: 16
 lr: 0.0005

@@ -1,4 +1,5 @@
-# The published recipe, for an accelerator and all 1,000 training images. UNMEASURED: it has never been run here.
+# The published recipe, for a GPU or NPU and all 1,000 training images.
+# UNMEASURED: only its first steps have run, on a CPU.
 epoch_size: 1200
 batch_size: 16
 optimizer: momentum

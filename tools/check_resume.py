@@ -118,7 +118,7 @@ def check(command: Sequence[str], folder: Path, kills: int = 3, seed: int = 0) -
     )
 
 
-def _choose_halts(ends: list[int], kills: int, chance: random.Random) -> list[Halt]:
+def _choose_halts(ends: list[int], kills: int, generator: random.Random) -> list[Halt]:
     """Always at the end of the first epoch and inside the second. Any more are at random steps."""
 
     def inside(step: int) -> Halt:
@@ -132,7 +132,7 @@ def _choose_halts(ends: list[int], kills: int, chance: random.Random) -> list[Ha
     if middle < end:
         halts[middle] = inside(middle)
     others = [step for step in range(1, ends[-1]) if step not in halts and step not in ends]
-    for step in chance.sample(others, min(max(kills - len(halts), 0), len(others))):
+    for step in generator.sample(others, min(max(kills - len(halts), 0), len(others))):
         halts[step] = inside(step)
     return [halts[step] for step in sorted(halts)]
 

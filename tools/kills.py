@@ -63,9 +63,9 @@ class Trial:
             raise JobError(f"the command left no checkpoint in {self.store.url}: does it use Run?")
         return last
 
-    def kill_after(self, step: int, moment: str, chance: random.Random) -> bool:
+    def kill_after(self, step: int, moment: str, generator: random.Random) -> bool:
         """Start, and SIGKILL once the destination holds `step`. False if the run finished first."""
-        return self._count_kill(self._start(lambda: self.holds(step), moment, chance), moment)
+        return self._count_kill(self._start(lambda: self.holds(step), moment, generator), moment)
 
     def kill_when(self, is_due: Callable[[], bool], moment: str, flags: Sequence[str] = ()) -> bool:
         """Start with these further flags, and SIGKILL once `is_due`. False if the run finished first."""
@@ -73,10 +73,10 @@ class Trial:
 
     def kill_repeatedly(self, kills: int, steps: int, seed: int) -> None:
         """Kill at random steps in the first four fifths of a run, taking the moments in turn."""
-        chance = random.Random(seed)
-        for number, step in enumerate(sorted(chance.uniform(0, 0.8 * steps) for _ in range(kills))):
+        generator = random.Random(seed)
+        for number, step in enumerate(sorted(generator.uniform(0, 0.8 * steps) for _ in range(kills))):
             step = max(int(step), self.kept_step + 1)
-            if step >= steps or not self.kill_after(step, MOMENTS[(seed + number) % len(MOMENTS)], chance):
+            if step >= steps or not self.kill_after(step, MOMENTS[(seed + number) % len(MOMENTS)], generator):
                 return
 
     def checkpoints(self, limit: int | None = None) -> list[Manifest]:
@@ -106,7 +106,7 @@ class Trial:
         return True
 
     def _start(
-        self, is_due: Callable[[], bool], moment: str, chance: random.Random, flags: Sequence[str] = ()
+        self, is_due: Callable[[], bool], moment: str, generator: random.Random, flags: Sequence[str] = ()
     ) -> bool:
         deadline = time.monotonic() + self.timeout
         earlier_jobs = {job.job_id for job in self.jobs()}
@@ -132,7 +132,7 @@ class Trial:
                 elif moment == "mid-upload":
                     wait_for(self._is_uploading, 0.0005, 1)
                 else:
-                    wait_for(lambda: False, 0.005, chance.uniform(0, self.linger))
+                    wait_for(lambda: False, 0.005, generator.uniform(0, self.linger))
                 status = process.poll()
                 kill_tree(process)
                 for member in family:

@@ -62,7 +62,8 @@ def after_damage(contender: tuple[str, str], folder: Path, is_cut: bool) -> str:
         for path in (folder / "saves").rglob("*")
         if path.suffix in (".ckpt", ".pth", ".npz", ".h5", ".zip")
     ]
-    newest = max((path for path in saves if "best" not in path.name), key=lambda path: path.stat().st_mtime)
+    saves = [path for path in saves if "best" not in path.name and "previous" not in path.name]
+    newest = max(saves, key=lambda path: path.stat().st_mtime)
     stamp, content, before = newest.stat(), bytearray(newest.read_bytes()), len(trace(folder))
     content[len(content) // 2] ^= 1
     newest.chmod(0o644)

@@ -55,6 +55,7 @@ MOVED_NAMES = {
     "common.tasks.segmentation.masks.TABLE_NAMES": "common.tasks.segmentation.color_table:TABLE_NAMES",
     "common.tasks.segmentation.masks.VOID_NAMES": "common.tasks.segmentation.color_table:VOID_NAMES",
     "common.tasks.segmentation.masks.read_color_table": "common.tasks.segmentation.color_table:read",
+    "common.tasks.text.data.Page": "common.tasks.text.data:LabelledImage",
     "common.tasks.text.data.SPLIT_WORD": "common.tasks.splits:SPLIT_WORD",
     "common.tasks.text.data.by_image": "common.tasks.text.layout:by_image",
     "common.uploader.Uploader": "common._released.adapters:Uploader",
@@ -65,23 +66,23 @@ MOVED_NAMES = {
 SHIPPED_SCRIPTS = {
     "train_dbnet_ms.py": (
         "93cffb065515329d1955e2308b9be5f389903fb7e8344d0e1b9cccd4cf1cd61a",
-        "eccdebd228659a18b0bd712529b683cbccd9cb92bb252dddf6eaf233303896f0",
+        "47e3b675c73021c4593dcec2035d4dbbb2f31876bf5f9c90ad5374288b73b3fb",
     ),
     "train_keras.py": (
         "4908ee64e54c5561cf2a1fe96f56cb8d7199cb07a597e9f03515879145c9bd4d",
-        "5fc3eaaae3fb7a1e1763efc1a115ccfad4d989448ac33b379d5e567179915bdc",
+        "d6d772f72eed17faad70336cb0b40f8b35429699936e95827d2a37b92dd35dc7",
     ),
     "train_lenet_ms.py": (
         "2fdd7977c15c80cbd8a8d12fca2c1adc6275d2d847bf57061f03769a4cf1d0dc",
-        "ea208e09468e53e3a0843938adb1a7f57dc74b4461c4211af5ea9948ed90c489",
+        "58a2d83ea67801e4ee68525db0508014de304443d7a2d8f6c581ba344bd87824",
     ),
     "train_torch_seg.py": (
         "704a867d9d08db358b55d998005701868589ec7ed242a07abe4faaa700973353",
-        "40eede20925536241b1a9e90f42d6fdabcfadcd3d1a0d7ba1bcd4f897c597c43",
+        "a6532195a8d0a6fda9f38228af37f9f94bba7c0af8e85fda61db6b7eaf221d07",
     ),
     "examples/train_torch_cls.py": (
         "0d9d1001f1c0a266462fafb3aa9215d08eac2f6284c26726ac1d788963ad071e",
-        "6528aed5b47ae1c1e98fec5ad9cfef02c875fb031712461758ad672ade12cb96",
+        "ef448fafcbc9cbfd56396d87c75f70c3422340076b4c02b274c1209d592010ce",
     ),
 }
 

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from common.report import log
 from common.settings import WEIGHT_SUFFIXES
 
 MARK = b"\nresumable-training settings: "
@@ -24,7 +25,10 @@ LENGTH_DELIMITED = 2
 
 def add(path: Path, settings: Mapping[str, Any]) -> None:
     line = MARK + json.dumps(settings).encode()
-    if not (settings and path.suffix in WEIGHT_SUFFIXES and path.is_file()) or len(line) > MAX_BYTES:
+    if not (settings and path.suffix in WEIGHT_SUFFIXES and path.is_file()):
+        return
+    if len(line) > MAX_BYTES:
+        log.warning("the settings are too long for the weights file: to use it alone, give --config_path too")
         return
     with path.open("rb") as file:
         start = file.read(2)

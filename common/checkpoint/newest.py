@@ -89,7 +89,7 @@ class FoundRun:
     def refuse_lost(self) -> None:
         if self.is_lost:
             raise JobError(
-                f"the run at {self.where} has no whole checkpoint left, and will not start over by itself: "
+                f"the run at {self.where} has no complete checkpoint left, and will not start over by itself: "
                 "restore its files, move the folder away, or choose another name."
             )
 

@@ -14,6 +14,7 @@ from common.report import optional
 EVENTS = "events.out.tfevents.0.run"
 CURVES = "curves.png"
 BY_STEP = "by_step/"  # the other tags count epochs
+CHINESE_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "Microsoft YaHei", "Heiti TC", "WenQuanYi Zen Hei")
 
 
 def write_events(folder: Path, record: Record) -> None:
@@ -75,7 +76,8 @@ def curves_of(runs: Mapping[str, Record]) -> bytes:
         axes.grid(alpha=0.3)
     legend = {label: line for label, line in (legend | marks).items() if label}
     if legend:
-        figure.legend(list(legend.values()), list(legend), loc="lower center", ncol=columns, frameon=False)
+        style = {"loc": "lower center", "ncol": columns, "frameon": False, "prop": {"family": _fonts()}}
+        figure.legend(list(legend.values()), list(legend), **style)
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png")
     return buffer.getvalue()
@@ -104,6 +106,14 @@ def _restart_epochs(record: Record) -> set[float]:
         for epoch, (begin, end) in enumerate(zip(ends, ends[1:]))
         if begin < step <= end
     }
+
+
+def _fonts() -> list[str]:
+    """Matplotlib's own font has no Chinese, which a run's name may be in."""
+    from matplotlib.font_manager import fontManager
+
+    installed = {font.name for font in fontManager.ttflist}
+    return ["DejaVu Sans", *(name for name in CHINESE_FONTS if name in installed)]
 
 
 def _literal(text: str) -> str:

@@ -119,6 +119,10 @@ class Record:
         names = [name for name in deciding if row[name] is None]
         return f"{' and '.join(names)} of epoch {self.epoch} is infinite or NaN" if names else ""
 
+    def latest_metrics(self) -> dict[str, Any]:
+        """The row of the latest epoch that had a validation."""
+        return next((row for row in reversed(self.history) if self.monitor in row), {})
+
     def history_lines(self) -> list[str]:
         """Each row of the history as JSON. A row is converted once, so long runs save quickly."""
         self._lines += map(json.dumps, self.history[len(self._lines) :])

@@ -1,4 +1,4 @@
-"""ImageNet weights for a ResNet, from timm or torchvision, as arrays for every script."""
+"""Pretrained weights for an image encoder, from timm or torchvision, as arrays for every script."""
 
 from __future__ import annotations
 
@@ -16,15 +16,17 @@ FILE = "model.safetensors"
 SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
 MEAN = np.array([123.675, 116.28, 103.53], np.float32)  # of RGB values from 0 to 255
 STD = np.array([58.395, 57.12, 57.375], np.float32)
+DINOV2 = "timm/vit_small_patch14_dinov2.lvd142m"
 HUB_DIGESTS = {
     "resnet18": "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612",
     "resnet50": "773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb",
+    "dinov2_small": "04d27f3400d059fc0cfd7d17dd1909a75bf3ea8fb3eeb48b97cb99e57ee20081",
 }
 
 
-def resnet(name: str, location: str = "") -> dict[str, np.ndarray]:
-    """The tensors of "resnet18" or "resnet50", from a file, folder or URL, else from the model hub."""
-    repository = f"timm/{name}.a1_in1k"
+def resnet(name: str, location: str = "", tag: str = "a1_in1k") -> dict[str, np.ndarray]:
+    """The tensors of "resnet18" or "resnet50", from a file, folder or URL, or else timm's of that `tag`."""
+    repository = f"timm/{name}.{tag}"
     path = _find(location, name) if location else _download(repository)
     arrays = {key: array for key, array in _read(path).items() if not key.startswith("fc.")}
     if _architecture(arrays) != name:
@@ -38,8 +40,20 @@ def resnet(name: str, location: str = "") -> dict[str, np.ndarray]:
     }
 
 
+def dinov2(location: str = "") -> dict[str, np.ndarray]:
+    """The tensors of DINOv2's small model under timm's names, from a file, folder or URL, or else from the hub."""
+    path = _find(location, "dinov2") if location else _download(DINOV2)
+    arrays = _read(path)
+    if np.shape(arrays.get("blocks.11.ls2.gamma", ())) != (384,) or "reg_token" in arrays:
+        raise UserError(
+            f"{path} does not hold DINOv2's small model: give --imagenet_file the {FILE} of {DINOV2}."
+        )
+    log.info(f"The encoder has DINOv2's weights: {location or DINOV2}.")
+    return {key: array.astype(np.float32) for key, array in arrays.items()}
+
+
 def digest(name: str, location: str = "") -> str:
-    """Identifies what `resnet` would return, without asking the hub."""
+    """Identifies what `resnet` or `dinov2` would return, without asking the hub."""
     return files.digest(_find(location, name)) if location else HUB_DIGESTS[name]
 
 

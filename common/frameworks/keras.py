@@ -70,6 +70,15 @@ def load_timm(model: keras.Model, arrays: Mapping[str, np.ndarray]) -> None:
             layer.set_weights([arrays[f"{layer.name}.{kind}"] for kind in kinds])
 
 
+def pool_to_grid(feature_map: Any, grid: int) -> Any:
+    """Average a square map of (batch, side, side, channels) into (batch, grid, grid, channels)."""
+    side = feature_map.shape[1]
+    if grid > side:
+        raise UserError(f"the encoder's map has only {side} by {side} places: lower --attention_grid.")
+    stride = side // grid
+    return keras.layers.AveragePooling2D(side - (grid - 1) * stride, stride)(feature_map)
+
+
 def export(
     serve: Callable[[Any], Any], takes: tf.TensorSpec, models: Sequence[keras.Model], path: Path
 ) -> None:

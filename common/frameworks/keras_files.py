@@ -15,6 +15,8 @@ from typing import Any
 import h5py
 import keras
 import numpy as np
+from keras.src.backend.common import global_state
+from keras.src.saving import saving_lib
 
 from common.errors import UserError
 from common.frameworks import state
@@ -24,9 +26,11 @@ LARGE_BYTES = 256 * 1024
 
 
 def load_model(path: Path) -> keras.Model:
-    """A whole .keras file, in Keras's safe mode."""
+    """A complete .keras file, in Keras's safe mode."""
     if not zipfile.is_zipfile(path):
-        raise UserError(f"{path} is not a whole .keras file: to use bare weights, train with --pretrained.")
+        raise UserError(
+            f"{path} is not a complete .keras file: to use bare weights, train with --pretrained."
+        )
     try:
         return keras.saving.load_model(path, compile=False)
     except (ValueError, TypeError, KeyError, OSError, zipfile.BadZipFile) as error:
@@ -54,6 +58,17 @@ def load_by_name(model: keras.Model, path: Path, partial: bool) -> None:
             for name in names:
                 {**wanted, **own_optimizer}[name][...] = {**found, **optimizer}[name][...]
         model.load_weights(own_path)
+
+
+def save_with_values(model: keras.Model, values: list[tuple[keras.Variable, np.ndarray]], path: Path) -> None:
+    """Save a model as it was when these values were copied, while another thread goes on training it."""
+    # Keras makes a sample optimizer to learn which attributes not to save, and the scope below would forbid
+    # that. So fill its cache first. The tests watch these two private names.
+    global_state.set_global_attribute(
+        "saving_attr_skiplist_Optimizer", saving_lib.get_attr_skipset("Optimizer")
+    )
+    with keras.device("cpu"), keras.StatelessScope(values):  # both hold for this thread alone
+        model.save(path)
 
 
 def write_variables(path: Path, arrays: Mapping[str, np.ndarray], model_file: Path) -> None:
@@ -160,7 +175,7 @@ def _opened(path: Path) -> Iterator[h5py.File]:
                 )
             yield file
     except (OSError, KeyError, RuntimeError, zipfile.BadZipFile):
-        raise UserError(f"{path} is not a whole Keras file: check the name, or copy it again.") from None
+        raise UserError(f"{path} is not a complete Keras file: check the name, or copy it again.") from None
 
 
 def _shapes(arrays: dict[str, Any]) -> dict[str, list[int]]:

@@ -93,9 +93,8 @@ class State:
             for name, array in arrays.items():
                 if not (name.startswith("metrics") or name in self._never_finite or _is_finite(array)):
                     raise NonFiniteError(name)
-            # In this thread alone, the scope makes each variable give its copy, while training goes on.
-            with tf.device("CPU"), keras.StatelessScope([(by_id[key], copies[key]) for key in by_id]):
-                self.published.save(folder / self.weights_file)
+            values = [(variable, copies[key]) for key, variable in by_id.items()]
+            keras_files.save_with_values(self.published, values, folder / self.weights_file)
             keras_files.write_variables(folder / VARIABLES_FILE, arrays, folder / self.weights_file)
             (folder / COUNTERS_FILE).write_text(text)
 

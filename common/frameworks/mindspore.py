@@ -31,8 +31,9 @@ from common.frameworks.mindspore_device import (
     use_deterministic_kernels,
     with_precision,
 )
-from common.frameworks.mindspore_layers import Dropout
+from common.frameworks.mindspore_layers import Dropout, resize_nearest, sum_of_largest
 from common.frameworks.mindspore_state import NOT_RESTORED, OPTIMIZER_FILE, State, assign, read
+from common.frameworks.mindspore_steps import FastTrainSteps
 from common.report import log
 from common.run.launch import PER_DEVICE, Launch, find_launch
 from common.run.ranks import Group, join
@@ -42,6 +43,7 @@ __all__ = [
     "NOT_RESTORED",
     "OPTIMIZER_FILE",
     "Dropout",
+    "FastTrainSteps",
     "LossScale",
     "Resumable",
     "State",
@@ -51,7 +53,9 @@ __all__ = [
     "max_pool_3x3",
     "one_step",
     "read",
+    "resize_nearest",
     "setup",
+    "sum_of_largest",
     "with_precision",
 ]
 
@@ -68,7 +72,8 @@ mindspore.communication.init()
 def setup(cfg: Settings, card: int = -1, cards: int = 0, fusion: Sequence[int] = ()) -> Group:
     """Select the device in graph mode, and join the other ranks if there are any.
 
-    Optionally: the `card` of a one-card job, how many `cards` there must be, and all-reduce `fusion` splits.
+    `card` is the device id of a job with one device, and `cards` is the number of devices that it must have.
+    `fusion` says where the exchange of gradients is split.
     """
     gc.freeze()  # the compiler often collects garbage, and need not search the imports each time
     launch = find_launch(cfg)
@@ -125,12 +130,16 @@ def _stand_in_for_msrun(device: str, launch: Launch) -> None:
     os.environ.update(MS_ROLE="MS_WORKER", MS_NODE_ID=rank, RANK_ID=rank, DEVICE_ID=str(launch.device_id))
 
 
-def export(net: nn.Cell, example: np.ndarray, path: Path) -> None:
-    """Write MindIR for inputs shaped like the example."""
+def export(net: nn.Cell, example: np.ndarray, path: Path, free_axes: Sequence[int] = ()) -> None:
+    """Write MindIR for inputs shaped like the example. The axes in `free_axes` may have any length."""
+    shape = [None if axis in free_axes else length for axis, length in enumerate(example.shape)]
+    inputs = ms.Tensor(example)
+    if free_axes:
+        inputs = ms.Tensor(shape=shape, dtype=inputs.dtype)
     with tempfile.TemporaryDirectory() as folder:
-        ms.export(net.set_train(False), ms.Tensor(example), file_name=f"{folder}/model", file_format="MINDIR")
+        ms.export(net.set_train(False), inputs, file_name=f"{folder}/model", file_format="MINDIR")
         files.copy(Path(folder, "model.mindir"), path)
-    log.info(f"Wrote {path}, for inputs of shape {list(example.shape)}.")
+    log.info(f"Wrote {path}, for inputs of shape ({', '.join(str(length or 'any') for length in shape)}).")
 
 
 class TrainStep(nn.Cell):
@@ -159,6 +168,31 @@ class TrainStep(nn.Cell):
         return float((result[0] if isinstance(result, tuple) else result).asnumpy())
 
 
+class MovingAverage(nn.Cell):
+    """Keeps `averaged` an exponential moving average (EMA) of `net`. Both are built in the same way."""
+
+    def __init__(self, averaged: nn.Cell, net: nn.Cell, decay: float) -> None:
+        super().__init__(auto_prefix=False)
+        averaged.update_parameters_name("averaged.")  # the parameters of one graph need distinct names
+        self.averages = ms.ParameterTuple(averaged.get_parameters())
+        self.currents = ms.ParameterTuple(net.get_parameters())
+        self.decay = decay
+        self.each = ops.HyperMap()
+
+    def construct(self, share: ms.Tensor) -> Any:
+        self.each(ops.partial(_move_towards, share), self.averages, self.currents)
+        return share
+
+    def update(self, step: int) -> None:
+        """`step` counts the steps before this one."""
+        decay = min(self.decay, step / (step + 10))  # so that the first weights are soon forgotten
+        self(ms.Tensor(1 - decay, ms.float32))
+
+
+def _move_towards(share: ms.Tensor, average: ms.Parameter, current: ms.Parameter) -> ms.Tensor:
+    return ops.assign_add(average, share * (current - average))
+
+
 def share_statistics(net: nn.Cell, group: Group) -> None:
     """Give every rank the batch statistics that rank 0 will save, before they all evaluate."""
     statistics = {name: p for name, p in net.parameters_and_names() if not p.requires_grad}
@@ -169,7 +203,10 @@ def share_statistics(net: nn.Cell, group: Group) -> None:
 
 
 def load_timm(net: nn.Cell, arrays: Mapping[str, np.ndarray]) -> None:
-    """Fill every parameter from PyTorch's tensors, which differ only in BatchNorm's names."""
+    """Fill every parameter from PyTorch's tensors, which differ only in BatchNorm's names.
+
+    They have no offsets for a deformable convolution, which then begins as a plain one.
+    """
     theirs = {
         "gamma": "weight",
         "beta": "bias",
@@ -177,7 +214,7 @@ def load_timm(net: nn.Cell, arrays: Mapping[str, np.ndarray]) -> None:
         "moving_variance": "running_var",
     }
     parameters = dict(net.parameters_and_names())
-    split = {name: name.rpartition(".") for name in parameters}
+    split = {name: name.rpartition(".") for name in parameters if ".offsets." not in name}
     assign(
         parameters,
         {name: arrays[f"{layer}.{theirs.get(kind, kind)}"] for name, (layer, _, kind) in split.items()},

@@ -51,11 +51,11 @@ def is_deterministic() -> bool:
     return os.environ.get("HCCL_DETERMINISTIC") == "true" and ms.get_context("deterministic") == "ON"
 
 
-def max_pool_3x3() -> nn.Cell:
+def max_pool_3x3(for_export: bool = False) -> nn.Cell:
     """ResNet's first pooling, for use before a ReLU: that makes padding with zeros equal to no padding."""
-    if not is_accelerator():
+    if not (is_accelerator() or for_export):
         return nn.MaxPool2d(3, 2, "pad", 1)
-    # That mode would run on Ascend's slow AICPU.
+    # That mode would run on Ascend's slow AICPU, and an exported graph could take only one size.
     return nn.SequentialCell(nn.Pad(((0, 0), (0, 0), (1, 1), (1, 1))), nn.MaxPool2d(3, 2))
 
 

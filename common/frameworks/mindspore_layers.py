@@ -11,6 +11,7 @@ from mindspore import nn, ops
 from common.frameworks import mindspore_device
 
 HASH_BITS = 24
+BISECTIONS = 18
 
 
 class ConvPool(nn.Conv2d):
@@ -41,6 +42,27 @@ class ConvPool(nn.Conv2d):
         return x
 
 
+class DeformableConv2d(nn.Conv2d):
+    """A 3x3 convolution that learns where to look, and how much each place counts (DCNv2, Zhu et al. 2019).
+
+    It begins as a plain convolution. On a CPU it is about ten times slower than one.
+    """
+
+    def __init__(self, in_channels: int, out_channels: int, stride: int = 1) -> None:
+        super().__init__(in_channels, out_channels, 3, stride, "pad", 1, weight_init="he_normal")
+        self.offsets = nn.Conv2d(
+            in_channels, 27, 3, stride, "pad", 1, has_bias=True, weight_init="zeros", bias_init="zeros"
+        )
+        self.strides = (1, 1, stride, stride)
+
+    def construct(self, x: ms.Tensor) -> ms.Tensor:
+        offsets = self.offsets(x)  # for each of the 9 places: its x, then its y, then its weight
+        offsets = ops.concat([offsets[:, :18], 2 * ops.sigmoid(offsets[:, 18:])], 1)
+        return ops.deformable_conv2d(
+            x, self.weight.astype(x.dtype), offsets, (3, 3), self.strides, (1, 1, 1, 1)
+        )
+
+
 class Dropout(nn.Cell):
     """As `nn.Dropout(p=p)`, but its random state is a parameter, which a checkpoint keeps.
 
@@ -66,6 +88,27 @@ class Dropout(nn.Cell):
         numbers = _scramble(ops.bitwise_xor(_scramble(places + key), key))
         is_kept = ops.bitwise_and(numbers, 2**HASH_BITS - 1) >= self.threshold
         return x * (is_kept.astype(x.dtype) * self.scale).reshape(x.shape)
+
+
+def resize_nearest(x: ms.Tensor, size: tuple[int, ...]) -> ms.Tensor:
+    """Nearest-neighbour resizing, also to a size that is only known when an exported graph runs."""
+    if ops.isconstant(size):
+        return ops.ResizeNearestNeighbor(size)(x)
+    return ops.ResizeNearestNeighborV2()(x, size)
+
+
+def sum_of_largest(values: ms.Tensor, count: ms.Tensor) -> ms.Tensor:
+    """The sum of the `count` largest of some values that are not negative.
+
+    A graph cannot take a top k whose k varies, and sorting is slow. So this bisects for the value at which to cut.
+    """
+    fixed = ops.stop_gradient(values)
+    cut = ops.zeros_like(count)
+    stride = fixed.max()
+    for _ in range(BISECTIONS):
+        stride = stride / 2
+        cut = cut + stride * ((fixed > cut + stride).astype(ms.float32).sum() >= count)
+    return (ops.relu(values - cut).sum() + count * cut) * (count > 0)
 
 
 def _scramble(numbers: ms.Tensor) -> ms.Tensor:

@@ -30,7 +30,7 @@ COPY_MARK = "#"  # tells apart the parameters that share a name
 class State:
     """A network, and optionally its optimizers and any other cells or parameters to keep.
 
-    The first network is the one that is published.
+    The first network is published, unless `published` is a copy to publish in its place, such as an averaged one.
     """
 
     weights_file = "weights.ckpt"
@@ -38,9 +38,14 @@ class State:
     restores_in_place = True
     loads_in_threads = False
 
-    def __init__(self, net: nn.Cell, *others: nn.Cell | ms.Parameter | None) -> None:
+    def __init__(
+        self, net: nn.Cell, *others: nn.Cell | ms.Parameter | None, published: nn.Cell | None = None
+    ) -> None:
         others = tuple(other for other in others if other is not None)
-        self.weights = {AMP_WRAPPER.sub("", name): p for name, p in net.parameters_and_names()}
+        self.weights = self._trained_weights = _weights_of(net)
+        if published is not None and published is not net:
+            self.weights = _weights_of(published)
+            others += (net,)
         self.has_loss_scale = any(isinstance(other, mindspore_device.LossScale) for other in others)
         cells = [
             cell for each in (net, *others) if isinstance(each, nn.Cell) for _, cell in each.cells_and_names()
@@ -137,7 +142,8 @@ class State:
     def load_weights(self, path: Path, partial: bool) -> None:
         found = read(path)
         names = state.fitting(path, self.shapes(), _shapes(found), partial)
-        assign(self.weights, {name: found[name] for name in names})
+        for weights in (self.weights, self._trained_weights):
+            assign(weights, {name: found[name] for name in names})
         if self.rest and not partial:
             is_there = all(name in found and found[name].size == p.size for name, p in self.rest.items())
             assign(self.rest, found if is_there else {})
@@ -152,7 +158,7 @@ def read(path: Path) -> dict[str, np.ndarray]:
         }
     except (ValueError, RuntimeError, TypeError, KeyError):
         raise UserError(
-            f"{path} is not a whole MindSpore .ckpt file: check the name, or copy it again."
+            f"{path} is not a complete MindSpore .ckpt file: check the name, or copy it again."
         ) from None
 
 
@@ -161,6 +167,10 @@ def assign(parameters: Mapping[str, ms.Parameter], arrays: Mapping[str, np.ndarr
     for name in parameters.keys() & arrays.keys():
         parameter = parameters[name]
         parameter.set_data(ms.Tensor(arrays[name].reshape(parameter.shape), parameter.dtype))
+
+
+def _weights_of(net: nn.Cell) -> dict[str, ms.Parameter]:
+    return {AMP_WRAPPER.sub("", name): parameter for name, parameter in net.parameters_and_names()}
 
 
 def _by_name(parameters: list[ms.Parameter]) -> dict[str, ms.Parameter]:

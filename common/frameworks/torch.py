@@ -9,6 +9,7 @@ import os
 import sys
 import warnings
 from collections.abc import Mapping
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,7 +17,14 @@ from torch import distributed, nn
 
 from common.errors import UserError
 from common.frameworks import torch_device
-from common.frameworks.torch_device import BACKENDS, DEVICE_TYPES, can_fuse, device, is_accelerator
+from common.frameworks.torch_device import (
+    BACKENDS,
+    DEVICE_TYPES,
+    can_fuse,
+    device,
+    has_fast_bfloat16,
+    is_accelerator,
+)
 from common.frameworks.torch_files import load_fitting, portable, read, unwrap
 from common.frameworks.torch_state import TRAINER_FILE, State, seed
 from common.run.launch import PER_NODE, Launch, devices_on_node, find_launch
@@ -30,6 +38,7 @@ __all__ = [
     "State",
     "can_fuse",
     "device",
+    "has_fast_bfloat16",
     "is_accelerator",
     "load_fitting",
     "portable",
@@ -38,6 +47,8 @@ __all__ = [
     "setup",
     "unwrap",
 ]
+
+Model = TypeVar("Model", bound=nn.Module)
 
 
 def setup(cfg: Settings) -> Group:
@@ -82,10 +93,31 @@ def share_buffers(model: nn.Module) -> None:
         distributed.broadcast(buffer, 0)
 
 
-def set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
-    """A group of parameters that has a "boost" gets that many times the rate."""
+def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+    """A group of parameters that has a "boost" gets that many times the learning rate."""
     for group in optimizer.param_groups:
         group["lr"] = rate * group.get("boost", 1)
+
+
+set_rate = set_learning_rate  # its earlier name
+
+
+def to_device(model: Model, cfg: Settings) -> Model:
+    """Move a convolutional network to this process's device, in the memory layout that is fastest there."""
+    own = device(cfg)
+    model.to(own)
+    return model if own.type == "npu" else model.to(memory_format=torch.channels_last)
+
+
+@torch.no_grad()
+def update_average(averaged: nn.Module, model: nn.Module, decay: float, step: int) -> None:
+    """Move an exponential moving average (EMA) towards the model. `step` counts the steps before this one."""
+    decay = min(decay, step / (step + 10))  # so that the first weights are soon forgotten
+    for average, current in zip(averaged.state_dict().values(), model.state_dict().values()):
+        if average.is_floating_point():
+            average.lerp_(current, 1 - decay)
+        else:
+            average.copy_(current)
 
 
 def load_timm(model: nn.Module, arrays: Mapping[str, np.ndarray]) -> None:
@@ -102,6 +134,14 @@ class ToEightBits(nn.Module):
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         return ((pixels.clamp(self.low, self.high) - self.low) * (255 / (self.high - self.low))).round()
+
+
+def to_torchscript(model: nn.Module, example: torch.Tensor) -> bytes:
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about the sizes that a trace takes for constants
+        torch.jit.save(torch.jit.trace(model, example, check_trace=False), buffer)
+    return buffer.getvalue()
 
 
 def to_onnx(model: nn.Module, example: torch.Tensor, input_name: str, output_name: str) -> bytes:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from common.errors import UserError
+from common.run.environment import processor_flags
 from common.run.launch import find_launch
 from common.settings import Settings
 
@@ -62,6 +63,11 @@ def low_precision(own: torch.device) -> torch.dtype:
     if own.type == "npu":
         return torch.bfloat16 if torch.npu.is_bf16_supported() else torch.float16
     return torch.bfloat16
+
+
+def has_fast_bfloat16() -> bool:
+    """Whether this CPU has instructions for bfloat16. Without them, it is slower than float32."""
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(processor_flags())
 
 
 def grad_scaler(own: torch.device) -> Any:

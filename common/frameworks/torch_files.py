@@ -79,7 +79,7 @@ def read(path: Path) -> Any:
                 f"{path} holds a {found[1]} object, and loading that could run code: where you trust "
                 "the file, save its state_dict alone, and use that."
             ) from None
-        raise UserError(f"{path} is not a whole PyTorch file: check the name, or copy it again.") from None
+        raise UserError(f"{path} is not a complete PyTorch file: check the name, or copy it again.") from None
 
 
 def load_fitting(model: nn.Module, path: Path, content: Any, partial: bool) -> None:

@@ -44,14 +44,23 @@ def deciding_part(environment: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in environment.items() if name not in ignored}
 
 
+def processor_flags() -> list[str]:
+    """The sets of instructions that the CPU has. Only Linux tells."""
+    facts = _first_core()
+    return (facts.get("flags") or facts.get("Features", "")).split()
+
+
 def _processor() -> str:
+    flags = processor_flags()
+    widest = next((name for name in VECTOR_INSTRUCTIONS if name in flags), "")
+    model = _first_core().get("model name") or platform.machine()
+    return f"{model} with {widest}" if widest else model
+
+
+def _first_core() -> dict[str, str]:
     facts = {}
     with suppress(OSError):
-        first_core = Path("/proc/cpuinfo").read_text(errors="replace").partition("\n\n")[0]
-        for line in first_core.splitlines():
+        for line in Path("/proc/cpuinfo").read_text(errors="replace").partition("\n\n")[0].splitlines():
             name, _, value = line.partition(":")
             facts[name.strip()] = value.strip()
-    flags = (facts.get("flags") or facts.get("Features", "")).split()
-    widest = next((name for name in VECTOR_INSTRUCTIONS if name in flags), "")
-    model = facts.get("model name") or platform.machine()
-    return f"{model} with {widest}" if widest else model
+    return facts

@@ -206,7 +206,12 @@ class Planner:
         stored = newest.record.command
         if stored.script != self.script.name and stored.settings.keys() != self._command(cfg).settings.keys():
             raise self._other_script(newest.record)
-        return cfg.earlier_values(newest.record.settings) | newest.record.settings
+        record = newest.record
+        inherited = cfg.earlier_values(record.settings) | record.settings
+        if cfg.mode == "train":
+            return inherited
+        uses_best = cfg.weights == "best" and record.ranking and not cfg.resume_from
+        return inherited | cfg.chosen_in(record.ranking[0]["row"] if uses_best else record.latest_metrics())
 
     def _carried_by_bare_file(self) -> dict[str, Any]:
         carried = embedded.read(self._bare_file())
@@ -278,7 +283,7 @@ class Planner:
         plan.record.is_last_inside = is_last_inside
         warnings = []
         if own.is_lost:
-            warnings.append(f"{own.where} has no whole checkpoint left: replacing it, as --overwrite asks")
+            warnings.append(f"{own.where} has no complete checkpoint left: replacing it, as --overwrite asks")
         elif own.checkpoints and not own.newest:
             warnings.append(f"the first checkpoint of {own.name!r} is not complete: beginning again")
         if is_last_inside:

@@ -19,6 +19,12 @@ from common.storage import FolderStore, Store, archives, inputs, is_url, open_st
 from common.storage.threads import in_background
 
 FIRST_CONTACT_SECONDS = 5
+# What the scripts add to a run's name for the files and folders that they write.
+RESULT_ENDINGS = (
+    *("", *WEIGHT_SUFFIXES),
+    *("-check.jpg", "-check.png", "-check.html", "-predictions", "-predictions.json", "-predictions.html"),
+    *(".onnx", ".mindir", ".mindir.json", "-package", "-savedmodel"),
+)
 
 
 class Places:
@@ -91,11 +97,13 @@ class Places:
 
     def is_data(self, folder: Path) -> Callable[[Path], bool]:
         """Tells the files of a data folder from results, which may be written inside it."""
-        real, name = folder.resolve(), self.cfg.ckpt_save_name
+        real = folder.resolve()
         roots = self.local.root, Path(self.destination)
         results = {folder / root.relative_to(real) for root in roots if real in root.parents}
         if real in roots:
-            results |= {folder / (name + suffix) for suffix in ("", *WEIGHT_SUFFIXES)}
+            names = {self.cfg.ckpt_save_name, self.cfg.ckpt_load_name} - {""}
+            names |= {path.parents[2].name for path in folder.glob("*/checkpoints/*/manifest.json")}
+            results |= {folder / (name + ending) for name in names for ending in RESULT_ENDINGS}
         return lambda path: not results or (path not in results and results.isdisjoint(path.parents))
 
     def lock_local_folder(self) -> IO[bytes]:

@@ -44,7 +44,7 @@ def selected(kind: str) -> dict[str, str]:
         listed = json.loads(os.environ.get(f"{kind}_URL") or "[]") if is_moxing() else []
         return {item[f"{key}_name"]: item[f"{key}_url"] for item in listed}
     except (ValueError, KeyError, TypeError):
-        raise UserError(f"{kind}_URL is not a JSON list of {key}_name and {key}_url: mend it.") from None
+        raise UserError(f"{kind}_URL is not a JSON list of {key}_name and {key}_url: correct it.") from None
 
 
 def prepare() -> None:

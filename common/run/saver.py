@@ -179,7 +179,8 @@ class Saver:
 
         def write_all(folder: Path) -> None:
             write(folder)
-            embedded.add(folder / record.weights, self.cfg.for_weights_file())
+            settings = self.cfg.for_weights_file() | self.cfg.chosen_in(record.latest_metrics())
+            embedded.add(folder / record.weights, settings)
             for file, source in self.plan.carried.items() if is_first else ():
                 files.copy(source, folder / file)
 

@@ -7,6 +7,7 @@ import math
 import re
 import struct
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,8 @@ IMAGE_FILE = re.compile(r"(.+)-images[-.]idx3-ubyte(?:\.gz)?", re.IGNORECASE)
 MEAN, STD = 0.1307, 0.3081
 MAX_DIGITS = 1_000_000
 UNSIGNED_BYTES = 0x0800
+# How far each of `distort`'s patterns typically moves a pixel: a shift, two slopes, three bends and two waves.
+MOVE_PIXELS = np.array([1.2, 1.8, 1.8, 1.5, 1.5, 1.5, 0.4, 0.4], np.float32)
 
 
 @dataclass
@@ -37,6 +40,11 @@ class Digits:
     def __getitem__(self, indices: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:
         """Normalised images and their labels. Indices of any shape give batches of that shape."""
         return normalise(self.pixels[indices]), self.labels[indices]
+
+    def split_off(self, share: float) -> tuple[Digits, Digits]:
+        """The first digits, and the last `share` of them."""
+        cut = len(self) - max(1, round(share * len(self)))
+        return Digits(self.pixels[:cut], self.labels[:cut]), Digits(self.pixels[cut:], self.labels[cut:])
 
     def fingerprint(self) -> str:
         return files.digest(self.pixels.tobytes() + self.labels.tobytes())
@@ -77,6 +85,30 @@ def load_to_score(folder: Path, scan: Scan) -> Digits:
 
 def normalise(pixels: np.ndarray) -> np.ndarray:
     return ((pixels / np.float32(255) - np.float32(MEAN)) / np.float32(STD))[..., None, :, :]
+
+
+def random_distortions(count: int, strength: float, seed: Sequence[int]) -> np.ndarray:
+    """For each of `count` images, how far `distort` moves its pixels in x and in y. Empty with no strength."""
+    shape = (count if strength else 0, 2, len(MOVE_PIXELS))
+    return np.random.default_rng(seed).standard_normal(shape, np.float32) * (strength * MOVE_PIXELS)
+
+
+def distort(pixels: np.ndarray, distortions: np.ndarray) -> np.ndarray:
+    """Shift, rotate, scale and bend normalised images of (..., 1, 32, 32), with bilinear interpolation."""
+    y, x = np.indices((32, 32), np.float32).reshape(2, -1)
+    u, v = x / 15.5 - 1, y / 15.5 - 1
+    wave_u, wave_v = np.sin(4 * u), np.sin(4 * v)
+    patterns = np.stack([np.ones_like(u), u, v, u * u, v * v, u * v, wave_u, wave_v])
+    moves = np.einsum("nap,pi->ani", distortions.reshape(-1, 2, len(patterns)), patterns)
+    x, y = (x + moves[0]).clip(0, 30.999), (y + moves[1]).clip(0, 30.999)
+    left, top = np.floor(x), np.floor(y)
+    corner = (32 * top + left).astype(np.intp) + 1024 * np.arange(len(x))[:, None]
+    flat, right_share = pixels.ravel(), x - left
+    upper, lower = (
+        flat.take(start) * (1 - right_share) + flat.take(start + 1) * right_share
+        for start in (corner, corner + 32)
+    )
+    return (upper + (lower - upper) * (y - top)).reshape(pixels.shape)
 
 
 def enlarge(pixels: np.ndarray) -> np.ndarray:

@@ -39,7 +39,9 @@ def vocabulary(captions: Iterable[Sequence[str]], min_count: int, max_size: int)
 def continued_vocabulary(earlier: list[str], new: list[str]) -> list[str]:
     """A run keeps its vocabulary through a small change of its captions, such as a bad image's removal."""
     is_alike = len(set(new) & set(earlier)) >= LEAST_SHARED_WORDS * max(len(new), len(earlier))
-    return earlier if is_alike else new
+    # A word that the earlier vocabulary lacks becomes unknown, which only a rare one may.
+    has_common_words = set(new[: len(new) // 2]) <= set(earlier)
+    return earlier if is_alike and has_common_words else new
 
 
 def encode(captions: Sequence[Sequence[str]], known: Sequence[str], max_words: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Augmentation of an image and its mask. All chance comes from the generator that is passed in."""
+"""Augmentation of an image and its mask. Every random number comes from the generator that is passed in."""
 
 from __future__ import annotations
 

@@ -23,16 +23,30 @@ def find(
     limit: int,
     as_polygons: bool,
 ) -> list[np.ndarray]:
-    """Grow each sure enough blob back to its word's size. The corners run clockwise."""
-    contours = cv2.findContours(
-        (chances > threshold).astype(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE
-    )[0]
+    """As `find_scored`, without the scores. `chances` are the probabilities of text."""
+    return [box for _, box in find_scored(chances, threshold, min_score, unclip_ratio, limit, as_polygons)]
+
+
+def find_scored(
+    probs: np.ndarray,
+    threshold: float,
+    min_score: float,
+    unclip_ratio: float,
+    limit: int,
+    as_polygons: bool,
+) -> list[tuple[float, np.ndarray]]:
+    """Each word's mean probability and outline. A blob is a word's core, so it is grown back to full size.
+
+    The corners run clockwise.
+    """
+    is_text = (probs > threshold).astype(np.uint8)
+    contours = cv2.findContours(is_text, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
     # A contour of positive signed area is a hole.
     blobs = [contour for contour in contours if cv2.contourArea(contour, oriented=True) < 0]
     found = []
     for contour in sorted(blobs, key=cv2.contourArea, reverse=True)[:limit]:
         centre, (width, height), angle = cv2.minAreaRect(contour)
-        if min(width, height) < MIN_SIDE or _mean_inside(chances, contour) < min_score:
+        if min(width, height) < MIN_SIDE or (score := _mean_inside(probs, contour)) < min_score:
             continue
         if as_polygons:
             core = contour[:, 0]
@@ -46,7 +60,7 @@ def find(
             growth = unclip_ratio * width * height / (width + height)
             outline = cv2.boxPoints((centre, (width + growth, height + growth), angle))
         outline = outline if cv2.contourArea(outline, oriented=True) > 0 else outline[::-1]
-        found.append(np.roll(outline, -outline.sum(1).argmin(), 0))
+        found.append((score, np.roll(outline, -outline.sum(1).argmin(), 0)))
     return found
 
 
@@ -71,8 +85,8 @@ def sheet(samples: Sequence[Sequence[np.ndarray]]) -> Image.Image:
     return images.with_legend(images.grid(rows, 384), list(TARGET_COLORS.items()))
 
 
-def _mean_inside(chances: np.ndarray, contour: np.ndarray) -> float:
+def _mean_inside(probs: np.ndarray, contour: np.ndarray) -> float:
     left, top, width, height = cv2.boundingRect(contour)
     inside = np.zeros((height, width), np.uint8)
     cv2.fillPoly(inside, [contour], 1, offset=(-left, -top))
-    return float(chances[top : top + height, left : left + width][inside > 0].mean())
+    return float(probs[top : top + height, left : left + width][inside > 0].mean())

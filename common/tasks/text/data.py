@@ -22,7 +22,7 @@ __getattr__ = _released.old_names(__name__)
 OVERHANG = 0.02  # how far a polygon may reach beyond its image, as a share of the side
 
 
-class Page(NamedTuple):
+class LabelledImage(NamedTuple):
     image: Path
     regions: list[labels.Region]
 
@@ -37,7 +37,7 @@ def load(
     val_share: float,
     label_orientation: str = "upright",
     scan: Scan | None = None,
-) -> dict[str, list[Page]]:
+) -> dict[str, list[LabelledImage]]:
     """The splits, with a "val" to train by. `train` and `test` may each name images and labels outright."""
     scan = scan or Scan()
     found = {} if any(train) else layout.find(folder, scan)
@@ -51,7 +51,7 @@ def load(
             found[split] = layout.pair(folder / names[0], folder / names[1], scan)
     splits = _checked(found, label_orientation, scan)
     if val_share or "test" not in splits:
-        splits = with_validation(splits, val_share, lambda page: page.image.name, scan.mode)
+        splits = with_validation(splits, val_share, lambda item: item.image.name, scan.mode)
     log_sizes(splits)
     if "val" not in splits and "test" in splits:
         log.info("Nothing is held out, so the test split serves for validation too.")
@@ -61,29 +61,29 @@ def load(
     return splits
 
 
-def fingerprint(splits: dict[str, list[Page]]) -> str:
+def fingerprint(splits: dict[str, list[LabelledImage]]) -> str:
     parts = (
         (
             split,
-            page.image.name,
-            page.image.stat().st_size,
-            [(r.points.tolist(), r.is_ignored) for r in page.regions],
+            item.image.name,
+            item.image.stat().st_size,
+            [(r.points.tolist(), r.is_ignored) for r in item.regions],
         )
         for split in ("train", "val")
-        for page in splits.get(split, [])
+        for item in splits.get(split, [])
     )
     of_labels = files.digest("".join(files.digest(ascii(part).encode()) for part in parts).encode())
-    paths = [page.image for split in ("train", "val") for page in splits.get(split, [])]
+    paths = [item.image for split in ("train", "val") for item in splits.get(split, [])]
     return of_labels + files.content_fingerprint(paths)
 
 
-def log_regions(pages: Sequence[Page]) -> None:
-    ignored = [region.is_ignored for page in pages for region in page.regions]
+def log_regions(items: Sequence[LabelledImage]) -> None:
+    ignored = [region.is_ignored for item in items for region in item.regions]
     log_shares(["text", "marked as unreadable"], [len(ignored) - sum(ignored), sum(ignored)], "regions")
-    log.info(f"{len(ignored)} regions in all. {sum(not page.regions for page in pages)} images have none.")
+    log.info(f"{len(ignored)} regions in all. {sum(not item.regions for item in items)} images have none.")
 
 
-def _checked(found: dict[str, list[Labelled]], setting: str, scan: Scan) -> dict[str, list[Page]]:
+def _checked(found: dict[str, list[Labelled]], setting: str, scan: Scan) -> dict[str, list[LabelledImage]]:
     """Open every image, and count the regions that training will have to ignore."""
     items = [(split, each) for split, group in found.items() for each in group]
     regions = [region for _, each in items for region in each.regions]
@@ -100,7 +100,7 @@ def _checked(found: dict[str, list[Labelled]], setting: str, scan: Scan) -> dict
     ]
     turns = orientation.choose(photos, setting)
 
-    splits: dict[str, list[Page]] = {}
+    splits: dict[str, list[LabelledImage]] = {}
     unusable: list[Path] = []
     for (split, each), facts in examined:
         turn, size = turns.get(each.image, 1), tuple(facts["size"])
@@ -108,9 +108,9 @@ def _checked(found: dict[str, list[Labelled]], setting: str, scan: Scan) -> dict
             sizes = "{}x{}, but it was labelled at {}x{}".format(*size, *each.size)
             scan.problem(f"{each.image} is {sizes}: restore the image, or label it again.")
             continue
-        page = Page(each.image, _turned(each.regions, turn, size))
-        splits.setdefault(split, []).append(page)
-        unusable += [page.image] * (facts["unusable"] if turn == 1 else _count_unusable(page.regions, size))
+        item = LabelledImage(each.image, _turned(each.regions, turn, size))
+        splits.setdefault(split, []).append(item)
+        unusable += [item.image] * (facts["unusable"] if turn == 1 else _count_unusable(item.regions, size))
     scan.report()
     if unusable:
         log.warning(
