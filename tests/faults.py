@@ -108,7 +108,7 @@ def main(root, scenario, seed):
         case = f"{fault} at operation {at}:\n{said}"
         assert status in ((-9,) if fault == "kill" else (0, 1, 2)) and "Traceback" not in said, case
         held = Trial(list, [], FolderStore(folder / "store")).newest()
-        assert held or (scenario == "fresh" and not safe), f"no whole checkpoint is left after {case}"
+        assert held or (scenario == "fresh" and not safe), f"no complete checkpoint is left after {case}"
         if status:
             if chance.random() < 0.5:
                 shutil.rmtree(folder / "disk", ignore_errors=True)

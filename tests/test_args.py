@@ -1,3 +1,4 @@
+import re
 from dataclasses import dataclass
 
 import pytest
@@ -89,4 +90,6 @@ def test_help_groups_flags_and_shows_defaults(capsys):
     with pytest.raises(SystemExit):
         parse(Config, ["--help"])
     text = " ".join(capsys.readouterr().out.split())
-    assert "saving and stopping:" in text and "epochs to train (default: 7)" in text
+    assert "saving and stopping:" in text and "The number of epochs to train. Default: 7." in text
+    first_group = text.partition("the flags that most people need:")[2].partition("data and results:")[0]
+    assert len(re.findall(r"--\w+ (?:TEXT|N|X|train\|)", first_group)) == 10

@@ -1,10 +1,12 @@
 import json
+from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from common.errors import UserError
 from common.tasks.captions import data, scores, words
+from common.tasks.captions.data import Photo
 from tests.support import real_data
 
 A, B = 'A dog, "Rex", runs.', "一只狗在草地上跑。"
@@ -155,3 +157,16 @@ def test_bleu_with_uneven_references():
     found = scores.summary(["A b c d.", "e f g z"], photos)
     assert found["bleu1"] == pytest.approx(7 / 8) and found["shuffled_bleu1"] == 0
     assert found["bleu4"] == pytest.approx((7 / 8 * 5 / 6 * 3 / 4 * 1 / 2) ** 0.25)
+
+
+def test_the_bootstrap_interval_holds_the_score_and_narrows_with_more_images():
+    truth = ["a", "dog", "runs", "on", "the", "green", "grass"]
+    widths = []
+    for count in (20, 320):
+        photos = [Photo(Path(f"{number}.jpg"), [truth]) for number in range(count)]
+        found = scores.summary(
+            ["a dog runs on the green grass", "a dog sits by the green door"] * (count // 2), photos
+        )
+        assert found["bleu4_low"] < found["bleu4"] < found["bleu4_high"]
+        widths.append(found["bleu4_high"] - found["bleu4_low"])
+    assert 3 < widths[0] / widths[1] < 5

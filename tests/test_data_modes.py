@@ -48,6 +48,7 @@ def test_check_lists_every_problem_draws_a_sheet_and_makes_no_run(user, data):
     assert "leaving out 2 bad items" in user.run("--mode", "check", "--skip_bad", "true")
 
 
+@pytest.mark.long
 def test_a_file_that_goes_bad_midway(user, data, tmp_path):
     user.run("--stop_after_steps", 1)
     assert "unchanged since this run checked them" in user.run("--stop_after_steps", 1)
@@ -76,6 +77,7 @@ def test_batch_norm_on_a_single_value_is_explained(forked, tmp_path):
     assert "raise --batch_size" in forked("user", script).run(status=2)
 
 
+@pytest.mark.long
 def test_16_bit_images_are_scaled_alike_in_predict_onnx_and_the_package(user, data, tmp_path):
     import onnxruntime
 

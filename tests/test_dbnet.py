@@ -1,16 +1,19 @@
 import json
 import shutil
-from types import SimpleNamespace
+import subprocess
+import sys
 
 import mindspore as ms
 import numpy as np
 import pytest
+from PIL import Image
 
 import train_dbnet_ms
 from common.errors import UserError
 from common.frameworks import imagenet
 from common.frameworks import mindspore as backend
-from common.tasks.text import data, labels, sample
+from common.frameworks.mindspore_layers import DeformableConv2d
+from common.tasks.text import labels, sample, scores
 from config import DBNetConfig
 from tests.launchers import with_two_ranks
 from tests.support import ROOT, Machine, assert_survives_kills, outcome
@@ -38,7 +41,9 @@ def machines(tmp_path, pages):
 
 
 def test_kills_in_pynative_mode(machines):
-    straight, killed = machines("--context_mode", "pynative", "--optimizer", "adam", "--lr", 0.001)
+    straight, killed = machines(
+        "--context_mode", "pynative", "--optimizer", "adam", "--lr", 0.001, "--ema_decay", 0.9
+    )
     straight.run()
     assert_survives_kills(
         killed.trial(flags=lambda start: ["--num_workers", 2 - start]), straight.outcome(), kills=1
@@ -60,25 +65,64 @@ def test_learns_the_sample_then_predicts_scores_and_exports(tmp_path):
     user = Machine(tmp_path, SCRIPT)
     user.env |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
     user.run("--epoch_size", 4)  # half of the sample's epochs are enough
-    best = user.result()["best"]["hmean"]
-    assert best > 0.85
+    best = user.result()["best"]
+    assert best["hmean"] > 0.85
 
     folder = sample.write(tmp_path / "pages")
-    user.flags = ["--ckpt_load_name", "checkpoint"]
+    # From here on there is only the weights file, which carries the size and the chosen thresholds.
+    user.flags = ["--pretrained", shutil.copy(user.store / "checkpoint/best.ckpt", tmp_path / "alone.ckpt")]
     user.run("--mode", "predict", "--input", folder / "val_images")
-    shutil.make_archive(tmp_path / "found", "zip", user.store / "checkpoint-predictions")
+    predictions = user.store / "alone-predictions"
+    shutil.make_archive(tmp_path / "found", "zip", predictions)
     scored = Machine(tmp_path, SCRIPT).run(
         "--mode", "eval", "--detections", "found.zip", "--gt_dir", folder / "val_gts"
     )
-    assert json.loads(scored.splitlines()[-1])["hmean"] == best
+    assert json.loads(scored.splitlines()[-1])["hmean"] == best["hmean"]
 
+    user.flags = ["--ckpt_load_name", "checkpoint"]
     user.run("--mode", "export")
+    settings = json.loads((user.store / "checkpoint.mindir.json").read_text())
+    assert (settings["thresh"], settings["box_thresh"]) == (best["thresh"], best["box_thresh"])
+    photo = min((folder / "val_images").iterdir())
+    with Image.open(photo) as image:
+        image.crop((0, 0, image.width - 31, image.height)).save(tmp_path / "narrow.png")
+    example = [sys.executable, "-I", ROOT / "examples/detect_text.py", user.store / "checkpoint.mindir"]
+    said = subprocess.check_output([*example, photo, tmp_path / "narrow.png"], text=True)
+    full, narrow = (json.loads(line)["boxes"] for line in said.splitlines() if line.startswith("{"))
+    expected = labels.read_icdar(folder / f"val_gts/gt_{photo.stem}.txt")
+    predicted = labels.read_detections(predictions / f"res_{photo.stem}.txt")
+    assert narrow and scores.count(expected, list(map(np.array, full))) == scores.count(expected, predicted)
+
+
+@pytest.mark.long
+def test_a_deformable_backbone_with_an_average_resumes_exactly(machines):
+    straight, stopped = machines(
+        "--backbone", "deformable_resnet18", "--ema_decay", 0.9, "--flip_eval", "--thresh", 0.4
+    )
+    straight.run()
+    stopped.run("--stop_after_steps", 3)
+    stopped.wipe()
+    stopped.run()
+    assert stopped.outcome() == straight.outcome() and "thresh" not in straight.result()["best"]
+    assert backend.read(straight.store / "checkpoint.ckpt")["backbone.layer2.0.conv2.offsets.weight"].any()
+
+
+def test_a_deformable_convolution_begins_as_a_plain_one_and_has_the_right_gradient():
     ms.set_context(mode=ms.GRAPH_MODE)
-    graph = ms.nn.GraphCell(ms.load(str(user.store / "checkpoint.mindir")))
-    page, cfg = data.load(folder, ("", ""), ("", ""), 0)["val"][0], DBNetConfig(eval_size=(160, 256))
-    found = train_dbnet_ms.detect(cfg, SimpleNamespace(set_train=lambda _: graph), page.pixels())
-    rows = (user.store / f"checkpoint-predictions/res_{page.image.stem}.txt").read_text()
-    assert rows and labels.to_rows(found) == rows
+    random, layer = np.random.default_rng(0), DeformableConv2d(2, 3, stride=2)
+    x = ms.Tensor(random.normal(size=(1, 2, 7, 6)).astype(np.float32))
+    plain = ms.nn.Conv2d(2, 3, 3, 2, "pad", 1, weight_init=ms.Tensor(layer.weight.asnumpy()))
+    assert np.allclose(layer(x).asnumpy(), plain(x).asnumpy(), atol=1e-5)
+
+    def total(bias):
+        layer.offsets.bias.set_data(ms.Tensor(bias))
+        return layer(x).asnumpy().sum()
+
+    bias, nudges = random.uniform(0.2, 0.8, 27).astype(np.float32), np.eye(27, dtype=np.float32) / 100
+    expected = [50 * (total(bias + nudge) - total(bias - nudge)) for nudge in nudges]
+    total(bias)
+    (found,) = ms.grad(layer, None, [layer.offsets.bias])(x)
+    assert np.allclose(found.asnumpy(), expected, atol=0.01)
 
 
 @pytest.mark.parametrize("text_share", [0, 0.1, 0.6])
@@ -91,10 +135,10 @@ def test_loss_equals_numpy(text_share):
     )
     shrink, mask, border_mask = (random.random(shape) < share for share in (text_share, 0.9, 0.5))
 
-    chances = 1 / (1 + np.exp(-logits))
-    positives, negatives = -np.log(chances[shrink & mask]), -np.log(1 - chances[~shrink & mask])
+    probs = 1 / (1 + np.exp(-logits))
+    positives, negatives = -np.log(probs[shrink & mask]), -np.log(1 - probs[~shrink & mask])
     chosen = [*positives, *sorted(negatives, reverse=True)[: 3 * len(positives)]]
-    binary = 1 / (1 + np.exp(-50 * (chances - threshold)))
+    binary = 1 / (1 + np.exp(-50 * (probs - threshold)))
     dice = 1 - 2 * binary[shrink & mask].sum() / (binary[mask].sum() + len(positives))
     expected = (
         5 * sum(chosen) / max(len(chosen), 1) + 10 * np.abs(threshold - border)[border_mask].mean() + dice

@@ -83,6 +83,16 @@ def test_every_command_trains_its_sample(installed, tmp_path, command):
 
 
 @pytest.mark.xdist_group("install")
+def test_the_runs_tool_from_both_installs(installed, tmp_path):
+    toy = Machine(tmp_path)
+    toy.run()
+    for kind in ("wheel", "git"):
+        user = console(installed, kind, "training-runs", tmp_path)
+        user.places = []
+        assert "finished" in user.run("list", toy.store)
+
+
+@pytest.mark.xdist_group("install")
 def test_the_checker_from_a_git_url(installed, tmp_path):
     user = console(installed, "git", "check-resume", tmp_path)
     user.places = []

@@ -126,8 +126,9 @@ def test_predict_and_export_agree(tmp_path, data, trained):
     answers = json.loads((user.store / "checkpoint-predictions.json").read_text())
     assert list(answers) == ['<b>"一.png', "deep/b.gif"] and all("disc" in text for text in answers.values())
     assert "<b>" not in (user.store / "checkpoint-predictions.html").read_text()
-    call(user, "--mode", "export", "--ckpt_load_name", "checkpoint")
-    served = tf.saved_model.load(user.store / "checkpoint-savedmodel")
+    laptop = Machine(tmp_path / "laptop", SCRIPT)  # with no flags: the file carries its settings
+    call(laptop, "--mode", "export", "--pretrained", user.store / "checkpoint/best.keras")
+    served = tf.saved_model.load(laptop.store / "best-savedmodel")
     pixels = np.stack([train_keras.images.square(photos / name, 32) for name in answers]).astype(np.float32)
     assert [text.decode() for text in served.serve(pixels).numpy()] == list(answers.values())
 
@@ -164,6 +165,7 @@ def test_extraction_continues_on_an_empty_machine(tmp_path, monkeypatch, capsys)
 
 
 @pytest.mark.parametrize(("name", "captions"), [("flickr8k", "zh_aic_format_dev.json"), ("coco_mini", "")])
+@pytest.mark.long
 def test_real_chinese_and_coco_data(tmp_path, name, captions):
     folder = real_data(name)
     user = Machine(tmp_path, SCRIPT, [*SMALL.split(), "--data_url", folder, "--captions", captions])
@@ -192,8 +194,8 @@ def test_a_wide_beam_finds_the_likeliest_caption():
     ids = np.array([[words.START, *choice, 0, 0][:4] for choice in choices])
     expected = []
     for row in features:
-        chances = tf.nn.log_softmax(decoder([np.tile(row, (len(ids), 1)), ids[:, :-1]])).numpy()
-        means = [chances[at, range(len(choice)), choice].mean() for at, choice in enumerate(choices)]
+        log_probs = tf.nn.log_softmax(decoder([np.tile(row, (len(ids), 1)), ids[:, :-1]])).numpy()
+        means = [log_probs[at, range(len(choice)), choice].mean() for at, choice in enumerate(choices)]
         expected.append(" ".join(vocabulary[n] for n in choices[np.argmax(means)] if n != words.END))
     assert len(set(expected)) > 1
     assert [text.decode() for text in train_keras.beam_search(cfg, model)(features).numpy()] == expected
@@ -212,3 +214,32 @@ def test_the_encoder_equals_pytorchs():
     )
     found = train_keras.resnet(CaptionConfig(encoder="resnet18", image_size=70))(pixels)
     np.testing.assert_allclose(found, expected.detach(), atol=1e-3)
+
+
+@pytest.mark.long
+def test_attention_and_an_average_resume_exactly(tmp_path, data):
+    straight, stopped = (machine(tmp_path / name, data) for name in "ab")
+    flags = ["--image_size", 64, "--attention_grid", 2, "--ema_decay", 0.9, "--epoch_size", 3]
+    call(straight, *flags)
+    for steps in (20, 34, 0):  # inside the first epoch, and at its end
+        stopped.wipe()
+        call(stopped, *flags, "--stop_after_steps", steps)
+    assert stopped.outcome() == straight.outcome()
+
+
+@pytest.mark.long
+def test_dinov2_equals_timms():
+    timm = pytest.importorskip("timm")
+    try:
+        encoder = train_keras.make_encoder(
+            CaptionConfig(encoder="dinov2_small", image_size=56, attention_grid=4)
+        )
+    except UserError as error:
+        pytest.skip(str(error))
+    theirs = timm.create_model(imagenet.DINOV2.removeprefix("timm/"), pretrained=True, img_size=56).eval()
+    pixels = np.random.default_rng(0).uniform(0, 255, (2, 56, 56, 3)).astype(np.float32)
+    tokens = theirs.forward_features(
+        torch.from_numpy((pixels - imagenet.MEAN) / imagenet.STD).permute(0, 3, 1, 2)
+    )
+    expected = torch.cat([tokens[:, 0], tokens[:, 1:].mean(1), tokens[:, 1:].flatten(1)], 1)
+    np.testing.assert_allclose(encoder(pixels), expected.detach(), atol=0.02)

@@ -16,6 +16,7 @@ from common.errors import UserError
 from common.frameworks import keras as backend
 from common.run import Run
 from common.settings import Settings
+from common.storage.threads import in_background
 from tests.support import Machine
 
 pytestmark = pytest.mark.xdist_group("keras")
@@ -163,3 +164,20 @@ def test_bad_files_are_refused(tmp_path):
     for name in ("cut.h5", "page.keras", "link.h5"):
         with pytest.raises(UserError, match=name):
             state.load_weights(tmp_path / name, partial=True)
+
+
+def test_a_save_holds_the_values_of_its_moment_and_each_large_array_once(tmp_path):
+    model = keras.Sequential([keras.Input((300,)), keras.layers.Dense(300)])
+    model.compile(keras.optimizers.Adam(0.1), "mse")
+    state, x = backend.State(model), np.ones((2, 300), np.float32)
+    model.train_on_batch(x, x)
+    expected = [variable.numpy() for variable in (*model.variables, *model.optimizer.variables)]
+    write = state.capture()
+    model.train_on_batch(x, x)
+    in_background(lambda: write(tmp_path)).result()
+
+    loaded = keras.saving.load_model(tmp_path / "weights.keras")
+    state.restore(tmp_path)
+    for each in (loaded, model):
+        assert all(map(np.array_equal, (*each.variables, *each.optimizer.variables), expected))
+    assert (tmp_path / "variables.npz").stat().st_size < expected[0].nbytes

@@ -76,6 +76,7 @@ def test_kills_on_qizhi(lenet, trained, tmp_path, moxing, mode):
     assert_survives_kills(lenet.trial(*places), trained.outcome(), kills=1, seed=1)
 
 
+@pytest.mark.long
 def test_weights_move_both_ways_with_the_usual_recipe(lenet, trained, tmp_path):
     data = unpack_sample(tmp_path / "raw")
     score = float(example(data, tmp_path, "--score", trained.store / "checkpoint.ckpt").splitlines()[-1])
@@ -107,8 +108,9 @@ def test_eval_predict_and_export(trained, tmp_path):
     pen = Image.new("RGBA", (800, 600))
     ImageDraw.Draw(pen).line([(200, 100), (450, 100), (300, 500)], "navy", 6)
     pen.save(pictures / "pen.png")
-    user.run("--mode", "predict", "--input", pictures)
-    answers = json.loads((user.store / "checkpoint-predictions.json").read_text())
+    laptop = Machine(tmp_path / "laptop", LENET)
+    laptop.run("--mode", "predict", "--input", pictures, "--pretrained", user.store / "checkpoint/best.ckpt")
+    answers = json.loads((laptop.store / "best-predictions.json").read_text())
     assert sum(answers[f"{index}.jpg"]["digit"] == test.labels[index] for index in range(30)) >= 27
     assert answers["pen.png"]["digit"] == 7
 
@@ -146,7 +148,7 @@ def test_denormal_momentum_is_stored_as_zero(tmp_path):
 def test_refusals(lenet, tmp_path):
     Machine(tmp_path).run("--ckpt_save_name", "toy")
     assert "another script, toy.py" in lenet.run("--ckpt_load_name", "toy", status=2)
-    assert "not a whole MindSpore" in lenet.run("-p", lenet.store / "toy.ckpt", status=2)
+    assert "not a complete MindSpore" in lenet.run("-p", lenet.store / "toy.ckpt", status=2)
     assert "--device_target is Ascend" in lenet.run("--device_target", "Ascend", status=2)
 
 
@@ -189,3 +191,40 @@ def test_ranks_from_platform_variables_stop_together_and_continue_as_one(tmp_pat
     assert alone.result()["step"] == 312
     # The same samples in the same steps as one rank at batch 32; only the rounding differs.
     assert alone.rows()[0]["loss"] == pytest.approx(trained.rows()[0]["loss"], rel=0.02)
+
+
+@pytest.mark.long
+def test_the_best_recipe_resumes_exactly(tmp_path):
+    flags = ["--config_path", ROOT / "examples/mnist-best.yaml", "--epoch_size", 2]
+    straight, stopped = (Machine(tmp_path / name, LENET, flags) for name in "ab")
+    straight.run()
+    stopped.run("--stop_after_steps", 23)
+    stopped.wipe()
+    stopped.run("--steps_per_call", 1)
+    assert stopped.outcome() == straight.outcome()
+
+
+def test_the_fast_steps_compute_what_the_network_does():
+    import mindspore as ms
+
+    from common.frameworks import mindspore_steps
+    from train_lenet_ms import LeNet5
+
+    class WithShortcut(LeNet5):
+        def construct(self, x):
+            return self.pool(self.relu(self.conv1(x))) + x.mean()
+
+    class WithTanh(LeNet5):
+        def construct(self, x):
+            return self.pool(self.tanh(self.conv1(x)))
+
+    with_tanh, with_shortcut, net = WithTanh(), WithShortcut(), LeNet5()
+    with_tanh.tanh = ms.nn.Tanh()
+    assert all(mindspore_steps._with_conv_pools(each) is each for each in (with_tanh, with_shortcut))
+
+    ms.set_context(mode=ms.GRAPH_MODE)
+    names, fast = [p.name for p in net.get_parameters()], mindspore_steps._with_conv_pools(net)
+    x = ms.Tensor(np.random.default_rng(0).normal(size=(2, 1, 32, 32)).astype(np.float32))
+    assert fast is not net and np.allclose(fast.set_train()(x).asnumpy(), net(x).asnumpy(), atol=1e-4)
+    assert list(map(id, fast.get_parameters())) == list(map(id, net.get_parameters()))
+    assert [p.name for p in net.get_parameters()] == names

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import zipfile
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import torch
 from common.errors import StoreError, UserError
 from common.frameworks.lightning import PACKAGES, SaveCheckpoint
 from tests.lightning_user import train
-from tests.support import ROOT, free_port
+from tests.support import ROOT, flip_a_bit, free_port
 
 pytestmark = [pytest.mark.xdist_group("lightning"), pytest.mark.filterwarnings("ignore")]
 TOP = ["epoch=1-step=16.ckpt", "epoch=3-step=32.ckpt", "epoch=6-step=56.ckpt"]
@@ -202,3 +203,41 @@ def test_an_inexact_version_of_lightning_is_named(tmp_path, monkeypatch, capsys)
         monkeypatch.setattr(package, "__version__", "2.5.2")
     train(tmp_path, None, epochs=1)
     assert "install 2.5.6 or newer" in capsys.readouterr().err
+
+
+def test_a_damaged_archive_falls_back_to_the_previous_one(tmp_path, straight, capsys):
+    train(tmp_path / "other", tmp_path / "store", 3, seed=2)
+    (
+        tmp_path / "store/logs.zip"
+    ).unlink()  # so the next run starts afresh, beside the other's previous archive
+    train(tmp_path / "first", tmp_path / "store", 1)
+    flip_a_bit(tmp_path / "store/logs.zip")
+    train(tmp_path / "second", tmp_path / "store", 4)
+    assert "is damaged, so the run goes on from logs.previous.zip" in capsys.readouterr().err
+    (tmp_path / "store/logs.zip").write_bytes(b"cut")
+    assert train(tmp_path / "third", tmp_path / "store")[0] == straight
+    assert checkpoints(tmp_path / "store") == TOP
+    for name in ("logs.zip", "logs.previous.zip"):
+        (tmp_path / "store" / name).write_bytes(b"cut")
+    with pytest.raises(UserError, match="cannot unpack"):  # not a fresh start
+        train(tmp_path / "fourth", tmp_path / "store")
+
+
+def test_training_does_not_wait_for_the_store(tmp_path, bucket, straight):
+    has_trained = threading.Event()
+
+    class Watch(pl.Callback):
+        def on_train_epoch_start(self, trainer, pl_module):
+            if trainer.current_epoch:
+                assert Path(trainer.checkpoint_callback.best_model_path).is_file()
+
+        def on_train_end(self, trainer, pl_module):
+            has_trained.set()
+
+    def hold_uploads(method, _):
+        return 500 if method == "PUT" and not has_trained.wait(20) else None
+
+    bucket.fault = hold_uploads
+    assert train(tmp_path / "first", bucket.url, trainer={"callbacks": [Watch()]})[0] == straight
+    assert len(bucket.paths("PUT")) <= 4  # the first archive and the last, each with its previous one
+    assert torch.load(SaveCheckpoint(1, path_final_save=bucket.url).fetch_latest())["epoch"] == 6

@@ -16,7 +16,9 @@ def test_each_epochs_line(toy):
     said = toy.run("--val_losses", "2,3,1", "--pause", 0.01)
     lines = [line for line in said.splitlines() if line.startswith("epoch")]
     assert [line.endswith("* new best") for line in lines] == [True, False, True]
-    assert all(re.search(r"  lr [\d.e-]+  [\d.]+ samples/s  [\d.]+ s  \d:\d\d:\d\d left", line) for line in lines)
+    assert all(
+        re.search(r"  lr [\d.e-]+  [\d.]+ samples/s  [\d.]+ s  \d:\d\d:\d\d left", line) for line in lines
+    )
     assert "lr 0.007  " in lines[0]  # that of the epoch's last step
     assert float(re.search(r"([\d.]+) samples/s", lines[0])[1]) <= 400
 
@@ -34,7 +36,9 @@ def test_tensorboard_has_each_step_once_and_the_curves_mark_restarts(toy, tmp_pa
     events, expected = (EventAccumulator(str(each.store / "checkpoint")).Reload() for each in (toy, straight))
     for tag in ("by_step/loss", "by_step/learning_rate"):
         assert [event.step for event in events.Scalars(tag)] == list(range(1, 31))
-        assert [event.value for event in events.Scalars(tag)] == [event.value for event in expected.Scalars(tag)]
+        assert [event.value for event in events.Scalars(tag)] == [
+            event.value for event in expected.Scalars(tag)
+        ]
     assert events.Scalars("by_step/learning_rate")[15].value == pytest.approx(0.005)
     pictures = [Image.open(each.store / "checkpoint/curves.png").tobytes() for each in (toy, straight)]
     assert pictures[0] != pictures[1]
@@ -53,7 +57,9 @@ def test_the_curve_of_a_long_run_stays_small():
 def test_ctrl_c_during_the_imports(tmp_path, script):
     machine = Machine(tmp_path, ROOT / script)
     machine.launcher += ["-Ximporttime"]
-    job = machine.start()
+    job = machine.start(
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )  # even in the background
     next(line for line in job.stdout if line.rstrip().endswith("| common"))
     time.sleep(0.3)
     job.send_signal(signal.SIGINT)

@@ -57,3 +57,12 @@ def test_enlarging_equals_mindspores_resize():
 
     pixels = np.random.default_rng(0).integers(0, 256, (20, 28, 28), np.uint8)
     assert np.array_equal(mnist.enlarge(pixels), [vision.Resize((32, 32))(image) for image in pixels])
+
+
+def test_a_distortion_moves_pixels_and_depends_only_on_its_image():
+    pixels, _ = mnist.load(mnist.SAMPLE, "t10k")[np.arange(6).reshape(2, 3)]
+    moves = np.zeros((2, 3, 2, len(mnist.MOVE_PIXELS)), np.float32)
+    moves[..., 0, 0] = 2  # each pixel takes the value of the one two to its right
+    assert np.allclose(mnist.distort(pixels, moves)[..., :30, :29], pixels[..., :30, 2:31])
+    moves = mnist.random_distortions(6, 1.0, [1, 0]).reshape(moves.shape)
+    assert np.array_equal(mnist.distort(pixels, moves)[1:], mnist.distort(pixels[1:], moves[1:]))

@@ -19,4 +19,4 @@ def test_parsers_read_or_refuse_any_file(tmp_path):
     command, env = [sys.executable, "-m", "tests.fuzz", tmp_path, "200", "0"], {"OPENBLAS_NUM_THREADS": "1"}
     done = subprocess.run(command, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert 500 < int(done.stdout) < 2400  # of 2,600: both outcomes are common
+    assert 1000 < int(done.stdout) < 3900  # of 4,200: both outcomes are common

@@ -18,7 +18,9 @@ LOSSES = ("--val_losses", "5,2,3,4,6", "--epoch_size", 5)
 def runs(*words, status=0, cwd=ROOT, python=()):
     command = [sys.executable, *python, "-m", "tools.runs", *map(str, words)]
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[:1]])}
-    done = subprocess.run(command, cwd=cwd, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    done = subprocess.run(
+        command, cwd=cwd, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
     assert done.returncode == status and "Traceback" not in done.stdout, done.stdout
     return done.stdout
 
@@ -30,7 +32,7 @@ def listed(place):
 @pytest.fixture(scope="module")
 def week(tmp_path_factory):
     machine = Machine(tmp_path_factory.mktemp("week"), flags=LOSSES)
-    machine.run("--ckpt_save_name", "完成 $1", "--die_at", 14, status=-9)
+    machine.run("--ckpt_save_name", "完成 $1", "--keep_every_epochs", 1, "--die_at", 14, status=-9)
     machine.wipe()
     machine.run("--ckpt_save_name", "完成 $1", "--keep_every_epochs", 1)
     machine.run("--ckpt_save_name", "stopped", "--stop_after_steps", 25, "--lr", 0.02)
@@ -59,7 +61,7 @@ def test_list_tells_the_endings_apart(week):
         "killed": ("killed", 20, True),
         "failed": ("failed", 10, True),
         "early": ("killed", 0, None),
-        "job-7/checkpoint": ("finished", 44, False),
+        "job-7/checkpoint": ("finished", 43, False),
     }
     assert "diverged" in found["failed"]["reason"]
     assert found["stopped"]["best"] == {"metric": "val_loss", "value": 2, "epoch": 2}
@@ -70,7 +72,9 @@ def test_list_tells_the_endings_apart(week):
 
 
 def test_it_imports_nothing_heavy(week):
-    imported = {line.rpartition("|")[2].strip() for line in runs("list", week, python=["-Ximporttime"]).splitlines()}
+    imported = {
+        line.rpartition("|")[2].strip() for line in runs("list", week, python=["-Ximporttime"]).splitlines()
+    }
     assert "common.storage" in imported
     assert not imported & {"numpy", "torch", "mindspore", "tensorflow", "matplotlib", "boto3", "PIL"}
 
@@ -93,7 +97,10 @@ def test_show_remembers_more_starts_than_there_are_status_files(toy):
 def test_compare(week, tmp_path):
     said = runs("compare", week, "完成 $1", "stopped", cwd=tmp_path)
     differing = said.partition("SETTINGS THAT DIFFER")[2].partition("BEST EPOCH")[0].splitlines()[1:]
-    assert [line.split() for line in differing if line] == [["lr", "0.01", "0.02"], ["keep_every_epochs", "1", "0"]]
+    assert [line.split() for line in differing if line] == [
+        ["lr", "0.01", "0.02"],
+        ["keep_every_epochs", "1", "0"],
+    ]
     with Image.open(tmp_path / "compare.png") as picture:
         colors = {color[:3] for _, color in picture.getcolors(1 << 20)}
     assert {(31, 119, 180), (255, 127, 14)} <= colors
@@ -149,7 +156,9 @@ def test_pull_fetches_the_best_and_replaces_nothing(finished, tmp_path):
     runs("pull", finished.store, "checkpoint", laptop)
     (laptop / "checkpoint.ckpt").write_text("mine")
     assert "--overwrite" in runs("pull", finished.store, "checkpoint", laptop, status=2)
-    assert "choose another folder" in runs("pull", finished.store, "checkpoint", finished.store, "--overwrite", status=2)
+    assert "choose another folder" in runs(
+        "pull", finished.store, "checkpoint", finished.store, "--overwrite", status=2
+    )
     flip_a_bit(finished.store / "checkpoint/best.ckpt")
     assert "damaged" in runs("pull", finished.store, "checkpoint", laptop, "--overwrite", status=1)
     assert (laptop / "checkpoint.ckpt").read_text() == "mine"
@@ -164,7 +173,9 @@ def test_prune_asks_first_and_leaves_a_run_that_works(finished):
     runs("prune", finished.store, "checkpoint", "--yes", "--only_newest")
     assert len(finished.checkpoints()) == 1 and "intact" in runs("verify", finished.store)
     assert "already finished" in finished.run()
-    assert "best weights of 'checkpoint': epoch 2" in finished.run("--mode", "eval", "--ckpt_load_name", "checkpoint")
+    assert "best weights of 'checkpoint': epoch 2" in finished.run(
+        "--mode", "eval", "--ckpt_load_name", "checkpoint"
+    )
     finished.run("--ckpt_load_name", "checkpoint", "--epoch_size", 1, "--val_losses", "9,9,9,9,9,9")
     assert finished.result()["step"] == 60
     assert (finished.store / "checkpoint/best.ckpt").read_bytes() == before["checkpoint/best.ckpt"]
@@ -209,7 +220,10 @@ def test_on_moxing(week, moxing):
 
 def test_runs_in_format_1():
     found = listed(frozen.STORED)
-    assert (found["lenet/store/checkpoint"]["status"], found["lenet/store/checkpoint"]["exact"]) == ("stopped", None)
+    assert (found["lenet/store/checkpoint"]["status"], found["lenet/store/checkpoint"]["exact"]) == (
+        "stopped",
+        None,
+    )
     assert found["lenet-finished/store/checkpoint"]["status"] == "finished"
     assert found["lenet-finished/store/checkpoint"]["best"]["metric"] == "accuracy"
     assert "Settings" in runs("show", frozen.STORED, "keras/store/checkpoint")

@@ -20,10 +20,11 @@ from common.tasks.segmentation import sample
 from config import SegmentationConfig
 from tests.launchers import with_two_ranks
 from tests.support import ROOT, Machine, assert_survives_kills, free_port, outcome, wait_until
+from tests.test_runs_tool import runs
 
 SCRIPT = ROOT / "train_torch_seg.py"
 RECIPE = "--epoch_size 2 --batch_size 2 --accumulate 2 --cutmix 0.5 --dice 0.5 --clip_norm 5 --crop_size 64"
-RECIPE += " --scale 0.75 --decoder_channels 16,16 --imagenet false"
+RECIPE += " --scale 0.75 --decoder_channels 16,16 --imagenet false --ema_decay 0.9 --flip_eval --encoder_lr_factor 0.5"
 
 pytestmark = pytest.mark.xdist_group("segmentation")
 
@@ -98,6 +99,7 @@ def test_signal_to_the_whole_group_saves_and_leaves_no_workers(segmenter, traine
     assert segmenter.outcome() == trained.outcome()
 
 
+@pytest.mark.long
 def test_two_ranks(tmp_path, data, segmenter, capsys):
     straight = machine(tmp_path / "straight", data)
     straight.flags += ["--num_workers", 0]
@@ -158,14 +160,16 @@ def test_predict_onnx_and_the_package_agree_with_the_model(trained, data, tmp_pa
 
     user = Machine(tmp_path, SCRIPT, ["--ckpt_load_name", "checkpoint", "--train_url", trained.store])
     photo = data / "images/0001.png"
-    call(user, "--mode", "predict", "--input", photo)
+    laptop = Machine(tmp_path / "laptop", SCRIPT)
+    runs("pull", trained.store, "checkpoint", laptop.local)
+    call(laptop, "--ckpt_load_name", "checkpoint", "--mode", "predict", "--input", photo)
     user.run("--mode", "export")
-    with Image.open(trained.store / "checkpoint-predictions/0001_mask.png") as mask:
+    with Image.open(laptop.store / "checkpoint-predictions/0001_mask.png") as mask:
         predicted = np.asarray(mask)
-    assert predicted.shape == (45, 71) and (user.local / "checkpoint-predictions/0001_overlay.jpg").exists()
+    assert predicted.shape == (45, 71) and (laptop.local / "checkpoint-predictions/0001_overlay.jpg").exists()
 
     net = train_torch_seg.UNet(
-        SegmentationConfig(num_classes=4, decoder_channels=(16, 16), scale=0.75)
+        SegmentationConfig(num_classes=4, decoder_channels=(16, 16), scale=0.75, flip_eval=True)
     ).eval()
     net.load_state_dict(torch.load(trained.store / "checkpoint/model_best.pth")["state_dict"])
     pixels = np.random.default_rng(0).uniform(0, 255, (2, 3, 77, 101)).astype(np.float32)
@@ -186,8 +190,8 @@ def test_loss_equals_the_plain_formulas():
     torch.manual_seed(0)
     logits, targets, weights = torch.randn(2, 3, 5, 5), torch.randint(4, (2, 5, 5)), torch.rand(3)
     truth = torch.nn.functional.one_hot(targets).permute(0, 3, 1, 2)[:, :3]
-    chances = logits.softmax(1) * (targets != 3)[:, None]
-    dice = 1 - (2 * (chances * truth).sum((0, 2, 3)) + 1) / ((chances + truth).sum((0, 2, 3)) + 1)
+    probs = logits.softmax(1) * (targets != 3)[:, None]
+    dice = 1 - (2 * (probs * truth).sum((0, 2, 3)) + 1) / ((probs + truth).sum((0, 2, 3)) + 1)
     expected = torch.nn.functional.cross_entropy(logits, targets, weights, ignore_index=3) + 0.5 * dice.mean()
     assert torch.allclose(
         train_torch_seg.criterion(logits, targets.where(targets != 3, 255), weights, 0.5), expected
@@ -215,3 +219,33 @@ def test_imagenet_weights_from_the_hub_or_a_file_are_needed_once(segmenter, tmp_
     assert "from step 1" in segmenter.run()
     weights = torch.load(segmenter.store / "checkpoint.pth")["state_dict"]
     assert np.array_equal(weights["encoder.layer4.1.conv2.weight"], arrays["layer4.1.conv2.weight"])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "name", ["test_efficientnet", "test_convnext", "test_vit", "swin_tiny_patch4_window7_224"]
+)
+def test_a_timm_encoder_takes_any_size(name):
+    pytest.importorskip("timm")
+    net = train_torch_seg.UNet(SegmentationConfig(num_classes=3, encoder=name, decoder_channels=(8, 8, 8, 8)))
+    assert net.eval()(torch.zeros(1, 3, 45, 71)).shape == (1, 3, 45, 71)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_timm_encoder_from_a_file_resumes_exactly_in_bfloat16(tmp_path, data, capsys):
+    timm = pytest.importorskip("timm")
+    weights = timm.create_model("test_convnext").state_dict()
+    torch.save(weights, tmp_path / "encoder.pth")
+    flags = ["--encoder", "test_convnext", "--imagenet", "true", "--imagenet_file", tmp_path / "encoder.pth"]
+    flags += ["--encoder_lr_factor", 0, "--cpu_bfloat16", "--epoch_size", 1]
+    straight, stopped = (machine(tmp_path / name, data) for name in "ab")
+    call(straight, *flags)
+    call(stopped, *flags, "--stop_after_steps", 2)
+    stopped.wipe()
+    call(stopped, *flags)
+    assert stopped.outcome() == straight.outcome()
+    trained = torch.load(straight.store / "checkpoint.pth")["state_dict"]
+    assert torch.allclose(trained["encoder.model.stem_0.weight"], weights["stem.0.weight"], atol=1e-6)
+    with pytest.raises(SystemExit, match="2"):
+        call(machine(tmp_path / "c", data), "--encoder", "convnxt_atto")
+    assert "timm has no such model" in capsys.readouterr().err

@@ -62,7 +62,7 @@ def test_mixed_precision_computes_in_low_precision_and_answers_in_full(model, ba
 def test_loss_scale_skips_an_overflow_and_survives_a_restart(model, batch):
     solvers = [Solver(model, "cpu", clip_norm=1) for _ in range(2)]
     for solver in solvers:
-        solver.scaler = torch.amp.GradScaler("cpu")  # the class that a card gets
+        solver.scaler = torch.amp.GradScaler("cpu")  # the class that a GPU gets
     before = model.weight.clone()
     fit(solvers[0], [(batch[0] * torch.inf, batch[1])])
     solvers[1].load_state_dict(solvers[0].state_dict())
@@ -111,7 +111,7 @@ def test_foreign_files(model, tmp_path):
     torch.save({"state_dict": model.state_dict(), **scalars}, path)
     assert solver.load_checkpoint(path) is model
     path.write_bytes(path.read_bytes()[:300])
-    with pytest.raises(UserError, match="not a whole PyTorch file"):
+    with pytest.raises(UserError, match="not a complete PyTorch file"):
         solver.load_checkpoint(path)
     torch.save({"state_dict": model.state_dict(), "args": argparse.Namespace()}, path)
     with pytest.raises(UserError, match="Namespace object"):

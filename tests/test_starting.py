@@ -256,7 +256,7 @@ def test_damaged_newest_falls_back_and_all_damaged_fails(toy, tmp_path, unbroken
 
     for folder in ruined.checkpoints():
         DAMAGE[damage](folder)
-    assert "no whole checkpoint left" in ruined.run(status=1)
+    assert "no complete checkpoint left" in ruined.run(status=1)
     ruined.run("--overwrite", "true")
     assert ruined.outcome() == unbroken
 
@@ -274,7 +274,7 @@ def test_results_without_checkpoints_are_not_started_over(toy):
     toy.run()
     toy.wipe()
     shutil.rmtree(toy.store / "checkpoint/checkpoints")
-    assert "no whole checkpoint left" in toy.run(status=1)
+    assert "no complete checkpoint left" in toy.run(status=1)
 
 
 def test_damaged_local_copy_gives_way_to_the_destinations(toy, unbroken):

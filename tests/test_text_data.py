@@ -9,7 +9,7 @@ from common.args import parse
 from common.errors import UserError
 from common.storage import inputs
 from common.tasks.album import Album
-from common.tasks.text import augment, boxes, data, labels, maps, scores
+from common.tasks.text import augment, boxes, data, labels, maps, scores, thresholds
 from common.tasks.text.labels import Region
 from config import DBNetConfig
 from tests.support import ROOT, real_data
@@ -265,3 +265,18 @@ def test_a_coordinate_with_grouped_digits_is_refused(tmp_path, row):
     put(tmp_path, "gt.txt", row)
     with pytest.raises(UserError, match=r"line 1 has 0 coordinates before '1.376"):
         labels.read_icdar(tmp_path / "gt.txt")
+
+
+def test_the_thresholds_that_separate_words_from_noise_are_chosen():
+    probs = np.zeros((60, 200), np.float32)
+    probs[10:20, 10:60] = probs[10:20, 70:120] = 0.72
+    probs[12:18, 60:70] = 0.35  # it joins the two words at a low threshold
+    probs[40:50, 10:60] = 0.58  # no word
+
+    def find_boxes(thresh, box_thresh):
+        return boxes.find_scored(probs, thresh, box_thresh, 1.5, 100, False)
+
+    truths = [labels.Region(box, "word") for _, box in find_boxes(0.5, 0.7)]
+    chosen = thresholds.best(thresholds.count_all(truths, find_boxes))
+    assert len(truths) == 2 and chosen["hmean"] == 1
+    assert chosen["thresh"] >= 0.5 and len(find_boxes(chosen["thresh"], chosen["box_thresh"])) == 2

@@ -30,7 +30,9 @@ def test_mindspore(tmp_path):
     path.chmod(0o644)
     embedded.add(path, SETTINGS)
     assert embedded.read(path) == SETTINGS
-    assert {name: p.asnumpy().tolist() for name, p in ms.load_checkpoint(str(path)).items()} == {"w": [0, 1, 2, 3, 4]}
+    assert {name: p.asnumpy().tolist() for name, p in ms.load_checkpoint(str(path)).items()} == {
+        "w": [0, 1, 2, 3, 4]
+    }
 
 
 @pytest.mark.parametrize("content", [b"", b'{"w": [1]}', b"\x89HDF", embedded.MARK + b"[1"])

@@ -33,6 +33,7 @@ class ToyConfig(Settings):
     die_at: int = setting(0, "SIGKILL before this step, once what was saved is uploaded", "local")
     val_losses: tuple[float, ...] = setting((), "reported instead of the real ones", "local")
     poison_at: int = setting(0, "make the momentum infinite at this step", "local")
+    infinite_after: int = setting(0, "report an infinite val_loss after this epoch", "local")
     ballast_kb: int = setting(0, "extra size of a checkpoint", "local")
     hang_at: int = setting(0, "never return from this step", "local")
     hang_in: Literal["sleep", "native code"] = setting("sleep", "where it hangs", "local")
@@ -52,6 +53,9 @@ class Model:
 
     def shapes(self):
         return {"w": list(self.w.shape)}
+
+    def learning_rate(self):
+        return self.lr
 
     def capture(self):
         weights = {"w": self.w.tolist()}
@@ -112,7 +116,8 @@ def main(argv=None):
                 time.sleep(cfg.pause)
                 error = x[indices] @ model.w - y[indices] + cfg.noise * run.random("noise").normal()
                 model.velocity = 0.9 * model.velocity + error @ x[indices] / len(indices)
-                model.w = model.w - cfg.lr * (1 - run.fraction()) * model.velocity
+                model.lr = cfg.lr * (1 - run.fraction())
+                model.w = model.w - model.lr * model.velocity
                 model.seen += indices.tolist()
                 if run.record.step + 1 == cfg.poison_at:
                     model.velocity[0] = np.inf
@@ -122,9 +127,8 @@ def main(argv=None):
                 (run.output_dir / cfg.note).parent.mkdir(parents=True, exist_ok=True)
                 with (run.output_dir / cfg.note).open("a") as file:
                     file.write(f"{epoch}\n")
-            run.epoch_done(
-                val_loss=cfg.val_losses[epoch] if cfg.val_losses else np.mean((x @ model.w - y) ** 2)
-            )
+            val_loss = cfg.val_losses[epoch] if cfg.val_losses else np.mean((x @ model.w - y) ** 2)
+            run.epoch_done(val_loss=np.inf if epoch + 1 == cfg.infinite_after else val_loss)
 
 
 if __name__ == "__main__":
