@@ -227,15 +227,18 @@ def learning_rate(cfg: SegmentationConfig, fraction: float) -> float:
 
 def make_optimizer(cfg: SegmentationConfig, net: UNet) -> torch.optim.Optimizer:
     """AdamW, with no weight decay for biases and normalisation layers."""
-    groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
+    groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
     for name, parameter in net.named_parameters():
-        boost = cfg.encoder_lr_factor if name.startswith("encoder.") else 1.0  # times the learning rate
+        has_own_lr = name.startswith("encoder.") and cfg.encoder_lr_factor != 1
         has_decay = parameter.dim() > 1
-        groups.setdefault((boost, has_decay), []).append(parameter)
-    options = [
-        {"params": groups[boost, has_decay], "boost": boost, "weight_decay": cfg.weight_decay * has_decay}
-        for boost, has_decay in sorted(groups, reverse=True)
-    ]
+        groups.setdefault((has_own_lr, has_decay), []).append(parameter)
+    options = []
+    for has_own_lr, has_decay in sorted(groups, reverse=True):
+        boost = cfg.encoder_lr_factor if has_own_lr else 1.0  # set_learning_rate multiplies by this
+        weight_decay = cfg.weight_decay if has_decay else 0.0
+        options.append(
+            {"params": groups[has_own_lr, has_decay], "boost": boost, "weight_decay": weight_decay}
+        )
     return torch.optim.AdamW(options, cfg.lr, fused=backend.can_fuse(net.mean.device))
 
 

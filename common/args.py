@@ -129,7 +129,8 @@ def _check_unknown(words: Sequence[str], names: Sequence[str]) -> None:
             continue
         if meant := _nearest(flag.lstrip("-"), names, 0.8):
             raise UserError(f"there is no flag {flag}: did you mean --{meant}?")
-        log.warning(f"ignoring the unknown flag {flag}")
+        hint = ": the number of epochs is --epoch_size" if "epoch" in flag else ""
+        log.warning(f"ignoring the unknown flag {flag}{hint}")
         after_flag = "=" not in word
 
 

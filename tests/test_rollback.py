@@ -161,14 +161,14 @@ def test_a_kept_step_can_be_evaluated(trained):
 def test_the_commands_that_a_job_prints_work(tmp_path):
     toy = Machine(tmp_path / "a folder; $HOME")
     toy.run("--stop_after_steps", 20, "--epoch_size", 9, "--ckpt_save_name=-x")
-    said = toy.run("--ckpt_load_name=-x", "--ckpt_save_name=-x", "--lr", 1e9, "--token", "SECRET", status=1)
-    assert "training diverged" in said and "To go back to the best epoch, 2," in said and "SECRET" not in said
+    said = toy.run("--ckpt_load_name=-x", "--ckpt_save_name=-x", "--lr", 1e90, "--token", "SECRET", status=1)
+    assert "training diverged" in said and "To go back to step " in said and "SECRET" not in said
     command = suggested(said)
-    assert command[-4:] == ["--resume_from", "best", "--lr", "1e+08"]
+    assert command[-4:-3] + command[-2:] == ["--resume_from", "--lr", "1e+89"]
     toy.wipe()
     options = {"env": os.environ | toy.env, "cwd": toy.folder, "text": True}
     said = subprocess.check_output([*command[:-1], "0.01"], **options)
-    assert "to step 20" in said and f"The best weights are in {toy.store}/-x/best.ckpt" in said
+    assert "from step 20" in said and f"The best weights are in {toy.store}/-x/best.ckpt" in said
     scores = json.loads(subprocess.check_output(suggested(said), **options).splitlines()[-1])
     assert scores["val_loss"] == toy.result("-x")["best"]["val_loss"]
 
@@ -178,3 +178,39 @@ def test_an_infinite_validation_loss_is_no_plain_success(toy):
     assert "warning: val_loss of epoch 3 is infinite or NaN" in said and "--resume_from best" in said
     assert toy.result()["warning"] == "val_loss of epoch 3 is infinite or NaN"
     assert "infinite or NaN" in runs("list", toy.store)
+
+
+def test_the_advice_keeps_the_recipe_of_the_command_that_diverged(trained):
+    further = [
+        "--ckpt_load_name",
+        "checkpoint",
+        "--epoch_size",
+        3,
+        "--noise",
+        0.5,
+        "--val_losses",
+        "9," * 8 + "9",
+    ]
+    command = " ".join(suggested(trained.run(*further, "--poison_at", 75, status=1)))
+    assert "--epoch_size 3 --noise 0.5" in command and "--resume_from 70" in command
+    said = trained.run(*BACK, "best", "--stop_after_steps", 1)
+    assert "also returns to that step's settings: epoch_size was 3 and is now 6; noise was 0.5" in said
+
+
+def test_an_edit_does_not_make_the_same_command_go_back_again(trained, tmp_path):
+    trained.script = shutil.copy(trained.script, tmp_path)
+    trained.run(*BACK, "best", "--lr", 0.001)
+    with open(trained.script, "a") as script:
+        script.write("# an edit\n")
+    assert "has already gone back" in trained.run(*BACK, "best", "--lr", 0.001, status=2)
+    assert trained.result()["step"] == 60
+
+
+def test_a_rollback_keeps_the_best_weights_that_pruning_left(trained):
+    best = (trained.store / "checkpoint/best.ckpt").read_bytes()
+    runs("prune", trained.store, "checkpoint", "--yes", "--only_newest")
+    trained.flags = ["--val_losses", "9," * 8 + "9"]
+    trained.run("--ckpt_load_name", "checkpoint", "--epoch_size", 2)
+    trained.wipe()
+    trained.run(*BACK, 70)
+    assert (trained.store / "checkpoint/best.ckpt").read_bytes() == best

@@ -140,6 +140,9 @@ def test_verify_finds_a_flipped_bit(finished, pattern):
 
 
 def test_verify_finds_missing_files(finished):
+    (finished.checkpoints()[1] / "manifest.json").unlink()
+    flip_a_bit(finished.checkpoints()[1] / "weights.ckpt")
+    assert "weights.ckpt fails its checksum" in runs("verify", finished.store, status=1)
     shutil.rmtree(finished.checkpoints()[-1])
     assert "does not match the newest checkpoint" in runs("verify", finished.store, status=1)
     shutil.rmtree(finished.store / "checkpoint/checkpoints")

@@ -78,7 +78,7 @@ SHIPPED_SCRIPTS = {
     ),
     "train_torch_seg.py": (
         "704a867d9d08db358b55d998005701868589ec7ed242a07abe4faaa700973353",
-        "a6532195a8d0a6fda9f38228af37f9f94bba7c0af8e85fda61db6b7eaf221d07",
+        "f09b6ce0fc4595ad7c9ad8d00f6f2bf7b89b7d1e5b1ee35e170636bc808e2526",
     ),
     "examples/train_torch_cls.py": (
         "0d9d1001f1c0a266462fafb3aa9215d08eac2f6284c26726ac1d788963ad071e",

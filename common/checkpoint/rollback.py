@@ -67,7 +67,11 @@ def _drop_deleted_bests(found: FoundRun, chosen: Manifest) -> None:
     """What was among the best at that checkpoint may have been beaten and deleted since."""
     record = chosen.record
     for entry in list(record.ranking):
-        if not any(entry["file"] in place.sizes.get(entry["checkpoint"], ()) for place in found.places):
+        is_kept = any(entry["file"] in place.sizes.get(entry["checkpoint"], ()) for place in found.places)
+        published = f"{found.name}/{record.best_copy}"  # all that pruning may have left of the best
+        if not (
+            is_kept or ("sha256" in entry and any(place.holds(published, entry) for place in found.places))
+        ):
             if entry is record.ranking[0]:
                 log.warning(f"epoch {entry['row']['epoch']} was the best at that step, but is no longer kept")
             record.ranking.remove(entry)

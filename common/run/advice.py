@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import shlex
 import shutil
 import sys
 from pathlib import Path
 from typing import Any
 
-from common.checkpoint.record import Record
+from common.checkpoint.record import Record, changes
 from common.report import describe, log
 from common.settings import Settings
 
@@ -52,9 +53,21 @@ def lower_learning_rate(cfg: Settings, newest: Record | None) -> str:
     if not newest:
         return f"Nothing has been saved yet: run the same command with --{flag} {lower}."
     name = cfg.ckpt_save_name
-    flags = {"ckpt_load_name": name, "ckpt_save_name": name, "resume_from": newest.step, flag: lower}
+    # The checkpoint may be from an earlier command, so this one's own settings are repeated.
+    stored = cfg.of_kind("training", "model", "free")
+    flags = {
+        key: value for key, value in stored.items() if key in cfg.given - {flag} and value not in ("", [])
+    }
+    flags |= {"ckpt_load_name": name, "ckpt_save_name": name, "resume_from": newest.step, flag: lower}
     place = f"step {newest.step}"
-    if newest.has_best_checkpoint:
+    is_this_command = (
+        not changes(newest.command.settings, stored) and newest.command.load_name == cfg.ckpt_load_name
+    )
+    if (
+        newest.has_best_checkpoint
+        and is_this_command
+        and newest.ranking[0]["row"]["epoch"] > newest.first_epoch
+    ):
         flags["resume_from"], place = "best", f"the best epoch, {newest.ranking[0]['row']['epoch']},"
     return f"To go back to {place} with a lower learning rate, run:\n  {command(cfg, **flags)}"
 
@@ -64,7 +77,7 @@ def command(cfg: Settings, **flags: Any) -> str:
     local = {name: v for name, v in cfg.of_kind("local").items() if name in cfg.given - NOT_REPEATED}
     words = [*_program(), *cfg.own_words]
     for name, value in {**local, **flags}.items():
-        text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        text = json.dumps(value, ensure_ascii=False) if isinstance(value, list) else str(value)
         words += [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", text]
     return shlex.join(words)
 

@@ -106,6 +106,16 @@ class Planner:
                 + _hint_at_free_flags(cfg, differences)
                 + _hint_at_changed_data(own.newest.record, command, name)
             )
+        elif (
+            own.newest
+            and is_loaded
+            and cfg.resume_from
+            and not changes(own.newest.record.command.flags(), command.flags())
+        ):
+            raise UserError(
+                f"this command has already gone back in {own.where}, and will not do so again by itself. Since then, "
+                f"{'; '.join(differences)}. To go on from step {own.newest.record.step}, leave --resume_from out."
+            )
         else:
             plan = self._new_command(command, model, is_last_inside)
         plan.record.weights, plan.record.best_copy = model.weights_file, model.best_file
@@ -211,7 +221,13 @@ class Planner:
         if cfg.mode == "train":
             return inherited
         uses_best = cfg.weights == "best" and record.ranking and not cfg.resume_from
-        return inherited | cfg.chosen_in(record.ranking[0]["row"] if uses_best else record.latest_metrics())
+        chosen = cfg.chosen_in(record.ranking[0]["row"] if uses_best else record.latest_metrics())
+        for name in sorted(chosen.keys() & cfg.given):
+            if getattr(cfg, name) != chosen[name]:
+                log.warning(
+                    f"{name} is {getattr(cfg, name)} as you gave it, but validation chose {chosen[name]}"
+                )
+        return inherited | chosen
 
     def _carried_by_bare_file(self) -> dict[str, Any]:
         carried = embedded.read(self._bare_file())
@@ -337,6 +353,16 @@ class Planner:
     def _note_rollback(self, plan: Plan, target: Manifest) -> None:
         record, newest = plan.record, self.source().newest
         assert newest
+        # The settings are inherited from that checkpoint, and an earlier command may have written it.
+        later, then = newest.record.command, target.record.command
+        undone = changes(later.settings, self.cfg.of_kind("training", "model"))
+        undone = [change for change in undone if change.partition(" ")[0] not in self.cfg.given]
+        if later.data != then.data and "data_url" not in self.cfg.given:
+            undone.append(f"the data is {self.cfg.data_url} again")
+        if undone:
+            plan.note(
+                f"going back also returns to that step's settings: {'; '.join(undone)}", logging.WARNING
+            )
         text = f"Going back from step {newest.record.step} to step {record.step}."
         if not plan.continues_own:
             plan.note(f"{text} {self.cfg.ckpt_load_name!r} itself stays as it is.")
@@ -453,6 +479,7 @@ def _hint_at_changed_data(record: Record, now: Command, name: str) -> str:
     if record.finished or is_same_data(record.command.data, now.data):
         return ""
     instead = ", in place of --pretrained" if record.command.pretrained else ""
+    instead += ", and without --resume_from" if now.resume_from else ""
     return (
         f"\nIf you have only removed or repaired bad files, run the same command with --ckpt_load_name {name}"
         f"{instead}. It goes on from step {record.step} with the data as it is now, and the run is marked as not exact."

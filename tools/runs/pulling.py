@@ -35,7 +35,10 @@ def pull(place: str, name: str, folder: str, overwrite: bool) -> None:
         weights = _download(run, newest, FolderStore(scratch))
         if not embedded.read(weights):  # from checkpoint format 1
             embedded.add(weights, {key: value for key, value in record.settings.items() if key != "data_url"})
-        files.write(scratch / "settings", to_yaml(record.settings).encode(errors="backslashreplace"))
+        settings = record.settings | embedded.read(
+            weights
+        )  # with any that validation chose for these weights
+        files.write(scratch / "settings", to_yaml(settings).encode(errors="backslashreplace"))
         _copy_all({weights_path: weights, settings_path: scratch / "settings"}, overwrite)
 
     which = f"best weights ({describe(record.ranking[0]['row'])})" if record.ranking else "last weights"

@@ -37,6 +37,8 @@ def ago(seconds: float) -> str:
         return "unknown"
     age = max(time.time() - seconds, 0)
     unit = next((unit for unit, length in SECONDS_IN.items() if age >= 2 * length), "seconds")
+    if age < 2:
+        return "just now"
     return f"{age / SECONDS_IN.get(unit, 1):.0f} {unit} ago"
 
 

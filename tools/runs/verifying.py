@@ -61,7 +61,22 @@ def _problems(run: RunSummary) -> Iterator[str]:
         if problems and place.store.stat(place.key(name, MANIFEST)):  # else a live job has just deleted it
             yield from problems
     if run.newest and not run.live_job:
+        yield from _best_problems(run, run.newest)
         yield from _result_problems(run, run.newest)
+
+
+def _best_problems(run: RunSummary, newest: Manifest) -> Iterator[str]:
+    """A best checkpoint that has no manifest. After a kill, its weights alone may have arrived."""
+    place = run.place
+    for best in newest.record.ranking:
+        name, key = best["checkpoint"], place.key(best["checkpoint"], best["file"])
+        if (
+            key in place.entries
+            and MANIFEST not in place.sizes[name]
+            and "sha256" in best
+            and not is_intact(place, key, best)
+        ):
+            yield f"{key} fails its checksum"
 
 
 def _result_problems(run: RunSummary, newest: Manifest) -> Iterator[str]:
