@@ -228,7 +228,14 @@ def test_imagenet_weights_from_the_hub_or_a_file_are_needed_once(segmenter, tmp_
 def test_a_timm_encoder_takes_any_size(name):
     pytest.importorskip("timm")
     net = train_torch_seg.UNet(SegmentationConfig(num_classes=3, encoder=name, decoder_channels=(8, 8, 8, 8)))
-    assert net.eval()(torch.zeros(1, 3, 45, 71)).shape == (1, 3, 45, 71)
+    pixels = torch.rand(1, 3, 45, 71) * 255
+    assert net.eval()(pixels).shape == (1, 3, 45, 71)
+    if name == "test_convnext":
+        import onnxruntime
+
+        exported = train_torch_seg.backend.to_onnx(net, torch.zeros(1, 3, 64, 64), "pixels", "logits")
+        (logits,) = onnxruntime.InferenceSession(exported).run(None, {"pixels": pixels.numpy()})
+        assert np.allclose(logits, net(pixels).detach(), atol=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore")

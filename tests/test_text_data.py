@@ -213,8 +213,9 @@ def test_nested_yaml(tmp_path, capsys):
         "ic15/test_gts",
     )
     assert "dataset.prefetch_size" in capsys.readouterr().out
+    assert parsed("resnet50", "deformable_resnet50").backbone == "deformable_resnet50"
     for old, new, named in (
-        ("resnet50", "deformable_resnet50", "backbone.initializer"),
+        ("resnet50", "mobilenetv3", "backbone.initializer"),
         ("serial: False", "serial: True", "segdetector.serial"),
         ("box_thresh", "box_tresh", "did you mean eval.box_thresh"),
     ):

@@ -167,13 +167,15 @@ class CheckpointManager:
         self._has_uploaded = True
         remote.delete_overwritten(newest)
         send_outputs(True)
-        remote.match(newest, is_ending, self._unsynced(remote, is_ending), is_destination=True)
+        wanted_there = wanted_checkpoints([*kept, *remote.usable(newest)], record.settings["keep_last"])
+        older = [each for each in kept if each.name in wanted_there and each.name != newest.name]
+        # Part of an older checkpoint may have arrived already, and the rest is about to follow.
+        spare = self._unsynced(remote, is_ending) | {each.name for each in older}
+        remote.match(newest, is_ending, spare, is_destination=True)
 
         def should_stop() -> bool:
             return self.is_hurried or has_newer()
 
-        wanted_there = wanted_checkpoints([*kept, *remote.usable(newest)], record.settings["keep_last"])
-        older = [each for each in kept if each.name in wanted_there and each.name != newest.name]
         sent = [each for each in older if remote.put_data(each, should_stop) and remote.put_manifest(each)]
         if sent:
             place.scan()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from common.errors import UserError
 from common.report import log
@@ -15,7 +16,7 @@ from common.storage import inputs
 
 # A transformer takes only the size that it was trained at, unless it is given one of these.
 SIZE_OPTIONS = ({"dynamic_img_size": True, "dynamic_img_pad": True}, {"strict_img_size": False})
-TRIAL_SIZE = (72, 104)
+TRIAL_SIZE = (71, 103)
 
 
 class TimmEncoder(nn.Module):
@@ -26,16 +27,24 @@ class TimmEncoder(nn.Module):
         self.name = name
         self.model = _create(name, pretrained=False)
         self.channels: list[int] = self.model.feature_info.channels()
+        self.strides: list[int] = self.model.feature_info.reduction()
         # What the pretrained weights expect, for RGB values from 0 to 255.
         self.mean = 255 * np.array(self.model.pretrained_cfg["mean"], np.float32)
         self.std = 255 * np.array(self.model.pretrained_cfg["std"], np.float32)
         self._check_any_size()
 
     def forward(self, x: Tensor) -> list[Tensor]:
+        # Many models refuse or drop a border that does not fill their coarsest cell.
+        height, width = x.shape[2:]
+        cell = max(self.strides)
+        x = F.pad(x, (0, (cell - width % cell) % cell, 0, (cell - height % cell) % cell))
         features = list(self.model(x))
         if getattr(self.model, "output_fmt", "") == "NHWC":
-            return [feature.permute(0, 3, 1, 2) for feature in features]
-        return features
+            features = [feature.permute(0, 3, 1, 2) for feature in features]
+        return [
+            feature[:, :, : (height + stride - 1) // stride, : (width + stride - 1) // stride]
+            for feature, stride in zip(features, self.strides)
+        ]
 
     def load_pretrained(self, location: str = "") -> None:
         """Load the model's own pretrained weights from a file or URL, or else from the model hub."""
