@@ -13,6 +13,8 @@ from mindspore import dataset, nn, train
 from mindspore.common.initializer import Normal
 from mindspore.dataset import transforms, vision
 
+from common.frameworks.mindspore_cpu import cap_onednn
+
 
 class ExampleLeNet(nn.Cell):
     def __init__(self) -> None:
@@ -48,6 +50,7 @@ def main() -> None:
     parser.add_argument("--graph", action="store_true")
     parser.add_argument("--score", help="print this .ckpt file's test accuracy instead of training")
     args = parser.parse_args()
+    cap_onednn()  # as in our script, or on some processors this would measure only that
     if args.graph:
         ms.set_context(mode=ms.GRAPH_MODE)
     net = ExampleLeNet()

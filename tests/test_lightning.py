@@ -214,7 +214,8 @@ def test_a_damaged_archive_falls_back_to_the_previous_one(tmp_path, straight, ca
     flip_a_bit(tmp_path / "store/logs.zip")
     train(tmp_path / "second", tmp_path / "store", 4)
     assert "is damaged, so the run goes on from logs.previous.zip" in capsys.readouterr().err
-    (tmp_path / "store/logs.zip").write_bytes(b"cut")
+    content = (tmp_path / "store/logs.zip").read_bytes()
+    (tmp_path / "store/logs.zip").write_bytes(content[: len(content) * 2 // 3])
     assert train(tmp_path / "third", tmp_path / "store")[0] == straight
     assert checkpoints(tmp_path / "store") == TOP
     for name in ("logs.zip", "logs.previous.zip"):

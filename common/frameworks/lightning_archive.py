@@ -21,6 +21,10 @@ LATEST = "latest"  # a file in the archive that names the newest checkpoint
 CHECKPOINTS, EARLIER = "checkpoints", "earlier"
 
 
+class NoCheckpointError(StoreError):
+    """An archive that was cut short may still open, since each checkpoint in it is a zip file too."""
+
+
 class LogArchive:
     def __init__(self, location: str | Path) -> None:
         self.location = location
@@ -42,16 +46,12 @@ class LogArchive:
         if not (entry := store.stat(NAME)):
             return None
         try:
-            folder = _unpacked(store, NAME, entry)
-        except UserError as error:
+            self.fetched = _newest_in(store, NAME, entry)
+        except (UserError, NoCheckpointError) as error:
             if not (entry := store.stat(PREVIOUS)):
                 raise
             log.warning(f"{store.url}/{NAME} is damaged, so the run goes on from {PREVIOUS}: {error}")
-            folder, self._is_damaged = _unpacked(store, PREVIOUS, entry), True
-        named = (folder / LATEST).read_text(encoding="utf-8") if (folder / LATEST).is_file() else ""
-        self.fetched = (folder / CHECKPOINTS / named).resolve()
-        if not (self.fetched.is_file() and folder.resolve() in self.fetched.parents):
-            raise StoreError(f"{store.url}/{NAME} names no checkpoint: unpack it and give one as ckpt_path.")
+            self.fetched, self._is_damaged = _newest_in(store, PREVIOUS, entry), True
         return str(self.fetched)
 
     def keep(self, checkpoints: Path, logs: Path | None, epoch: int, with_checkpoints: bool) -> None:
@@ -150,10 +150,19 @@ class Sender:
             return self._is_working
 
 
-def _unpacked(store: Store, name: str, entry: Entry) -> Path:
+def _newest_in(store: Store, name: str, entry: Entry) -> Path:
+    """Unpack an archive in the cache, and return its newest checkpoint."""
+
     def unpack(folder: Path) -> None:
         store.get(name, folder / name)
         archives.unpack(folder / name, folder)
         (folder / name).unlink()
 
-    return inputs.cached((os.path.abspath(store.url), name, entry), unpack)
+    folder = inputs.cached((os.path.abspath(store.url), name, entry), unpack).resolve()
+    named = (folder / LATEST).read_text(encoding="utf-8") if (folder / LATEST).is_file() else ""
+    newest = (folder / CHECKPOINTS / named).resolve()
+    if not (newest.is_file() and folder in newest.parents):
+        raise NoCheckpointError(
+            f"{store.url}/{name} names no checkpoint: unpack it and give one as ckpt_path."
+        )
+    return newest
