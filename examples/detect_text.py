@@ -15,7 +15,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-# MindSpore's convolutions are very slow with AVX-512 on AMD processors.
+# MindSpore's convolutions are very slow with AVX-512.
 os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
 
 import cv2

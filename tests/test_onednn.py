@@ -1,4 +1,4 @@
-"""The cap on MindSpore's oneDNN. The machine's own processor may be any, so each test describes one."""
+"""The cap on MindSpore's oneDNN. The machine's own processor may be any, so most tests describe one."""
 
 import os
 import platform
@@ -22,6 +22,11 @@ ms.nn.Conv2d(8, 8, 3)(ms.Tensor(images)).asnumpy()
 torch.nn.Conv2d(8, 8, 3)(torch.tensor(images))
 print("capped again:", mindspore_cpu.cap_onednn())
 """
+CONVOLVE_HERE = """
+import numpy as np, mindspore as ms
+import common.frameworks.mindspore
+ms.nn.Conv2d(8, 8, 3)(ms.Tensor(np.ones((4, 8, 64, 64), np.float32))).asnumpy()
+"""
 
 
 @pytest.fixture
@@ -29,7 +34,7 @@ def cpu_info(tmp_path, monkeypatch):
     for name in mindspore_cpu.VARIABLES:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(mindspore_cpu, "CPU_INFO", tmp_path / "cpuinfo")
-    mindspore_cpu.CPU_INFO.write_text("vendor_id\t: AuthenticAMD\nflags\t: avx2 avx512f\n")
+    mindspore_cpu.CPU_INFO.write_text("vendor_id\t: GenuineIntel\nflags\t: avx2 avx512f\n")
     return mindspore_cpu.CPU_INFO
 
 
@@ -43,13 +48,32 @@ def test_mindspore_is_capped_and_pytorch_is_not(cpu_info):
     assert "capped again: False" in done.stdout and "set ONEDNN_MAX_CPU_ISA=AVX2" in done.stderr
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the cap is for x86")
+def test_no_convolution_uses_the_reference_code_on_this_processor():
+    environment = {name: value for name, value in os.environ.items() if name not in mindspore_cpu.VARIABLES}
+    environment["ONEDNN_VERBOSE"] = "1"
+    command = [sys.executable, "-c", CONVOLVE_HERE]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=True)
+    [implementation] = re.findall(r"exec,cpu,convolution,([^,]*)", done.stdout)
+    assert "ref" not in implementation
+
+
+def test_an_older_mindspore_is_left_alone(cpu_info, monkeypatch, tmp_path):
+    warnings = []
+    monkeypatch.setattr(mindspore_cpu.log, "warning", warnings.append)
+    monkeypatch.setattr(mindspore_cpu, "LIBRARIES", tmp_path)
+    (tmp_path / "libdnnl.so.2").touch()
+    assert not mindspore_cpu.cap_onednn()
+    assert not warnings
+
+
 @pytest.mark.parametrize("name", mindspore_cpu.VARIABLES)
 def test_the_users_value_wins(cpu_info, monkeypatch, name):
     monkeypatch.setenv(name, "ALL")
     assert not mindspore_cpu.cap_onednn()
 
 
-@pytest.mark.parametrize("words", ["GenuineIntel avx2 avx512f", "AuthenticAMD avx2"])
+@pytest.mark.parametrize("words", ["GenuineIntel avx2", "AuthenticAMD avx2"])
 def test_other_processors_are_left_alone(cpu_info, words):
     cpu_info.write_text(words)
     assert not mindspore_cpu.cap_onednn()

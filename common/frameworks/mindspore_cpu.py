@@ -1,6 +1,7 @@
-"""Keep MindSpore's convolutions fast on AMD processors that have AVX-512.
+"""Keep MindSpore's convolutions fast on processors that have AVX-512.
 
-There, the AVX-512 code of oneDNN, MindSpore's CPU library, is 20 to 70 times slower than its AVX2 code.
+There, version 3 of oneDNN, MindSpore's CPU library, falls back to its reference code.
+That is 20 to 70 times slower than its AVX2 code.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import mindspore as ms
 from common.report import log
 
 CPU_INFO = Path("/proc/cpuinfo")
+LIBRARIES = Path(ms.__file__).parent / "lib"
 VARIABLES = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
 AVX2 = 0x7  # oneDNN's dnnl_cpu_isa_avx2
 
@@ -28,9 +30,11 @@ def cap_onednn() -> bool:
 
     Setting the variable instead would slow PyTorch and TensorFlow down, since they read it too.
     """
-    if users_limit() or not _is_amd_with_avx512():
+    if users_limit() or not _has_avx512():
         return False
-    for library in Path(ms.__file__).parent.glob("lib/libdnnl.so*"):
+    if (LIBRARIES / "libdnnl.so.2").exists():  # an older MindSpore, which is as fast with AVX-512
+        return False
+    for library in LIBRARIES.glob("libdnnl.so*"):
         with suppress(OSError, AttributeError):
             if ctypes.CDLL(str(library)).dnnl_set_max_cpu_isa(AVX2) == 0:  # refused once an operator has run
                 return True
@@ -41,6 +45,5 @@ def cap_onednn() -> bool:
     return False
 
 
-def _is_amd_with_avx512() -> bool:
-    words = CPU_INFO.read_text(errors="replace").split() if CPU_INFO.exists() else []
-    return "AuthenticAMD" in words and "avx512f" in words
+def _has_avx512() -> bool:
+    return CPU_INFO.exists() and "avx512f" in CPU_INFO.read_text(errors="replace").split()
