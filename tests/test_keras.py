@@ -54,6 +54,7 @@ def call(machine, *flags):
     train_keras.main(machine.command(*flags)[2:])
 
 
+@pytest.mark.long
 def test_sample_needs_no_flags_and_no_download(tmp_path, monkeypatch, capsys):
     user = Machine(tmp_path, SCRIPT)
     user.places, user.store = [], tmp_path / "output/train_keras"

@@ -128,6 +128,7 @@ def test_two_ranks(tmp_path, data, segmenter, capsys):
     assert outcome(segmenter.trial().newest())[1][-1]["step"] == 6
 
 
+@pytest.mark.long
 def test_modelarts_node_with_two_cards_starts_a_rank_for_each(segmenter):
     segmenter.env |= {"MA_NUM_GPUS": "2", "GLOO_SOCKET_IFNAME": "lo"}
     segmenter.run(
