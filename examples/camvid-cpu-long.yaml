@@ -1,6 +1,6 @@
 # CamVid in under an hour on two CPU cores. It needs the timm extra. docs/benchmarks.md has the score.
-encoder: convnext_atto.d2_in1k
-epoch_size: 36
+encoder: convnext_pico.d1_in1k
+epoch_size: 60
 batch_size: 8
 lr: 0.002
 encoder_lr_factor: 0.2
