@@ -9,13 +9,15 @@ import sys
 import pytest
 
 from common.frameworks import mindspore_cpu
+from common.run import environment
 from tests.support import ROOT
 
 # It caps at AVX, which every x86 machine has, so that the cap shows on one without AVX-512.
 CONVOLVE = """
 import pathlib, sys, numpy as np, mindspore as ms, torch
 from common.frameworks import mindspore_cpu
-mindspore_cpu.CPU_INFO, mindspore_cpu.AVX2 = pathlib.Path(sys.argv[1]), 0x3
+from common.run import environment
+environment.CPU_INFO, mindspore_cpu.AVX2 = pathlib.Path(sys.argv[1]), 0x3
 import common.frameworks.mindspore
 images = np.ones((4, 8, 64, 64), np.float32)
 ms.nn.Conv2d(8, 8, 3)(ms.Tensor(images)).asnumpy()
@@ -29,20 +31,25 @@ ms.nn.Conv2d(8, 8, 3)(ms.Tensor(np.ones((4, 8, 64, 64), np.float32))).asnumpy()
 """
 
 
+def run_verbosely(program, *arguments):
+    variables = {name: value for name, value in os.environ.items() if name not in mindspore_cpu.VARIABLES}
+    variables["ONEDNN_VERBOSE"] = "1"
+    command = [sys.executable, "-c", program, *arguments]
+    return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, check=True)
+
+
 @pytest.fixture
 def cpu_info(tmp_path, monkeypatch):
     for name in mindspore_cpu.VARIABLES:
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(mindspore_cpu, "CPU_INFO", tmp_path / "cpuinfo")
-    mindspore_cpu.CPU_INFO.write_text("vendor_id\t: GenuineIntel\nflags\t: avx2 avx512f\n")
-    return mindspore_cpu.CPU_INFO
+    monkeypatch.setattr(environment, "CPU_INFO", tmp_path / "cpuinfo")
+    environment.CPU_INFO.write_text("vendor_id\t: GenuineIntel\nflags\t: avx2 avx512f\n")
+    return environment.CPU_INFO
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the cap is for x86")
 def test_mindspore_is_capped_and_pytorch_is_not(cpu_info):
-    environment = os.environ | {"ONEDNN_VERBOSE": "1"}
-    command = [sys.executable, "-c", CONVOLVE, cpu_info]
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=True)
+    done = run_verbosely(CONVOLVE, cpu_info)
     of_mindspore, of_pytorch = re.findall(r"cpu,isa:(.*)", done.stdout)
     assert of_mindspore == "Intel AVX" != of_pytorch
     assert "capped again: False" in done.stdout and "set ONEDNN_MAX_CPU_ISA=AVX2" in done.stderr
@@ -50,10 +57,7 @@ def test_mindspore_is_capped_and_pytorch_is_not(cpu_info):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the cap is for x86")
 def test_no_convolution_uses_the_reference_code_on_this_processor():
-    environment = {name: value for name, value in os.environ.items() if name not in mindspore_cpu.VARIABLES}
-    environment["ONEDNN_VERBOSE"] = "1"
-    command = [sys.executable, "-c", CONVOLVE_HERE]
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=True)
+    done = run_verbosely(CONVOLVE_HERE)
     [implementation] = re.findall(r"exec,cpu,convolution,([^,]*)", done.stdout)
     assert "ref" not in implementation
 
@@ -73,7 +77,7 @@ def test_the_users_value_wins(cpu_info, monkeypatch, name):
     assert not mindspore_cpu.cap_onednn()
 
 
-@pytest.mark.parametrize("words", ["GenuineIntel avx2", "AuthenticAMD avx2"])
-def test_other_processors_are_left_alone(cpu_info, words):
-    cpu_info.write_text(words)
+@pytest.mark.parametrize("vendor", ["GenuineIntel", "AuthenticAMD"])
+def test_other_processors_are_left_alone(cpu_info, vendor):
+    cpu_info.write_text(f"vendor_id\t: {vendor}\nflags\t: avx2\n")
     assert not mindspore_cpu.cap_onednn()

@@ -14,8 +14,8 @@ from pathlib import Path
 import mindspore as ms
 
 from common.report import log
+from common.run.environment import processor_flags
 
-CPU_INFO = Path("/proc/cpuinfo")
 LIBRARIES = Path(ms.__file__).parent / "lib"
 VARIABLES = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
 AVX2 = 0x7  # oneDNN's dnnl_cpu_isa_avx2
@@ -30,7 +30,7 @@ def cap_onednn() -> bool:
 
     Setting the variable instead would slow PyTorch and TensorFlow down, since they read it too.
     """
-    if users_limit() or not _has_avx512():
+    if users_limit() or "avx512f" not in processor_flags():
         return False
     if (LIBRARIES / "libdnnl.so.2").exists():  # an older MindSpore, which is as fast with AVX-512
         return False
@@ -43,7 +43,3 @@ def cap_onednn() -> bool:
         "before the first operator runs, or set ONEDNN_MAX_CPU_ISA=AVX2"
     )
     return False
-
-
-def _has_avx512() -> bool:
-    return CPU_INFO.exists() and "avx512f" in CPU_INFO.read_text(errors="replace").split()

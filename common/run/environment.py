@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+CPU_INFO = Path("/proc/cpuinfo")
 FRAMEWORKS = ("mindspore", "torch", "tensorflow", "keras")
 LIBRARIES = ("numpy", "PIL", "cv2")
 VECTOR_INSTRUCTIONS = ("amx_tile", "avx512f", "avx2", "sve")  # the widest first
@@ -60,7 +61,7 @@ def _processor() -> str:
 def _first_core() -> dict[str, str]:
     facts = {}
     with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text(errors="replace").partition("\n\n")[0].splitlines():
+        for line in CPU_INFO.read_text(errors="replace").partition("\n\n")[0].splitlines():
             name, _, value = line.partition(":")
             facts[name.strip()] = value.strip()
     return facts
