@@ -1,7 +1,10 @@
+SHELL = bash
 PYTHON ?= python3
 FLOOR_PYTHON ?= python3.9
 FLOOR = .venv-floor
-FLOOR_TESTS = args inputs launch lenet mnist platforms properties ranks running solver starting storage uploading
+FLOOR_TESTS = tests/settings tests/storage tests/machine/test_{launch,platforms,ranks}.py \
+	tests/run/test_{properties,running,starting}.py tests/data/test_mnist.py tests/scripts/test_lenet.py \
+	tests/frameworks/test_solver.py
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # pip would compile on one core, and the packages' own tests too. Like pip, ignore files that do not compile.
@@ -21,9 +24,9 @@ test-long: .venv/.dev  ## the few tests that take minutes each
 	$(BIN)/python -m pytest --numprocesses 2 -ra -m long
 
 test-floor: $(FLOOR)/.ready  ## the core, LeNet and the Solver, on the oldest versions that we claim
-	$(FLOOR)/bin/python -m compileall -q *.py common tools examples
-	$(FLOOR)/bin/python -m pytest --numprocesses 2 -ra $(FLOOR_TESTS:%=tests/test_%.py) \
-		tests/test_install.py::test_a_bare_copy_with_only_mindspore
+	$(FLOOR)/bin/python -m compileall -q *.py common tasks tools examples
+	$(FLOOR)/bin/python -m pytest --numprocesses 2 -ra $(FLOOR_TESTS) \
+		tests/project/test_install.py::test_a_bare_copy_with_only_mindspore
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

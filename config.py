@@ -21,7 +21,6 @@ from typing import Literal
 
 from common.errors import UserError
 from common.settings import Settings, setting
-from common.tasks.text import nested_yaml
 
 ORIENTATION_HELP = (
     "Whether the labels fit a rotated photo as a viewer shows it, or its pixels as they are stored."
@@ -177,9 +176,76 @@ class SegmentationConfig(Settings):
             self.given.update(folders)
 
 
+# The keys of the nested YAML files that MindSpore's DBNet example uses. A text is the setting that takes the
+# value, and a tuple lists the only supported values. None changes nothing here; docs/dbnet.md says why.
+DBNET_YAML_KEYS: dict[str, str | tuple[str, ...] | None] = {
+    "eval_iter": "eval_every",
+    "backbone.initializer": "backbone",
+    "backbone.pretrained": "imagenet",
+    "backbone.pretrained_ckpt": None,
+    "segdetector.in_channels": None,
+    "segdetector.inner_channels": "inner_channels",
+    "segdetector.k": "k",
+    "segdetector.bias": "bias",
+    "segdetector.adaptive": ("true",),
+    "segdetector.serial": ("false",),
+    "loss.eps": "eps",
+    "loss.l1_scale": "l1_scale",
+    "loss.bce_scale": "bce_scale",
+    "loss.bce_replace": ("bceloss",),
+    "optimizer.type": "optimizer",
+    "optimizer.momentum": "momentum",
+    "optimizer.weight_decay": "weight_decay",
+    "optimizer.lr.value": "lr",
+    "optimizer.lr.base_lr": "lr",
+    "optimizer.lr.target_lr": "target_lr",
+    "optimizer.lr.warmup_epoch": "warmup_epochs",
+    "optimizer.lr.factor": "lr_power",
+    "dataset.class": None,
+    "dataset.is_show": None,
+    "dataset.is_icdar2015": None,
+    "dataset.num_workers": "num_workers",
+    "dataset.prefetch_size": None,
+    "dataset.short_side": None,
+    "dataset.random_angle": "angle_range",
+    "dataset.random_crop.max_tries": None,
+    "dataset.random_crop.min_crop_side_ratio": None,
+    "train.img_dir": "img_dir",
+    "train.gt_dir": "gt_dir",
+    "train.img_format": None,
+    "train.output_dir": "output_dir",
+    "train.log_filename": None,
+    "train.start_epoch_num": ("0",),
+    "train.total_epochs": "epoch_size",
+    "train.batch_size": "batch_size",
+    "train.save_steps": "save_every_steps",
+    "train.max_checkpoints": "keep_last",
+    "train.is_transform": "augment",
+    "train.is_eval_before_saving": None,
+    "train.pretrained_ckpt": "pretrained",
+    "train.shrink_ratio": "shrink_ratio",
+    "train.min_text_size": "min_text_size",
+    "train.thresh_min": "thresh_min",
+    "train.thresh_max": "thresh_max",
+    "train.dataset_sink_mode": None,
+    "eval.img_dir": "test_img_dir",
+    "eval.gt_dir": "test_gt_dir",
+    "eval.img_format": None,
+    "eval.eval_size": "eval_size",
+    "eval.show_images": None,
+    "eval.image_dir": None,
+    "eval.thresh": "thresh",
+    "eval.box_thresh": "box_thresh",
+    "eval.max_candidates": "max_candidates",
+    "eval.unclip_ratio": "unclip_ratio",
+    "eval.polygon": "polygon",
+    "eval.dest": ("binary",),
+}
+
+
 @dataclass
 class DBNetConfig(Settings):
-    YAML_KEYS = nested_yaml.KEYS
+    YAML_KEYS = DBNET_YAML_KEYS
     # These replace the defaults when the data is the built-in sample.
     SAMPLE_PRESET = {
         "epoch_size": 8,

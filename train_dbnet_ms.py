@@ -32,15 +32,15 @@ from common.args import parse
 from common.errors import UserError
 from common.frameworks import imagenet
 from common.frameworks import mindspore as backend
-from common.frameworks.mindspore_layers import DeformableConv2d
+from common.frameworks.mindspore.layers import DeformableConv2d
 from common.report import exit_on_error, log, print_metrics
 from common.run import Run
 from common.storage import inputs
 from common.tasks import images
 from common.tasks.scan import Scan
-from common.tasks.text import augment, boxes, data, labels, maps, sample, scores, thresholds
-from common.tasks.text.data import LabelledImage
 from config import DBNetConfig
+from tasks.text import augment, boxes, data, labels, maps, sample, scores, thresholds
+from tasks.text.data import LabelledImage
 
 # ---- Data ----
 

@@ -31,17 +31,17 @@ from keras.initializers import Constant, RandomNormal
 from common import files
 from common.args import parse
 from common.errors import UserError
-from common.frameworks import imagenet, keras_dinov2
+from common.frameworks import imagenet
 from common.frameworks import keras as backend
-from common.frameworks.keras_files import stored_vocabulary
+from common.frameworks.keras.weights_files import stored_vocabulary
 from common.report import log
 from common.run import Run
-from common.run.features import Features
 from common.tasks import images
-from common.tasks.captions import data, gallery, sample, scores, words
-from common.tasks.captions.data import Photo
 from common.tasks.scan import Scan
 from config import CaptionConfig
+from tasks.captions import data, dinov2, gallery, sample, scores, words
+from tasks.captions.data import Photo
+from tasks.captions.features import Features
 
 # The length of each encoder's vector for a whole image, and for one region of it.
 WIDTHS = {"resnet18": 512, "resnet50": 2048, "dinov2_small": 768}
@@ -169,9 +169,7 @@ def resnet(cfg: CaptionConfig) -> keras.Model:
 def make_encoder(cfg: CaptionConfig) -> keras.Model:
     """From an image to one vector: the features of the whole image, then those of each region."""
     if cfg.encoder == "dinov2_small":
-        pixels, class_token, feature_map = keras_dinov2.build(
-            cfg.image_size, imagenet.dinov2(cfg.imagenet_file)
-        )
+        pixels, class_token, feature_map = dinov2.build(cfg.image_size, imagenet.dinov2(cfg.imagenet_file))
         features = layers.Concatenate()([class_token, layers.GlobalAveragePooling2D()(feature_map)])
     else:
         model = resnet(cfg)

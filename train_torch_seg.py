@@ -36,15 +36,15 @@ from common.args import parse
 from common.errors import UserError
 from common.frameworks import imagenet
 from common.frameworks import torch as backend
-from common.frameworks.timm_encoder import TimmEncoder
 from common.report import describe, log
 from common.run import Run
 from common.solver import Solver, cutmix
 from common.tasks import images, splits
 from common.tasks.scan import Scan
-from common.tasks.segmentation import augment, masks, package, preview, sample, scores
-from common.tasks.segmentation.data import Data, Options, load
 from config import SegmentationConfig
+from tasks.segmentation import augment, masks, package, preview, sample, scores
+from tasks.segmentation.data import Data, Options, load
+from tasks.segmentation.timm_encoder import TimmEncoder
 
 # ---- Data ----
 

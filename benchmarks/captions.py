@@ -20,8 +20,8 @@ from keras import layers
 import train_keras
 from benchmarks.measure import DATA, python, seconds
 from common.frameworks import keras as backend
-from common.tasks.captions import data, sample, words
 from config import CaptionConfig
+from tasks.captions import data, sample, words
 
 CAPTIONS = 640
 

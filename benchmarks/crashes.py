@@ -30,7 +30,7 @@ from tools.compare import outcome
 from tools.kills import MOMENTS, Trial, kill_tree
 
 # Each script on its sample, small enough for a start to take seconds.
-TOY = "tests/toy.py"
+TOY = "tests/helpers/toy.py"
 RECIPES = {
     TOY: "--epoch_size 60 --save_every_steps 7 --pause 0.02",
     "train_lenet_ms.py": "--epoch_size 24 --steps_per_call 1 --save_every_steps 25",

@@ -17,9 +17,9 @@ import numpy as np
 import train_dbnet_ms as script
 from benchmarks.measure import DATA, seconds
 from common.frameworks import mindspore as backend
-from common.run.batches import stream
-from common.tasks.text import augment, data
+from common.run.data.batches import stream
 from config import DBNetConfig
+from tasks.text import augment, data
 
 WARP = cv2.warpAffine
 

@@ -18,7 +18,7 @@ import torch
 import train_torch_seg
 from benchmarks.measure import ROOT
 from common.frameworks import torch as backend
-from common.frameworks.torch_device import name_of
+from common.frameworks.torch.devices import name_of
 from common.run import Run
 from common.solver import Solver
 from common.storage import FolderStore

@@ -44,9 +44,9 @@ def accuracy(folder: Path) -> None:
     """The default run, timing the bookkeeping from inside. Background time counts as if it stalled."""
     import train_lenet_ms
     from common.checkpoint.claims import Claim
-    from common.run.exactness import ResumeCheck
-    from common.run.saver import Saver
-    from common.run.watchdog import Watchdog
+    from common.run.machine.watchdog import Watchdog
+    from common.run.saving.exactness import ResumeCheck
+    from common.run.saving.saver import Saver
 
     spent: Any = Counter()
 

@@ -13,7 +13,7 @@ from mindspore import dataset, nn, train
 from mindspore.common.initializer import Normal
 from mindspore.dataset import transforms, vision
 
-from common.frameworks.mindspore_cpu import cap_onednn
+from common.frameworks.mindspore.cpu import cap_onednn
 
 
 class ExampleLeNet(nn.Cell):

@@ -18,8 +18,8 @@ from common.run import Run
 from common.settings import Settings
 from common.solver import Solver
 from common.storage.threads import in_background
-from common.tasks.segmentation import sample
 from config import SegmentationConfig
+from tasks.segmentation import sample
 from train_torch_seg import UNet, criterion
 
 

@@ -16,7 +16,7 @@ def main() -> None:
     parser.add_argument("--first_seed", type=int, default=0)
     parser.add_argument("--unprotected", action="store_true", help="switch the protection off")
     args = parser.parse_args()
-    schedule = importlib.import_module("tests.simulation.schedule")  # tests have no types to check
+    schedule = importlib.import_module("tests.helpers.simulation.schedule")  # tests have no types to check
 
     events: Counter[str] = Counter()
     violations: Counter[str] = Counter()

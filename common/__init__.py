@@ -11,9 +11,6 @@ from common import _startup
 
 _startup.end_without_tracebacks()
 
-from common import _released  # noqa: E402
-
-__getattr__ = _released.old_names(__name__)
 
 os.environ.setdefault("GLOG_v", "3")  # MindSpore: errors only
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

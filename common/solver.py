@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from common import files
 from common.frameworks import torch as backend
-from common.frameworks import torch_device
+from common.frameworks.torch import devices
 from common.report import log
 from common.storage import is_url, open_store
 
@@ -45,8 +45,8 @@ class Solver:
         self.device = torch.device(device)
         self.model = model.to(self.device)
         self.amp, self.accumulate, self.clip_norm = amp, accumulate, clip_norm
-        self.dtype = torch_device.low_precision(self.device) if amp else torch.float32
-        self.scaler = torch_device.grad_scaler(self.device) if self.dtype == torch.float16 else None
+        self.dtype = devices.low_precision(self.device) if amp else torch.float32
+        self.scaler = devices.grad_scaler(self.device) if self.dtype == torch.float16 else None
         self._pending = 0  # backward passes since the last step
         self._has_warned = False
 
@@ -55,11 +55,11 @@ class Solver:
         is_partial = self._pending + 1 < self.accumulate and hasattr(self.model, "no_sync")
         precision = torch.autocast(self.device.type, self.dtype) if self.amp else nullcontext()
         with self.model.no_sync() if is_partial else nullcontext(), precision:
-            predicts = self.model(torch_device.to_device(images, self.device))
+            predicts = self.model(devices.to_device(images, self.device))
         return predicts.float() if self.amp and isinstance(predicts, Tensor) else predicts
 
     def cal_loss(self, predicts: Tensor, targets: Tensor, criterion: Criterion) -> Tensor:
-        return criterion(predicts, torch_device.to_device(targets, self.device))
+        return criterion(predicts, devices.to_device(targets, self.device))
 
     def cal_loss_cutmix(
         self, predicts: Tensor, targets_a: Tensor, targets_b: Tensor, lam: float, criterion: Criterion

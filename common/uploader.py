@@ -14,13 +14,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from urllib.parse import quote
 
-from common import _released, files
+from common import files
 from common.errors import JobError, ReplacedError, StoreError, UserError
 from common.report import log
 from common.storage import Entry, FolderStore, Store, open_store
 from common.storage.threads import in_parallel
-
-__getattr__ = _released.old_names(__name__)
 
 GRACE_SECONDS = 10  # a working upload may overrun the time limit by this, rather than lose the results
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 15

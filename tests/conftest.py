@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests import s3_server
-from tests.support import DOUBLES, ROOT, ForkedMachine, Machine
+from tests.helpers import s3_server
+from tests.helpers.support import DOUBLES, ROOT, ForkedMachine, Machine
 
 # Whatever cloud or platform the tests are started on, they must not find it.
 for name in list(os.environ):
@@ -35,7 +35,7 @@ def keep_to_own_cores(worker, workers):
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         # Where Python may not write bytecode, each of hundreds of starts would compile these again.
-        for package in ("common", "tools"):
+        for package in ("common", "tasks", "tools"):
             compileall.compile_dir(ROOT / package, quiet=2)
     elif ALL_CORES:
         keep_to_own_cores(int(config.workerinput["workerid"][2:]), config.workerinput["workercount"])
@@ -78,7 +78,7 @@ def unbroken(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def fork_server():
-    command, pipe = [sys.executable, "-m", "tests.fork_server"], subprocess.PIPE
+    command, pipe = [sys.executable, "-m", "tests.helpers.fork_server"], subprocess.PIPE
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     with subprocess.Popen(command, cwd=ROOT, env=environment, stdin=pipe, stdout=pipe, text=True) as server:
         yield server

@@ -29,10 +29,10 @@ from common.args import parse
 from common.checkpoint.manifest import Manifest
 from common.checkpoint.stored import StoredRun
 from common.errors import JobError
-from common.run import environment
-from common.run.launch import Launch, find_launch, given_accelerator
-from common.run.platform import Places
-from common.run.ranks import Group, join
+from common.run.machine import environment
+from common.run.machine.launch import Launch, find_launch, given_accelerator
+from common.run.machine.places import Places
+from common.run.machine.ranks import Group, join
 from common.settings import Settings
 from common.storage import open_store
 from common.storage.base import without_secrets

@@ -11,9 +11,5 @@ results    says which files and checkpoints should exist for the newest checkpoi
 publish    makes one place match that
 delete     deletes the files that are no longer wanted
 manager    commits a checkpoint, then publishes and uploads it in a safe order
-plots      curves and TensorBoard events
+earlier    what only runs of earlier releases need
 """
-
-from common import _released
-
-__getattr__ = _released.old_names(__name__)

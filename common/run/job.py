@@ -15,17 +15,20 @@ from typing import Any, NamedTuple
 
 from common import files
 from common.errors import DivergedError, JobError, UserError
-from common.frameworks.state import State
 from common.report import journal, log
-from common.run import advice, environment, exactness, launch, takeover
-from common.run.output_files import OutputFiles
-from common.run.plan import Model, Plan, Planner
-from common.run.platform import Places
-from common.run.ranks import Group, join_without_setup
-from common.run.saver import Saver
-from common.run.scan_cache import ScanCache
-from common.run.stopping import Stopped, Stopper
-from common.run.watchdog import Watchdog
+from common.run.machine import environment, launch
+from common.run.machine.places import Places
+from common.run.machine.ranks import Group, join_without_setup
+from common.run.machine.stopping import Stopped, Stopper
+from common.run.machine.watchdog import Watchdog
+from common.run.progress import advice
+from common.run.saving import exactness
+from common.run.saving.output_files import OutputFiles
+from common.run.saving.saver import Saver
+from common.run.start import takeover
+from common.run.start.plan import Model, Plan, Planner
+from common.run.start.scan_cache import ScanCache
+from common.run.state import State
 from common.settings import Settings
 from common.storage import FolderStore
 from common.uploader import BackgroundUpload

@@ -27,17 +27,18 @@ from common import files
 from common.args import parse, with_defaults
 from common.checkpoint.record import Record
 from common.errors import JobError, UserError
-from common.frameworks.state import State, Weights
 from common.report import Progress, log, print_metrics
-from common.run import batches, loader, own_flags
-from common.run.best_epoch import BestEpoch
+from common.run.data import batches, loader
+from common.run.data.position import Position
 from common.run.job import Job
-from common.run.plan import is_same_data
-from common.run.position import Position
-from common.run.ranks import Group
-from common.run.step_values import StepValues
-from common.run.stopping import Stopped
-from common.run.training_log import TrainingLog
+from common.run.machine.ranks import Group
+from common.run.machine.stopping import Stopped
+from common.run.progress.best_epoch import BestEpoch
+from common.run.progress.step_values import StepValues
+from common.run.progress.training_log import TrainingLog
+from common.run.start import own_flags
+from common.run.start.plan import is_same_data
+from common.run.state import State, Weights
 from common.settings import Settings
 from common.storage import Store, archives, inputs
 

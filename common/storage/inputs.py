@@ -10,13 +10,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from common import _released, files
+from common import files
 from common.errors import JobError, UserError
 from common.report import Progress, log
 from common.storage import archives, is_url, open_store, split_url
 from common.storage.threads import in_parallel
-
-__getattr__ = _released.old_names(__name__)
 
 SAMPLED_BYTES = 64 * 1024
 WEIGHT_FLAGS = ("--pretrained", "--imagenet_file")

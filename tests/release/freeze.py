@@ -16,8 +16,8 @@ from pathlib import Path
 
 from PIL import Image
 
+from tests.helpers.support import Machine
 from tests.release import frozen, names
-from tests.support import Machine
 
 WRITE_CAPTIONS = """
 from pathlib import Path

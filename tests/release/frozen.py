@@ -5,7 +5,7 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support import ROOT, Machine
+from tests.helpers.support import ROOT, Machine
 
 RELEASE = "e16f598"
 NAMES = Path(__file__).with_name(f"{RELEASE}-names.txt")

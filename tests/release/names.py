@@ -19,7 +19,7 @@ OFFERED = """
     config common.args common.settings common.run common.solver common.errors common.files common.report
     common.features common.imagenet common.inputs common.uploader common.storage
     common.frameworks.keras common.frameworks.lightning common.frameworks.mindspore
-    common.frameworks.mindspore_layers common.frameworks.torch
+    common.frameworks.mindspore.layers common.frameworks.torch
     common.checkpoint common.state common.group common.batches common.loader
 """
 CONFIGS = ("LeNetConfig", "DBNetConfig", "CaptionConfig", "SegmentationConfig")

@@ -9,8 +9,8 @@ import pytest
 
 from common.args import parse
 from common.run import Run
+from tests.helpers.support import Machine
 from tests.release import frozen, names
-from tests.support import Machine
 
 pytestmark = pytest.mark.xdist_group("release-imports")
 

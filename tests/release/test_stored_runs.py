@@ -9,8 +9,8 @@ from unittest import mock
 
 import pytest
 
+from tests.helpers.support import ROOT
 from tests.release import frozen
-from tests.support import ROOT
 
 EXPECTED = json.loads((frozen.STORED / "expected.json").read_text())
 

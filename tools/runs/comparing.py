@@ -6,10 +6,10 @@ import warnings
 from typing import Any
 
 from common import files
-from common.checkpoint import plots
 from common.checkpoint.record import Record
 from common.errors import UserError
 from common.report import describe
+from common.run.progress import plots
 from tools.runs import text
 from tools.runs.listing import print_runs, spelled
 from tools.runs.summary import read_one

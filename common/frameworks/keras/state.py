@@ -1,0 +1,200 @@
+"""Keras: capture and restore a model, its optimizer and metrics, and its callbacks' counters."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from common import files
+from common.errors import NonFiniteError, UserError
+from common.frameworks.keras import weights_files
+from common.run import state
+from common.run.machine.environment import cores
+
+VARIABLES_FILE = "variables.npz"
+COUNTERS_FILE = "counters.json"
+PATIENCE = ("wait", "cooldown_counter", "stopped_epoch")
+COUNTERS = ("best", "best_epoch", "_ema_weights_in_model", *PATIENCE)  # the third is SwapEMAWeights'
+
+
+class State:
+    """A compiled model. A callback of your own is kept if it has `state_dict` and `load_state_dict`."""
+
+    weights_file = "weights.keras"
+    best_file = "best.keras"
+    loads_in_threads = True
+    is_deterministic = False  # until `setup` has asked for such kernels
+
+    def __init__(
+        self, model: keras.Model, callbacks: Sequence[Any] = (), published: keras.Model | None = None
+    ) -> None:
+        self.model, self.callbacks, self.published = model, callbacks, published or model
+        if not model.optimizer.built:
+            with model.distribute_strategy.scope():
+                model.optimizer.build(model.trainable_variables)
+        self.first_rate = self.learning_rate()
+        self._arrays: dict[str, np.ndarray] = {}  # what was restored
+        self._counters: dict[str, Any] = {}
+        constants = {name: each for name, each in self._variables().items() if not each.trainable}
+        self._never_finite = {name for name, each in constants.items() if not _is_finite(each.numpy())}
+        try:
+            self.published.to_json()
+        except (NotImplementedError, TypeError) as error:
+            reason = " ".join(str(error).split())[:200]
+            raise UserError(
+                f"Keras cannot save this model ({reason}): give its classes a get_config."
+            ) from None
+
+    def shapes(self) -> dict[str, list[int]]:
+        shapes = {
+            name: list(variable.shape) for name, variable in _named("model", self.model.variables).items()
+        }
+        for layer in self.published.layers:  # other words of the same number would fit, and mean nothing
+            if hasattr(layer, "get_vocabulary"):
+                words = [str(word) for word in layer.get_vocabulary()]
+                shapes[f"the vocabulary {files.digest(json.dumps(words).encode())[:8]}"] = [len(words)]
+        return shapes
+
+    def environment(self) -> dict[str, Any]:
+        found: dict[str, Any] = {"devices": self.model.distribute_strategy.num_replicas_in_sync}
+        if tf.config.list_logical_devices("GPU"):
+            return {**found, "device": "GPU", "deterministic": self.is_deterministic}
+        threads = tf.config.threading.get_intra_op_parallelism_threads()
+        threads = threads or int(os.environ.get("TF_NUM_INTRAOP_THREADS") or 0)
+        return {**found, "threads": threads or cores()}
+
+    def learning_rate(self) -> float:
+        return float(keras.ops.convert_to_numpy(self.model.optimizer.learning_rate))
+
+    def capture(self) -> Callable[[Path], None]:
+        variables = self._variables()
+        by_id = {id(each): each for each in (*variables.values(), *self.published.variables)}
+        copies = {key: np.asarray(variable.numpy()) for key, variable in by_id.items()}  # `numpy` copies
+        arrays: dict[str, Any] = {name: copies[id(variable)] for name, variable in variables.items()}
+        counters: dict[str, Any] = {"first_rate": self.first_rate}
+        for name, parts in self._metrics().items():
+            arrays[name] = np.stack([part.numpy() for part in parts])
+        for name, callback in self._callbacks().items():
+            counters[name] = {key: getattr(callback, key) for key in COUNTERS if hasattr(callback, key)}
+            if hasattr(callback, "state_dict"):
+                counters[name]["state_dict"] = callback.state_dict()
+            for index, array in enumerate(getattr(callback, "best_weights", None) or ()):
+                arrays[f"{name}/best_weights/{index}"] = array
+        text = json.dumps(counters, default=lambda value: np.asarray(value).tolist())
+
+        def write(folder: Path) -> None:
+            for name, array in arrays.items():
+                if not (name.startswith("metrics") or name in self._never_finite or _is_finite(array)):
+                    raise NonFiniteError(name)
+            values = [(variable, copies[key]) for key, variable in by_id.items()]
+            weights_files.save_with_values(self.published, values, folder / self.weights_file)
+            weights_files.write_variables(folder / VARIABLES_FILE, arrays, folder / self.weights_file)
+            (folder / COUNTERS_FILE).write_text(text)
+
+        return write
+
+    def restore(self, folder: Path) -> None:
+        self._arrays = weights_files.read_variables(folder / VARIABLES_FILE, folder / self.weights_file)
+        self._counters = json.loads((folder / COUNTERS_FILE).read_text())
+        if {name for name in self._arrays if name.startswith(("model/", "optimizer/"))} != set(
+            self._variables()
+        ):
+            raise UserError(state.OTHER_OPTIMIZER)
+        self._apply_variables()
+
+    def load_weights(self, path: Path, partial: bool) -> None:
+        weights_files.load_by_name(self.model, path, partial)
+        self._use_first_rate()
+
+    def begin_new_schedule(self) -> None:
+        """For training a finished run further: the full rate and patience again, and the same best."""
+        self._use_first_rate()
+        for name in self._callbacks().keys() & self._counters.keys():
+            self._counters[name].update({key: 0 for key in PATIENCE if key in self._counters[name]})
+
+    def has_metrics(self) -> bool:
+        return all(name in self._metrics() for name in self._arrays if name.startswith("metrics/"))
+
+    def apply_counters(self) -> None:
+        for name, callback in self._callbacks().items():
+            for key, value in self._counters.get(name, {}).items():
+                if key == "state_dict":
+                    callback.load_state_dict(value)
+                else:
+                    setattr(callback, key, value)
+            if best := [
+                array for key, array in self._arrays.items() if key.startswith(f"{name}/best_weights/")
+            ]:
+                callback.best_weights = best
+
+    def apply_all(self) -> None:
+        """Everything as it was in mid-epoch."""
+        self._apply_variables()
+        self.apply_counters()
+        for name, parts in self._metrics().items():
+            values = self._arrays.get(name, np.zeros((1, *parts[0].shape)))
+            if len(values) != len(parts):  # another number of devices
+                values = np.stack([values.sum(0), *np.zeros((len(parts) - 1, *values.shape[1:]))])
+            for part, value in zip(parts, values):
+                part.assign(value.astype(part.dtype.name))
+
+    def _apply_variables(self) -> None:
+        for name, variable in self._variables().items():
+            variable.assign(self._arrays[name])
+        if self._counters["first_rate"] != self.first_rate:  # a changed --lr
+            self._use_first_rate()
+
+    def _use_first_rate(self) -> None:
+        if isinstance(self.model.optimizer.learning_rate, keras.Variable):  # else it is a schedule's
+            self.model.optimizer.learning_rate = self.first_rate
+
+    def _variables(self) -> dict[str, keras.Variable]:
+        # `variables`, unlike `weights`, includes the state of dropout's seed generators.
+        return {
+            **_named("model", self.model.variables),
+            **_named("optimizer", self.model.optimizer.variables),
+        }
+
+    def _metrics(self) -> dict[str, Sequence[Any]]:
+        """Each device's own sums: adding them up and dividing again would round."""
+        parts_of = self.model.distribute_strategy.experimental_local_results
+        return {
+            name: parts_of(v.value) for name, v in _named("metrics", self.model.metrics_variables).items()
+        }
+
+    def _callbacks(self) -> dict[str, Any]:
+        kinds = [type(callback).__name__ for callback in self.callbacks]
+        return {f"{kind}.{kinds[:at].count(kind)}": self.callbacks[at] for at, kind in enumerate(kinds)}
+
+
+class Saved:
+    """For eval, predict and export: `Run.resume` fills `model` from the run's own file."""
+
+    weights_file, best_file = State.weights_file, State.best_file
+
+    def __init__(self, model: keras.Model = None) -> None:
+        self.model = model
+
+    def shapes(self) -> dict[str, list[int]]:
+        return {}
+
+    def load_weights(self, path: Path, partial: bool) -> None:
+        self.model = weights_files.load_model(path)
+
+
+def _named(kind: str, variables: Sequence[keras.Variable]) -> dict[str, keras.Variable]:
+    # By position: the number in "dense_3" only counts the layers that this process happens to have made.
+    paths = [re.sub(r"_\d+(?=[/_]|$)", "", variable.path) for variable in variables]
+    return {f"{kind}/{index}/{paths[index]}": variable for index, variable in enumerate(variables)}
+
+
+def _is_finite(array: np.ndarray) -> bool:
+    return np.asarray(array).dtype.kind != "f" or bool(np.isfinite(array).all())

@@ -1,0 +1,142 @@
+"""A PyTorch DataLoader whose batches depend only on the seed and the position."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from common.run.data.batches import derive_seed, seed_globals
+from common.run.data.loader import one_torch_thread
+from common.run.data.sources import Source, digest_of
+
+DRAWN_AT_ONCE = 256  # batches of indices
+ORDER_CHECKED = 8  # of those, at a resume
+
+
+def source_of(loader: Any, seed: int, rank: int) -> Source:
+    if not isinstance(loader, DataLoader):
+        return Source(loader, seed, rank)
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    return (StreamSource if is_stream else MapSource)(loader, seed, rank)
+
+
+def generators_of(loader: Any) -> list[torch.Generator]:
+    """Those of a loader, of several, and of their samplers."""
+    loader = list(loader.values()) if isinstance(loader, dict) else loader
+    if isinstance(loader, (list, tuple)):
+        return [generator for each in loader for generator in generators_of(each)]
+    inner = [getattr(loader, name) for name in ("sampler", "batch_sampler") if hasattr(loader, name)]
+    own = getattr(loader, "generator", None)
+    return [*([own] if isinstance(own, torch.Generator) else []), *generators_of(inner)]
+
+
+class StreamSource(Source):
+    """A DataLoader over an IterableDataset. Its workers are seeded from the pass's seed."""
+
+    def __init__(self, loader: Any, seed: int, rank: int) -> None:
+        super().__init__(loader, seed, rank)
+        self.deciding_workers = loader.num_workers
+
+    def length(self) -> int:
+        return 0  # with workers, the length that a stream states is often wrong
+
+    def begin(self, pass_number: int) -> Iterator[Any]:
+        if hasattr(self.loader.dataset, "set_epoch"):
+            self.loader.dataset.set_epoch(pass_number)
+        if self.has_state:
+            return iter(self.loader)
+        return iter(_private_copy(self.loader, derive_seed(self.seed, "workers", pass_number, self.rank)))
+
+
+class MapSource(Source):
+    """A DataLoader over a data set with indices. A resume skips finished batches without loading them."""
+
+    can_seek = True
+
+    def __init__(self, loader: Any, seed: int, rank: int) -> None:
+        super().__init__(loader, seed, rank)
+        self.batch_size = loader.batch_size or 1
+        self.sampler_name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+
+    def samples(self) -> int:
+        return len(self.loader.dataset) if hasattr(self.loader.dataset, "__len__") else 0
+
+    def batches(self, pass_number: int, start: int = 0) -> Iterator[Any]:
+        has_workers = self.loader.num_workers > 0
+        drawn = itertools.islice(self._draw(pass_number), 0 if self.is_past_finished else start, None)
+
+        def seeded_indices() -> Iterator[Any]:
+            for number, indices in enumerate(drawn, start):
+                seed = derive_seed(self.seed, "batch", pass_number, number, self.rank)
+                yield SeedsOnArrival(seed, indices) if has_workers else _seed_and_return(seed, indices)
+
+        loader = _private_copy(self.loader, derive_seed(self.seed, "workers", pass_number, self.rank))
+        vars(loader)[self.sampler_name] = seeded_indices()  # a DataLoader refuses a plain assignment
+        iterator = iter(loader)
+        if has_workers:
+            yield from iterator
+            return
+        while True:
+            with one_torch_thread():
+                batch = next(iterator, self)
+            if batch is self:
+                return
+            yield batch
+
+    def _draw(self, pass_number: int) -> Iterator[Any]:
+        """The sampler's indices, the same on every rank. It draws in bulk, so that steps cannot disturb it."""
+        loader = self.loader
+        for sampler in (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)):
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(pass_number)  # type: ignore[union-attr]
+        for number, generator in enumerate(generators_of(loader)):
+            generator.manual_seed(derive_seed(self.seed, "sampler", pass_number, number))
+        iterator = None
+        for chunk in itertools.count():
+            seed_globals(derive_seed(self.seed, "order", pass_number, chunk))
+            iterator = iterator or iter(getattr(loader, self.sampler_name))
+            # Copied, since a sampler may fill the same list again.
+            drawn = [copy.copy(indices) for indices in itertools.islice(iterator, DRAWN_AT_ONCE)]
+            if chunk == 0 and not self.is_past_finished:
+                self.order_digest = digest_of(drawn[:ORDER_CHECKED])
+            if not drawn:
+                return
+            yield from drawn
+
+
+class SeedsOnArrival:
+    """Indices that seed the worker which unpickles them, just before it loads their batch."""
+
+    def __init__(self, seed: int, indices: Any) -> None:
+        self.seed, self.indices = seed, indices
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_and_return, (self.seed, self.indices)
+
+
+def _seed_and_return(seed: int, indices: Iterable[int]) -> Iterable[int]:
+    seed_globals(seed)
+    return indices
+
+
+def _private_copy(loader: Any, seed: int) -> Any:
+    """Workers that outlived a pass would keep state that a restart cannot have."""
+    own = copy.copy(loader)
+    vars(own).update(persistent_workers=False, in_order=True, _iterator=None)
+    own.worker_init_fn = partial(_begin_worker, loader.worker_init_fn)
+    own.generator = torch.Generator().manual_seed(seed)
+    return own
+
+
+def _begin_worker(users_function: Callable[[int], None] | None, worker: int) -> None:
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()  # a signal to the whole job must leave the trainer time to save; workers follow it out
+    if users_function:
+        users_function(worker)

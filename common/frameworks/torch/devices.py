@@ -1,0 +1,93 @@
+"""Everything in PyTorch that differs between a CPU, a GPU and an Ascend NPU."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from common.errors import UserError
+from common.run.machine.environment import processor_flags
+from common.run.machine.launch import find_launch
+from common.settings import Settings
+
+DEVICE_TYPES = {"GPU": "cuda", "Ascend": "npu", "CPU": "cpu"}
+BACKENDS = {"cuda": "nccl", "npu": "hccl", "cpu": "gloo"}
+
+
+def device(cfg: Settings) -> torch.device:
+    """This process's device."""
+    with suppress(ImportError):
+        if cfg.device_target in ("auto", "Ascend"):
+            importlib.import_module("torch_npu")  # adds torch.npu
+    for target, kind in DEVICE_TYPES.items():
+        if cfg.device_target in ("auto", target):
+            if kind == "cpu":
+                return torch.device(kind)
+            if hasattr(torch, kind) and getattr(torch, kind).is_available():
+                return torch.device(kind, find_launch(cfg).device_id)
+    raise UserError(
+        f"--device_target is {cfg.device_target}, but PyTorch finds none: use --device_target auto."
+    )
+
+
+def name_of(own: torch.device) -> str:
+    if own.type in ("cuda", "npu"):
+        return str(getattr(torch, own.type).get_device_name(own))
+    return own.type.upper()
+
+
+def is_accelerator(own: torch.device) -> bool:
+    return bool(own.type != "cpu")
+
+
+def use_deterministic_kernels() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS needs this before its first call
+    os.environ.setdefault("HCCL_DETERMINISTIC", "true")
+    torch.backends.cudnn.benchmark = False
+    torch.use_deterministic_algorithms(True)
+
+
+def can_fuse(own: torch.device) -> bool:
+    """Whether Adam has a fused step here. On a CPU it is several times faster."""
+    return own.type == "cuda" or (own.type == "cpu" and torch.__version__ >= "2.4")
+
+
+def low_precision(own: torch.device) -> torch.dtype:
+    """bfloat16 where the device has it. It has float32's range, so it needs no loss scale."""
+    if own.type == "cuda":  # older GPUs only emulate it
+        return torch.bfloat16 if torch.cuda.get_device_capability(own)[0] >= 8 else torch.float16
+    if own.type == "npu":
+        return torch.bfloat16 if torch.npu.is_bf16_supported() else torch.float16
+    return torch.bfloat16
+
+
+def has_fast_bfloat16() -> bool:
+    """Whether this CPU has instructions for bfloat16. Without them, it is slower than float32."""
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(processor_flags())
+
+
+def grad_scaler(own: torch.device) -> Any:
+    if own.type != "npu" and hasattr(torch.amp, "GradScaler"):
+        return torch.amp.GradScaler(own.type)
+    return getattr(torch, own.type).amp.GradScaler()
+
+
+def to_device(tensor: torch.Tensor, own: torch.device) -> torch.Tensor:
+    """Only from pinned memory does a copy to a GPU run beside the previous step."""
+    if own.type == "cuda" and tensor.is_cpu and not tensor.is_pinned():
+        tensor = tensor.pin_memory()
+    return tensor.to(own, non_blocking=True)
+
+
+def host_buffer(tensor: torch.Tensor) -> torch.Tensor:
+    """Memory to copy a tensor into for a save."""
+    return torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+
+
+def wait_for_copies() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()

@@ -1,0 +1,336 @@
+"""Capture and restore a PyTorch model, and anything else that has a `state_dict`."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from common.errors import NonFiniteError, UserError
+from common.frameworks import plain
+from common.frameworks.torch import devices
+from common.frameworks.torch.weights_files import load_fitting, read, shapes_of, unwrap
+from common.report import log
+from common.run import state
+from common.run.machine.environment import cores
+
+TRAINER_FILE = "trainer.pth"
+MAX_THREADS_A_CORE = 4  # more would make a resumed run crawl
+
+Gradients = dict[int, tuple[Any, int]]
+
+
+def seed(random: np.random.Generator) -> None:
+    """Seed dropout and the like. A run does this before each step, which leaves nothing to store."""
+    number = int(random.integers(2**63))
+    if torch.cuda.is_initialized() or hasattr(torch, "npu") or torch.backends.mps.is_available():
+        torch.manual_seed(number)
+    else:  # for devices that are not in use, that would queue work and take a stack trace each time
+        torch.default_generator.manual_seed(number)
+
+
+class State:
+    """A model, and anything else with `state_dict` and `load_state_dict`: optimizer, Solver, scheduler.
+
+    `published` is a copy of the model, such as an averaged one, that is published in its place.
+    """
+
+    weights_file = "weights.pth"
+    best_file = "model_best.pth"
+    restores_in_place = True
+    seed = staticmethod(seed)
+
+    def __init__(self, model: nn.Module, *others: Any, published: nn.Module | None = None) -> None:
+        self.model = self.published = unwrap(model)
+        self.others = others
+        if published is not None and unwrap(published) is not self.model:
+            is_wrapper = isinstance(published, torch.optim.swa_utils.AveragedModel)
+            self.published = unwrap(published.module if is_wrapper else published)
+            self.others += (self.model,)
+            if is_wrapper and not any(other is published for other in others):
+                self.others += (published,)  # it counts the models that it has averaged
+        self.optimizers = [other for other in others if isinstance(other, Optimizer)]
+        scalers = [getattr(other, "scaler", other) for other in others]  # a Solver has one inside
+        self.has_loss_scale = any(hasattr(each, "get_scale") and each.is_enabled() for each in scalers)
+        self._first_counts = [len(optimizer.param_groups) for optimizer in self.optimizers]
+        self.options = _cloned([_options_of(group) for group in self._groups()])
+        # As the script made them. A finished run that is trained further starts from these again.
+        self._schedulers = [
+            other for other in others if isinstance(getattr(other, "optimizer", None), Optimizer)
+        ]
+        self._first_schedules = [_encoded(scheduler.state_dict()) for scheduler in self._schedulers]
+        self._buffers: dict[str, torch.Tensor] = {}
+        self._never_finite = {name for name, tensor in self._tensors().items() if not _is_finite(tensor)}
+        # Each parameter's gradient and its version, when any optimizer stepped and when its own did.
+        self._at_any_step: Gradients = {}
+        self._at_own_step: Gradients = {}
+        for optimizer in self.optimizers:
+            optimizer.register_step_post_hook(self._note_step)
+
+    def shapes(self) -> dict[str, list[int]]:
+        return shapes_of(self.published.state_dict())
+
+    def environment(self) -> dict[str, Any]:
+        own = next((p.device for p in self.model.parameters()), torch.device("cpu"))
+        if own.type == "cpu":
+            return {"threads": torch.get_num_threads()}
+        return {
+            "device": devices.name_of(own),
+            "deterministic": torch.are_deterministic_algorithms_enabled(),
+        }
+
+    def restore_environment(self, stored: Mapping[str, Any]) -> None:
+        """On a CPU, the number of threads decides the bits, and the number of cores does not."""
+        threads, now = stored.get("threads"), self.environment().get("threads")
+        if not (stored.get("device") == "CPU" and threads and now):
+            return
+        if now != threads and threads <= MAX_THREADS_A_CORE * cores():
+            log.info(f"To stay exact, the number of threads is {threads} as before the restart, not {now}.")
+            torch.set_num_threads(threads)
+
+    def learning_rate(self) -> float | None:
+        """That of the first group of parameters."""
+        return next((float(group["lr"]) for group in self._groups() if group.get("lr") is not None), None)
+
+    def has_unused_gradients(self) -> bool:
+        """Whether a backward pass has run since any optimizer last stepped."""
+        return self._differ_from(self._at_any_step)
+
+    def capture(self) -> Callable[[Path], None]:
+        parameters = self._parameters()
+        names = {id(parameter): name for name, parameter in parameters.items()}
+        trainer = {
+            "others": [other.state_dict() for other in self.others],
+            "options": self.options,
+            "first_schedules": self._first_schedules,
+            "groups": [[names.get(id(p), "") for p in group["params"]] for group in self._groups()],
+            "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
+            "evaluating": [name for name, module in self._layers().items() if not module.training],
+        }
+        if self._differ_from(self._at_own_step):  # a script may carry them over to a later step
+            trainer["gradients"] = {name: p.grad for name, p in parameters.items() if p.grad is not None}
+        contents = {self.weights_file: {"state_dict": self.published.state_dict()}, TRAINER_FILE: trainer}
+        copies: dict[str, torch.Tensor] = {}
+
+        def copy_tensor(place: str, tensor: torch.Tensor) -> torch.Tensor:
+            place += "+" if place in copies else ""
+            copies[place] = self._copy(place, tensor)
+            return copies[place]
+
+        contents = plain.encode(contents, copy_tensor)
+        devices.wait_for_copies()
+        trained = self._trained_places()
+
+        def write(folder: Path) -> None:
+            for place, tensor in copies.items():
+                name = place.removeprefix(f"/{self.weights_file}/state_dict/")
+                may_be_infinite = not place.startswith(trained)  # such as a mask, or a best score so far
+                if place not in self._never_finite and not _is_finite(tensor, may_be_infinite):
+                    raise NonFiniteError(name)
+            for file, content in contents.items():
+                torch.save(content, folder / file)
+
+        return write
+
+    def restore(self, folder: Path) -> None:
+        trainer = read(folder / TRAINER_FILE)
+        if len(trainer["others"]) != len(self.others) or len(trainer["options"]) != len(self.options):
+            raise UserError(state.OTHER_OPTIMIZER)
+        _load_into(self.published, read(folder / self.weights_file)["state_dict"])
+        parameters = self._parameters()
+        if "frozen" in trainer:  # format 1 did not store this
+            for name, parameter in parameters.items():
+                if parameter.is_floating_point() or parameter.is_complex():
+                    parameter.requires_grad = name not in trainer["frozen"]
+            for name, module in self._layers().items():
+                module.training = name not in trainer["evaluating"]
+        self._add_groups(trainer, parameters)
+        for other, stored in zip(self.others, trainer["others"]):
+            _load_into(other, stored)
+        for name, gradient in trainer.get("gradients", {}).items():
+            parameters[name].grad = gradient.to(parameters[name].device)
+
+        # A value that the script now sets differently is a changed setting, and beats the stored one.
+        for group, then, now in zip(
+            self._first_groups(), plain.decode(trainer["options"], self.options), self.options
+        ):
+            group.update(_changed(then, now))
+        first_schedules = plain.decode(trainer.get("first_schedules", []), None)
+        for scheduler, then, now in zip(self._schedulers, first_schedules, self._first_schedules):
+            if changed := _changed(then, now):
+                _load_into(scheduler, {**_encoded(scheduler.state_dict()), **changed})
+
+    def begin_new_schedule(self) -> None:
+        """For training a finished run further: each scheduler starts again, and the optimizers carry on."""
+        for scheduler, first in zip(self._schedulers, self._first_schedules):
+            if len(first.get("base_lrs", scheduler.optimizer.param_groups)) == len(
+                scheduler.optimizer.param_groups
+            ):
+                _load_into(scheduler, copy.deepcopy(first))
+        for group, options in zip(self._first_groups(), self.options) if self._schedulers else ():
+            group.update(_cloned(options))
+
+    def load_weights(self, path: Path, partial: bool) -> None:
+        content = read(path)
+        for model in {self.model, self.published}:
+            load_fitting(model, path, content, partial)
+        if self.optimizers and not partial:
+            try:
+                self.optimizers[0].load_state_dict(content["optimizer"])
+                state.tell_optimizer(is_loaded=True)
+            except (KeyError, ValueError, TypeError):
+                state.tell_optimizer(is_loaded=False)
+            for group, options in zip(self._groups(), self.options):
+                group.update(options)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def _first_groups(self) -> list[dict[str, Any]]:
+        """Those that the optimizers had when this State was made."""
+        counts = self._first_counts
+        return [group for each, count in zip(self.optimizers, counts) for group in each.param_groups[:count]]
+
+    def _optimized(self) -> list[nn.Parameter]:
+        return [parameter for group in self._groups() for parameter in group["params"]]
+
+    def _modules(self) -> list[nn.Module]:
+        return list(dict.fromkeys(each for each in (self.model, *self.others) if isinstance(each, nn.Module)))
+
+    def _parameters(self) -> dict[str, nn.Parameter]:
+        modules = enumerate(self._modules())
+        return {f"{number}.{name}": p for number, each in modules for name, p in each.named_parameters()}
+
+    def _layers(self) -> dict[str, nn.Module]:
+        modules = enumerate(self._modules())
+        return {f"{number}.{name}": layer for number, each in modules for name, layer in each.named_modules()}
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        """The tensors of the modules, by their place in a checkpoint."""
+        found = {
+            f"/{self.weights_file}/state_dict/{name}": each
+            for name, each in self.published.state_dict().items()
+        }
+        for number, other in enumerate(self.others):
+            entries = other.state_dict().items() if isinstance(other, nn.Module) else ()
+            found |= {f"/{TRAINER_FILE}/others/{number}/{name}": each for name, each in entries}
+        return {place: each for place, each in found.items() if shapes_of({place: each})}
+
+    def _trained_places(self) -> tuple[str, ...]:
+        """Where the values are that training changes, and that must never be infinite."""
+        places = []
+        owners = {f"/{self.weights_file}/state_dict/": self.published}
+        owners |= {f"/{TRAINER_FILE}/others/{number}/": other for number, other in enumerate(self.others)}
+        for prefix, owner in owners.items():
+            if isinstance(owner, Optimizer):
+                places.append(prefix)
+            elif isinstance(owner, nn.Module):
+                places += [prefix + name for name, _ in owner.named_parameters()]
+                places += [prefix + name for name, _ in owner.named_buffers() if "running_" in name]
+        return tuple(places)
+
+    def _add_groups(self, trainer: Mapping[str, Any], parameters: Mapping[str, nn.Parameter]) -> None:
+        """Give each optimizer the groups that the script added as it trained."""
+        names = iter(trainer.get("groups", ()))
+        for optimizer, stored in zip(self.others, trainer["others"]):
+            for number, _ in enumerate(stored["param_groups"] if isinstance(optimizer, Optimizer) else ()):
+                members = next(names, [""])
+                if number < len(optimizer.param_groups):
+                    continue
+                if not set(members) <= parameters.keys():
+                    raise UserError(
+                        "the stored optimizer has a group of parameters that belong to no module in State: "
+                        "add that group before run.resume."
+                    )
+                optimizer.add_param_group({"params": [parameters[name] for name in members]})
+                _ignore_adding_again(optimizer, optimizer.param_groups[-1]["params"])
+
+    def _note_step(self, stepped: Optimizer, *_: object) -> None:
+        for optimizer in self.optimizers:
+            gradients = [(p, p.grad) for group in optimizer.param_groups for p in group["params"]]
+            noted = {id(p): (weakref.ref(grad), grad._version) for p, grad in gradients if grad is not None}
+            self._at_any_step |= noted
+            if optimizer is stepped:
+                self._at_own_step |= noted
+
+    def _differ_from(self, noted: Gradients) -> bool:
+        for parameter in self._optimized():
+            if (gradient := parameter.grad) is None:
+                continue
+            then, version = noted.get(id(parameter), (lambda: None, 0))
+            if (then() is not gradient or version != gradient._version) and _values(gradient).any():
+                return True
+        return False
+
+    def _copy(self, place: str, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+            return torch.empty(0)  # a lazy layer that has not run yet
+        if tensor.layout != torch.strided or tensor.is_quantized:
+            return tensor.detach().cpu().clone()
+        # Into the last save's memory, which is several times faster than allocating.
+        buffer = self._buffers.get(place)
+        if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+            buffer = self._buffers[place] = devices.host_buffer(tensor)
+        return buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
+
+
+def _load_into(owner: Any, stored: Any) -> None:
+    live = owner.state_dict()
+    content = plain.decode(stored, live)
+    if isinstance(owner, nn.Module):
+        content._metadata = live._metadata  # the layers' versions, without which some expect an old layout
+        for name, tensor in live.items():
+            if isinstance(tensor, nn.parameter.UninitializedTensorMixin) and not content[name].numel():
+                content[name] = tensor
+    groups = list(owner.param_groups) if isinstance(owner, Optimizer) else []
+    owner.load_state_dict(content)
+    for number, group in enumerate(groups):  # the script may hold on to a group, so it stays the same dict
+        group.update(owner.param_groups[number])
+        owner.param_groups[number] = group
+
+
+def _ignore_adding_again(optimizer: Optimizer, restored: list[nn.Parameter]) -> None:
+    """A resume inside an epoch runs the script's code for the start of that epoch a second time."""
+    add_group = optimizer.add_param_group
+
+    def add_unless_restored(group: dict[str, Any]) -> None:
+        given = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])
+        if [id(each[1] if isinstance(each, tuple) else each) for each in given] != list(map(id, restored)):
+            add_group({**group, "params": given})
+
+    optimizer.add_param_group = add_unless_restored
+
+
+def _options_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != "params"}
+
+
+def _encoded(value: Any) -> Any:
+    return plain.encode(value, lambda _, tensor: tensor.detach().clone())
+
+
+def _cloned(value: Any) -> Any:
+    return plain.decode(_encoded(value), value)
+
+
+def _changed(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in now.items() if plain.to_json(then.get(key)) != plain.to_json(value)}
+
+
+def _values(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def _is_finite(tensor: torch.Tensor, may_be_infinite: bool = False) -> bool:
+    if not tensor.is_floating_point() or tensor.layout != torch.strided:
+        return True
+    # In NumPy, which starts no threads beside those of training.
+    array = tensor.detach().cpu().float().numpy()
+    return not np.isnan(array).any() if may_be_infinite else bool(np.isfinite(array).all())

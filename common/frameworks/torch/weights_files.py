@@ -1,0 +1,117 @@
+"""Read anyone's PyTorch file without running code from it, and load what fits into a model."""
+
+from __future__ import annotations
+
+import pickle
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from common.errors import UserError
+from common.frameworks import plain
+from common.run import state
+
+COMPILED = "_orig_mod."  # torch.compile puts this before the names of whatever it wraps
+PARALLEL = "module."  # and DataParallel and DDP put this
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside DataParallel, DDP or torch.compile."""
+    wrappers = nn.DataParallel, nn.parallel.DistributedDataParallel
+    while isinstance(model, wrappers) or hasattr(model, "_orig_mod"):
+        model = model._orig_mod if hasattr(model, "_orig_mod") else model.module
+    return model
+
+
+def portable(value: Any, copy: Callable[[str, torch.Tensor], torch.Tensor], name: str = "") -> Any:
+    """The same data in the types that `weights_only=True` loads, with each tensor put through `copy`."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, np.ndarray):
+        value = torch.from_numpy(value.astype(np.int64) if value.dtype == np.uint32 else value.copy())
+    if isinstance(value, torch.Tensor):
+        return copy(name, value)
+    if isinstance(value, Mapping):
+        items = {portable(key, copy): portable(item, copy, f"{name}/{key}") for key, item in value.items()}
+        return Counter(items) if isinstance(value, Counter) else items  # MultiStepLR needs its own type
+    if isinstance(value, (list, tuple)):
+        parts = [portable(item, copy, f"{name}/{index}") for index, item in enumerate(value)]
+        return parts if isinstance(value, list) else tuple(parts)
+    if isinstance(value, (str, Path)):
+        return sys.intern(str(value))  # so that equal states pickle to equal bytes
+    if value is None or isinstance(value, (bool, int, float)):
+        return value
+    raise TypeError(
+        f"{name} is a {type(value).__name__}, which cannot be loaded safely: store plain data instead"
+    )
+
+
+def read(path: Path) -> Any:
+    """A .pth file's content, on the CPU. No code in it is ever run."""
+    scalar = np.float64(0).__reduce__()[0]
+    numbers = [scalar, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefd"}]
+    if torch.__version__ >= "2.6":  # NumPy 1 and 2 spell it differently
+        numbers += [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+    allowing = getattr(torch.serialization, "safe_globals", nullcontext)
+    try:
+        with allowing(numbers):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except FileNotFoundError:
+        raise
+    except (
+        pickle.UnpicklingError,
+        RuntimeError,
+        EOFError,
+        OSError,
+        KeyError,
+        IndexError,
+        ValueError,
+    ) as error:
+        if found := re.search(r"(?:GLOBAL|Unsupported class) (\S+)", str(error)):
+            raise UserError(
+                f"{path} holds a {found[1]} object, and loading that could run code: where you trust "
+                "the file, save its state_dict alone, and use that."
+            ) from None
+        raise UserError(f"{path} is not a complete PyTorch file: check the name, or copy it again.") from None
+
+
+def load_fitting(model: nn.Module, path: Path, content: Any, partial: bool) -> None:
+    """Load a file's `state_dict` entry, or the file itself if it is one, whatever wrapped the model."""
+    entries = content.get("state_dict", content.get("model", content)) if isinstance(content, dict) else {}
+    wanted = model.state_dict()
+    found = _by_own_names(entries if isinstance(entries, dict) else {}, list(wanted))
+    shapes = shapes_of(wanted)
+    # A lazy layer takes any shape, and extra state has none.
+    shapeless = [name for name in wanted if name in found and name not in shapes]
+    shapes |= shapes_of({name: found[name] for name in shapeless})
+    names = state.fitting(path, shapes, shapes_of(found), partial)
+    loaded = {name: plain.decode(found[name], wanted[name]) for name in {*names, *shapeless}}
+    model.load_state_dict(loaded, strict=False)
+
+
+def shapes_of(entries: Mapping[str, Any]) -> dict[str, list[int]]:
+    """Of the entries that have a fixed shape."""
+    return {
+        name: list(entry.shape)
+        for name, entry in entries.items()
+        if isinstance(entry, torch.Tensor) and not isinstance(entry, nn.parameter.UninitializedTensorMixin)
+    }
+
+
+def _by_own_names(entries: Mapping[Any, Any], own_names: list[str]) -> dict[str, Any]:
+    """Remove as many wrappers' prefixes as makes the most names fit. A model's own layer may be named "module"."""
+    own = {name.replace(COMPILED, ""): name for name in own_names}
+    renamed = {str(name).replace(COMPILED, ""): entry for name, entry in entries.items()}
+    choices = [renamed]
+    while any(name.startswith(PARALLEL) for name in choices[-1]):
+        choices.append({name.removeprefix(PARALLEL): entry for name, entry in choices[-1].items()})
+    best = max(choices, key=lambda choice: len(choice.keys() & own.keys()))
+    return {own.get(name, name): entry for name, entry in best.items()}

@@ -1,0 +1,235 @@
+"""Where an epoch stands in its data, and the seeds that follow from that."""
+
+from __future__ import annotations
+
+import math
+import multiprocessing
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from common.checkpoint.record import Record
+from common.frameworks import plain
+from common.report import log
+from common.run.data.batches import Order, derive_seed, seed_globals, stream
+from common.run.data.reader import Reader
+from common.run.data.sources import source_of
+from common.run.machine.ranks import Group
+from common.run.saving.exactness import mark_inexact
+
+
+class Position:
+    """Keeps `record.sample` and `record.loader`, from which a restart makes the rest of an epoch again.
+
+    `on_pause` is called whenever the loop is busy with something other than a step.
+    """
+
+    def __init__(
+        self, record: Record, seed: int, group: Group, state: Any, on_pause: Callable[[], None]
+    ) -> None:
+        self.record, self.seed, self.group, self.state, self.on_pause = record, seed, group, state, on_pause
+        # Threads that load data share the global generators, so then a step must not seed those.
+        self.loads_in_threads: bool = getattr(state, "loads_in_threads", False)
+        self._reader: Reader | None = None
+        self._has_warned = False
+        self._clear()
+
+    def _clear(self) -> None:
+        self.is_known = False  # a restart can make the rest of this epoch's batches again
+        self.size = 0  # of the epoch, in the unit of `record.sample`; 0 if unknown
+        self.steps_left: float = 0
+        self._was_resumed = bool(self.record.sample or self.record.sums)
+        self._is_checked = False
+        # With run.batches:
+        self._rows: np.ndarray | None = None
+        self._earlier_children: set[Any] = set()
+        # With run.iterate:
+        self.is_iterating = False
+        self._batches_read: int | None = None
+        self._items_since_step = 0
+        self._first_counts: list[int] = []  # the items that each of the first two steps took
+
+    def begin_epoch(self) -> None:
+        self._clear()
+        seed = derive_seed(self.seed, "epoch", self.record.epoch)  # equal on all ranks, for a shared shuffle
+        self._seed(seed, lambda: np.random.default_rng(seed))
+
+    def rows(self, samples: int, batch_size: int, max_steps: int) -> np.ndarray:
+        """This rank's sample indices for the rest of the epoch."""
+        record, group = self.record, self.group
+        self.size = min(samples, max_steps * record.samples_per_step or samples)
+        order = Order(self.seed, record.epoch, samples)
+        self._rows = order.batches(record.sample, self.size, batch_size, group.rank, group.size)
+        self.is_known, self.steps_left = True, len(self._rows)
+        self._earlier_children = set(multiprocessing.active_children())
+        self._seed_step()
+        return self._rows
+
+    def has_rows_as_sampler(self, loader: Any) -> bool:
+        return self._rows is not None and getattr(loader, "batch_sampler", None) is self._rows
+
+    def reader_of(self, loader: Any, is_stream: bool, on_skip: Callable[[], None]) -> Reader:
+        """A stream's reader lasts from epoch to epoch. Any other begins a new pass with each epoch."""
+        record, reader = self.record, self._reader
+        if self.is_iterating:
+            raise RuntimeError(
+                "call run.iterate once in an epoch, for the training data. For two loaders, give it "
+                "lambda: zip(a, b). A validation loader needs no run.iterate."
+            )
+        if not reader or reader.source.loader is not loader:
+            source, stored = source_of(loader, self.seed, self.group.rank), record.loader
+            if reader:  # the script has made another loader, which need not give the same batches
+                stored = {"pass": stored.get("pass", 0), "batch": stored.get("batch", 0)} if is_stream else {}
+            elif stored.get("workers", source.deciding_workers) != source.deciding_workers:
+                self._mark_inexact(
+                    f"the stream had {stored['workers']} workers, and now has {source.deciding_workers}"
+                )
+            reader = Reader(source, stored, on_skip, self._on_other_data)
+        elif isinstance(loader, Iterator) and not is_stream and not reader.source.has_state:
+            raise RuntimeError(
+                "this iterator was already read in the last epoch: give run.iterate steps=..., to go on "
+                "in it, or the function that makes it, to start it again."
+            )
+        if not is_stream and not (record.sample and record.loader):
+            reader.begin_pass(record.epoch)
+        self._reader, self.loads_in_threads = reader, reader.source.is_threaded
+        return reader
+
+    def iterate(
+        self, reader: Reader, steps: int, accumulate: int, before_item: Callable[[], None]
+    ) -> Iterator[Any]:
+        record, group_size = self.record, accumulate or 1
+        self.is_iterating = True
+        if self.has_rows_as_sampler(reader.source.loader):  # they hold the position already
+            reader.source.is_past_finished = True
+            reader.index = record.sample // record.samples_per_step
+            return self._seeded(reader.rest_of_pass(), accumulate, before_item)
+        if record.sample and not record.loader:
+            self._mark_inexact("this epoch began with other data loading than run.iterate")
+        self.is_known, self._batches_read = True, record.sample
+        self.size = steps * group_size or reader.source.length()
+        batches_left = max(self.size - record.sample, 0)
+        self.steps_left = math.ceil(batches_left / group_size) if self.size else math.inf
+        batches = islice(reader.endless(), batches_left) if steps else reader.rest_of_pass()
+        return self._seeded(batches, accumulate, before_item)
+
+    def count_steps(self, steps: int) -> None:
+        """Move on by steps that are finished, and that `record.step` already counts."""
+        record = self.record
+        if not self._is_checked:
+            self._check_is_known()
+        if self.is_iterating and len(self._first_counts) < 2:
+            self._check_reading_ahead()
+        if self._reader and self._batches_read is not None:
+            record.sample, record.loader = self._batches_read, self._reader.position()
+        elif self.is_known:
+            record.sample += steps * record.samples_per_step
+        self.steps_left -= max(steps, self._items_since_step)
+        self._items_since_step = 0
+        if not self.is_iterating:
+            self._seed_step()
+
+    def end_epoch(self) -> None:
+        record = self.record
+        self._check_last_group()
+        if self._reader and self._batches_read is not None:
+            record.loader = self._reader.position()
+        record.sample, record.sums = 0, {}
+        self._clear()
+
+    def add_loader_state(self) -> None:
+        """Before a save, on every rank: a loader that has a `state_dict` is resumed from that."""
+        if self._reader and self._reader.source.has_state:
+            own = plain.to_json(self._reader.own_state())
+            states = [self.group.share(own, rank) for rank in range(self.group.size)]
+            self.record.loader = {**self._reader.position(), "states": states}
+
+    def _seeded(
+        self, batches: Iterator[Any], accumulate: int, before_item: Callable[[], None]
+    ) -> Iterator[Any]:
+        """Seed each step after its batch is loaded, since loading uses the same generators."""
+        epoch = self.record.epoch
+        try:
+            before_item()
+            while group := list(islice(batches, accumulate or 1)):
+                self._seed_step(self._items_since_step)
+                self._items_since_step += 1
+                if self._batches_read is not None:
+                    self._batches_read += len(group)
+                yield group if accumulate else group[0]
+                before_item()
+            self._seed_step()  # for the evaluation
+        finally:
+            if self.record.epoch == epoch:  # after a `break`, this may run much later
+                self.steps_left = 0
+                self.on_pause()
+
+    def _seed_step(self, part: int = 0) -> None:
+        """`part` counts the batches of one step, if the script sums their gradients itself."""
+        step, rank = self.record.step, self.group.rank
+        purpose = f"framework {part}" if part else "framework"
+        self._seed(
+            derive_seed(self.seed, purpose, step, rank), lambda: stream(self.seed, purpose, step, rank)
+        )
+
+    def _seed(self, of_globals: int, of_framework: Callable[[], np.random.Generator]) -> None:
+        if not self.loads_in_threads:
+            seed_globals(of_globals)
+        if hasattr(self.state, "seed"):
+            self.state.seed(of_framework())
+
+    def _check_is_known(self) -> None:
+        """At an epoch's first step. A checkpoint inside the epoch is safe only if the position is known."""
+        self._is_checked = True
+        if not self.is_known:
+            problem = "the loop takes its batches from neither run.iterate nor run.batches"
+            if self._was_resumed:
+                self._mark_inexact(f"it was resumed inside an epoch, and {problem}")
+            self._save_only_between_epochs(problem)
+        elif not self.is_iterating and set(multiprocessing.active_children()) - self._earlier_children:
+            self._save_only_between_epochs(
+                "worker processes load the rows of run.batches, and nothing seeds them"
+            )
+
+    def _check_reading_ahead(self) -> None:
+        """A prefetcher around run.iterate takes more items for the first step than for the second."""
+        counts = self._first_counts = [*self._first_counts, self._items_since_step]
+        self.is_known = counts[0] <= 1 or len(counts) == 2
+        if counts[0] > max(counts[-1], 1):
+            self._save_only_between_epochs("something around run.iterate reads ahead, and belongs inside it")
+
+    def _save_only_between_epochs(self, problem: str) -> None:
+        self.is_known = False
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"{problem}, so the run is saved only at the end of an epoch. To save inside one too, "
+                "write: for batch in run.iterate(loader)"
+            )
+
+    def _check_last_group(self) -> None:
+        """A script that finds its last batch by counting from 0 misses it in an epoch that was resumed."""
+        if not (self._was_resumed and self._items_since_step):
+            return
+        if not getattr(
+            self.state, "has_unused_gradients", lambda: True
+        )():  # the script skips them on purpose
+            return
+        ends = [0, *(row["step"] for row in self.record.history), self.record.step]
+        is_as_long_as_the_last = len(ends) > 2 and ends[-1] - ends[-2] == ends[-2] - ends[-3]
+        if not is_as_long_as_the_last:
+            self._mark_inexact(
+                "the resumed epoch ended with batches that no step followed",
+                "A count of batches, such as enumerate, restarts at a resume: use run.iterate(accumulate=...)",
+            )
+
+    def _on_other_data(self) -> None:
+        self._mark_inexact(
+            "the loader's first batch is not the one from before the restart",
+            "It may use a random generator of its own, or keep state from earlier epochs",
+        )
+
+    def _mark_inexact(self, reason: str, advice: str = "") -> None:
+        mark_inexact(self.record, f"at step {self.record.step}, {reason}", advice)

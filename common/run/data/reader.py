@@ -1,0 +1,98 @@
+"""Read a user's own loader, and keep the position in it that a checkpoint stores."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from common.errors import UserError
+from common.frameworks import plain
+from common.run.data.sources import Source, digest_of, fast_forward
+
+
+class Reader:
+    """`stored` is a `position` to start from. `on_skip` is called for each batch that is read only to skip it."""
+
+    def __init__(
+        self,
+        source: Source,
+        stored: dict[str, Any],
+        on_skip: Callable[[], None],
+        on_other_data: Callable[[], None],
+    ) -> None:
+        self.source, self.on_skip, self.on_other_data = source, on_skip, on_other_data
+        self.pass_number: int = stored.get("pass", 0)
+        self.index: int = stored.get("batch", 0)  # of the next batch in this pass
+        self.is_exhausted: bool = stored.get("is_exhausted", False)
+        self._first_batch: str = stored.get("first_batch", "")  # its digest, to check a fast-forward
+        self._batches: Iterator[Any] | None = None
+        self._is_restored = source.has_state and len(stored.get("states", ())) > source.rank
+        self._first_state = None
+        if self._is_restored:
+            self._first_state = plain.to_json(self.own_state())
+            self._load(stored["states"][source.rank])
+
+    def position(self) -> dict[str, Any]:
+        return {
+            "pass": self.pass_number,
+            "batch": self.index,
+            "is_exhausted": self.is_exhausted,
+            "first_batch": self._first_batch,
+            "workers": self.source.deciding_workers,
+        }
+
+    def own_state(self) -> Any:
+        return self.source.loader.state_dict()
+
+    def begin_pass(self, number: int) -> None:
+        self.pass_number, self.index, self.is_exhausted = number, 0, False
+        self._batches, self._first_batch = None, ""
+
+    def rest_of_pass(self) -> Iterator[Any]:
+        if self.is_exhausted:
+            return
+        if self._batches is None:
+            self._batches = self._open()
+        for batch in self._batches:
+            if self.source.can_seek:
+                self._check_first_batch(self.source.order_digest)
+            elif not self.index:
+                self._first_batch = digest_of(batch)
+            self.index += 1
+            yield batch
+        if not self.index and self._first_state:
+            # The stored state was that of a used-up loader, and the script makes a new one for each epoch.
+            self._load(self._first_state)
+            self._first_state = self._batches = None
+            yield from self.rest_of_pass()
+        self.is_exhausted = True
+
+    def endless(self) -> Iterator[Any]:
+        """Pass after pass, for a run that is counted in steps."""
+        for _ in itertools.count():
+            yield from self.rest_of_pass()
+            if not self.index:
+                raise UserError(
+                    "the loader gives no more batches. If it is an iterator, which can be read only once, "
+                    "give run.iterate the function that makes it."
+                )
+            self.begin_pass(self.pass_number + 1)
+
+    def _open(self) -> Iterator[Any]:
+        if self.source.can_seek or self._is_restored or not self.index:
+            return self.source.batches(self.pass_number, self.index)
+        batches = self.source.batches(self.pass_number)
+        for number, batch in enumerate(fast_forward(batches, self.index)):
+            if number == 0:
+                self._check_first_batch(digest_of(batch))
+            self.on_skip()
+        return batches
+
+    def _check_first_batch(self, digest: str) -> None:
+        if self._first_batch not in ("", digest):
+            self.on_other_data()
+        self._first_batch = digest
+
+    def _load(self, state: Any) -> None:
+        self.source.loader.load_state_dict(plain.from_json(state, self.own_state()))

@@ -1,0 +1,120 @@
+"""The batches of a user's own loader, as a function of the seed and the position."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import closing, suppress
+from typing import Any
+
+import numpy as np
+
+from common.errors import UserError
+from common.report import Progress, log
+from common.run.data.batches import derive_seed, seed_globals
+
+# A framework's loaders need its own code, which is imported only when one of them is given.
+ADAPTERS = {
+    "torch": "common.frameworks.torch.data",
+    "mindspore": "common.frameworks.mindspore.data",
+    "tensorflow": "common.frameworks.keras.data",
+}
+
+
+class Source:
+    """Any iterable, or a function that returns one. A pass is one iteration over all of it."""
+
+    is_threaded = False  # it loads in threads of this process, which share the global generators
+    can_seek = False  # it skips batches without loading them
+    is_past_finished = False  # the loader itself leaves the finished batches out
+    order_digest = ""  # if it can seek: identifies the start of this pass's order
+    deciding_workers = 0  # their number, if the batches depend on it
+    batch_size = 1  # where that is known
+
+    def __init__(self, loader: Any, seed: int, rank: int) -> None:
+        self.loader, self.seed, self.rank = loader, seed, rank
+
+    @property
+    def has_state(self) -> bool:
+        is_stateful = hasattr(self.loader, "state_dict") and hasattr(self.loader, "load_state_dict")
+        return is_stateful and not self.can_seek
+
+    def length(self) -> int:
+        """The batches in a pass, or 0 if that is unknown."""
+        with suppress(TypeError):
+            return len(self.loader) if isinstance(self.loader, Sized) else 0
+        return 0
+
+    def samples(self) -> int:
+        return self.length()
+
+    def begin(self, pass_number: int) -> Iterator[Any]:
+        """An iterator at the start of a pass. The global generators have just been seeded."""
+        if hasattr(self.loader, "set_epoch"):
+            self.loader.set_epoch(pass_number)
+        is_function = callable(self.loader) and not isinstance(self.loader, Iterable)
+        return iter(self.loader() if is_function else self.loader)
+
+    def batches(self, pass_number: int, start: int = 0) -> Iterator[Any]:
+        """One pass, with its batches counted from `start`. Only a source that `can_seek` skips to there."""
+        of_pass = derive_seed(self.seed, "pass", pass_number)  # equal on all ranks, for a shared shuffle
+        seed_globals(of_pass)
+        iterator = self.begin(pass_number)
+        for index in itertools.count(start):
+            if not self.is_threaded:
+                # A generator shuffles only when its first batch is asked for, so that seed is shared too.
+                seed_globals(derive_seed(of_pass, "batch", index, self.rank if index else 0))
+            try:
+                batch = next(iterator)
+            except StopIteration:
+                return
+            yield batch
+
+
+def source_of(loader: Any, seed: int, rank: int) -> Source:
+    packages = [kind.__module__.partition(".")[0] for kind in type(loader).__mro__]
+    for package in packages:
+        if package in ADAPTERS:
+            return importlib.import_module(ADAPTERS[package]).source_of(loader, seed, rank)
+    return Source(loader, seed, rank)
+
+
+def fast_forward(batches: Iterator[Any], count: int) -> Iterator[Any]:
+    """Read the batches that were finished before the restart, with progress shown."""
+    log.info(f"Fast-forwarding over {count} finished batches.")
+    done = 0
+    with closing(Progress("fast-forwarding", count, "batch")) as progress:
+        for batch in itertools.islice(batches, count):
+            done += 1
+            progress.advance()
+            yield batch
+    if done < count:
+        raise UserError(
+            f"the data differs: {count} batches were finished, but the loader now ends after {done}. "
+            "Restore the data, or start a new run."
+        )
+
+
+def digest_of(batch: Any) -> str:
+    """Identify a batch by its content. Objects that are not plain data are left out."""
+    hashed = hashlib.sha256()
+
+    def add(value: Any) -> None:
+        if isinstance(value, (Mapping, list, tuple)):
+            for item in value.values() if isinstance(value, Mapping) else value:
+                add(item)
+        elif isinstance(value, (str, bytes, int, float)):
+            hashed.update(ascii(value).encode())
+        elif hasattr(value, "shape"):
+            with suppress(TypeError, RuntimeError, ValueError):
+                array = value.asnumpy() if hasattr(value, "asnumpy") else np.asarray(_detached(value))
+                hashed.update(ascii(array.tolist()).encode() if array.dtype == object else array.tobytes())
+
+    add(batch)
+    return hashed.hexdigest()[:16]
+
+
+def _detached(value: Any) -> Any:
+    return value.detach().cpu() if hasattr(value, "detach") else value

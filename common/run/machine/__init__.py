@@ -1,0 +1,1 @@
+"""What a job runs on: places, platforms, launchers, ranks, signals and the watchdog."""

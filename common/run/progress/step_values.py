@@ -1,0 +1,84 @@
+"""The values given to `step_done`. Those on a device are read later, so that a step never waits for it."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from common.checkpoint.record import Record
+from common.errors import DivergedError
+from common.run.machine.ranks import Group
+
+READ_EVERY_STEPS = 16
+MAX_SKIPPED_IN_A_ROW = 50  # a loss scale that is halved this often is 0
+
+
+def is_on_device(value: Any) -> bool:
+    return getattr(getattr(value, "device", None), "type", "cpu") != "cpu"
+
+
+class StepValues:
+    """Adds each step's values to `record.sums`. With `may_skip`, a loss scale skips steps that overflow."""
+
+    def __init__(self, record: Record, group: Group, may_skip: bool) -> None:
+        self.record, self.group, self.may_skip = record, group, may_skip
+        self._unread: list[dict[str, Any]] = []
+        self._unread_steps = self._skipped = 0
+        self._has_device_values = False
+
+    @property
+    def is_due(self) -> bool:
+        return not self._has_device_values or self._unread_steps >= READ_EVERY_STEPS
+
+    def add(self, values: Mapping[str, Any]) -> int:
+        """Returns the number of steps: 1, or the length of the values if they are arrays."""
+        kept: dict[str, Any] = {}
+        for name, value in values.items():
+            if is_on_device(value):
+                kept[name] = value.detach().float().clone().reshape(1)
+                self._has_device_values = True
+            else:
+                value = value.detach() if type(value).__module__.startswith("torch") else value
+                kept[name] = value.ravel().tolist() if isinstance(value, np.ndarray) else [float(value)]
+        steps = max(map(len, kept.values()), default=1)
+        self._unread.append(kept)
+        self._unread_steps += steps
+        return steps
+
+    def read(self) -> Iterator[tuple[int, dict[str, float]]]:
+        """Each step since the last call, with the ranks' mean of its values. Every rank must call this."""
+        unread, self._unread = self._unread, []
+        step, self._unread_steps = self.record.step - self._unread_steps, 0
+        columns = [column for values in unread for column in values.values()]
+        if on_device := [column for column in columns if not isinstance(column, list)]:
+            from_device = iter(sys.modules["torch"].cat(on_device).tolist())  # one wait for all of them
+            columns = [column if isinstance(column, list) else [next(from_device)] for column in columns]
+        self._has_device_values = False
+        numbers = [number for column in columns for number in column]
+        if self.group.size > 1 and numbers:
+            numbers = self.group.gather(numbers).mean(0).tolist()
+        means = iter(numbers)
+        for values in unread:
+            by_name = {name: [next(means) for _ in range(len(column))] for name, column in values.items()}
+            for row in zip(*by_name.values()) if by_name else [()]:
+                step += 1
+                yield step, self._count(step, dict(zip(by_name, row)))
+
+    def means(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self.record.sums.items()}
+
+    def _count(self, step: int, values: dict[str, float]) -> dict[str, float]:
+        """One step at a time, so that the sums do not depend on when they were read."""
+        finite = {name: value for name, value in values.items() if math.isfinite(value)}
+        self._skipped = self._skipped + 1 if len(finite) < len(values) else 0
+        if self._skipped > (MAX_SKIPPED_IN_A_ROW if self.may_skip else 0):
+            name = next(name for name in values if name not in finite)
+            raise DivergedError(f"training diverged at step {step}: {name} is {values[name]}.")
+        for name, value in finite.items():
+            total, count = self.record.sums.get(name, (0.0, 0))
+            self.record.sums[name] = [total + value, count + 1]
+        return finite

@@ -1,0 +1,1 @@
+"""When to save, the saver, the script's own files, and the check of a resume."""

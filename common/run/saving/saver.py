@@ -1,0 +1,251 @@
+"""Rank 0's saving and uploading, in background threads, so that training only waits for a copy in memory."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from common import files
+from common.checkpoint import embedded
+from common.checkpoint.manager import CheckpointManager, Writer
+from common.checkpoint.record import Record
+from common.checkpoint.results import result_keys
+from common.errors import DivergedError, JobError, NonFiniteError, ReplacedError, StoreError
+from common.report import journal, log
+from common.run.machine.stopping import Stopper
+from common.run.progress import advice, plots
+from common.run.saving.heartbeat import Heartbeat
+from common.run.saving.output_files import OutputFiles
+from common.run.start.plan import Plan
+from common.settings import Settings
+from common.storage.threads import in_background
+from common.uploader import BackgroundUpload
+
+PLOT_EVERY_SECONDS = 60
+LAG_WARNING_SECONDS = 5
+LAST_STATUS_SECONDS = 3
+
+
+class Saver:
+    def __init__(
+        self,
+        manager: CheckpointManager,
+        plan: Plan,
+        outputs: OutputFiles | None,
+        stopper: Stopper,
+        cfg: Settings,
+    ) -> None:
+        self.manager, self.plan, self.outputs = manager, plan, outputs
+        self.stopper, self.cfg, self.patience = stopper, cfg, cfg.upload_wait_seconds
+        self.name = manager.found.name
+        self.folder = manager.folder.root / self.name
+        self.heartbeat = Heartbeat(manager.claim)
+        self.upload = None
+        if manager.remote:
+            self.upload = BackgroundUpload(self._upload, manager.folder.url, manager.remote.store.url)
+        self.failure: JobError | None = None
+        self._saving: Future[None] | None = None
+        self._longest_save = 0.0
+        self._plotted_at = time.monotonic()
+        self._has_warned_of_lag = False
+        self._is_delivery_pending = False
+
+    def begin(self) -> None:
+        """Make this machine, and through it the destination, match the checkpoint that is resumed."""
+        plan, manager, record = self.plan, self.manager, self.plan.record
+        with explaining_failure(record, self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            manager.publish_locally(is_ending=False)
+            if self.outputs and manager.remote:
+                self.outputs.diff.remote = manager.remote.store  # which checks the claim before each write
+                self.outputs.results = result_keys(self.name, record)
+                if plan.source:
+                    self.outputs.fetch_back(plan.source, skip=manager.overwritten_at_destination(record))
+        if not self._is_overwriting and not record.finished:
+            journal.write_to(self.folder / "train.log")
+        self._is_delivery_pending = True
+        if self.upload and manager.newest:
+            self.upload.request()  # what the last job did not get to send
+
+    @property
+    def seconds_to_save(self) -> float:
+        return self._longest_save + (self.upload.longest_seconds if self.upload else 0)
+
+    def poll(self) -> None:
+        """Notice what went wrong in the background. That sets `failure`, and the job must then stop."""
+        if self._saving and self._saving.done():
+            self._wait_for_commit()
+        self.failure = self.failure or self.heartbeat.replaced
+        if self.upload:
+            self.failure = self.failure or self.upload.replaced
+        if self.upload and self.upload.lag_seconds > LAG_WARNING_SECONDS and not self._has_warned_of_lag:
+            self._has_warned_of_lag = True
+            log.warning(
+                f"uploads to {self.upload.remote_url} lag behind training, so a kill can lose more than the "
+                "work since the last save: save less often, or use a faster destination"
+            )
+
+    def save(self, record: Record, capture: Callable[[], Writer]) -> None:
+        """Begin a checkpoint. Waiting for the previous one first bounds memory to one extra copy."""
+        self._wait_for_commit()
+        if self.failure:
+            return
+        began = time.monotonic()
+        write, frozen = capture(), record.next_checkpoint()
+        self._saving = in_background(lambda: self._commit(frozen, write, began))
+
+    def wait(self) -> None:
+        """Wait until all that was saved has reached the destination."""
+        self._wait_for_commit()
+        if self.failure:
+            return
+        if self.upload:
+            self.upload.wait(self.patience, self.stopper.is_late)
+        self.heartbeat.wait(self.patience)
+
+    def best_weights(self) -> Path | None:
+        self._wait_for_commit()
+        return self.manager.best_weights()
+
+    def finish(self) -> None:
+        """Publish the newest checkpoint as the outcome of this job, and wait for the destination."""
+        record = self.newest_record()
+        self.poll()
+        if self.failure:
+            raise self.failure
+        if record:
+            with explaining_failure(record, self.folder):
+                self.manager.publish_locally(is_ending=True)
+                self._plot(record)
+                if self.outputs:
+                    self.outputs.note_changes()
+        advice.log_outcome(self.cfg, record)
+        journal.write_to(None)  # the log must not grow after its upload
+        self._deliver(is_ending=True, with_older=True)
+        self.manager.claim.check()
+        self.heartbeat.close("finished" if record and record.finished else "stopped", "", self.patience)
+        if record:
+            advice.log_results(self.cfg, record, self.manager.found.places[-1].url)
+
+    def newest_record(self) -> Record | None:
+        self._wait_for_commit()
+        return self.manager.newest.record if self.manager.newest else None
+
+    def salvage(self, reason: str, with_older: bool = False) -> None:
+        """After a failure, still deliver the newest checkpoint. `with_older` adds those to go back to."""
+        self._wait_for_commit()
+        try:
+            with suppress(ReplacedError):
+                if self._is_delivery_pending:
+                    self._deliver(is_ending=False, with_older=with_older)
+        except JobError as error:
+            log.error(error)
+        self.heartbeat.close("failed", reason, LAST_STATUS_SECONDS)
+
+    def withdraw_if_unused(self) -> None:
+        """A job that is refused before its first save must not end the job that was training the run."""
+        claim, newest = self.manager.claim, self.manager.newest
+        if claim.is_taken and not (
+            self._saving or (newest and newest.record.generation == claim.status.generation)
+        ):
+            self.heartbeat.close("failed", "", seconds=LAST_STATUS_SECONDS)
+            self._is_delivery_pending = False
+            with suppress(StoreError):
+                claim.withdraw()
+
+    def close(self) -> None:
+        if self.upload:
+            self.upload.close()
+
+    @property
+    def _is_overwriting(self) -> bool:
+        """Until the first checkpoint, the folder still belongs to the run that is being overwritten."""
+        return not self.manager.newest and bool(self.plan.record.replaces or self.manager.found.is_lost)
+
+    def _wait_for_commit(self) -> None:
+        if saving := self._saving:
+            try:
+                saving.result()
+            except JobError as error:
+                self.failure = error
+            finally:
+                self._saving = None
+
+    def _commit(self, record: Record, write: Writer, began: float) -> None:
+        is_first = not self.manager.newest
+
+        def write_all(folder: Path) -> None:
+            write(folder)
+            settings = self.cfg.for_weights_file() | self.cfg.chosen_in(record.latest_metrics())
+            embedded.add(folder / record.weights, settings)
+            for file, source in self.plan.carried.items() if is_first else ():
+                files.copy(source, folder / file)
+
+        with explaining_failure(record, self.folder):
+            self.manager.commit(record, write_all)
+            if is_first:
+                journal.write_to(self.folder / "train.log")
+            if self.outputs:
+                self.outputs.note_changes()
+            if self.upload:
+                self.upload.request()
+            if time.monotonic() - self._plotted_at > PLOT_EVERY_SECONDS:
+                self._plot(record)
+        self._longest_save = max(self._longest_save, time.monotonic() - began)
+
+    def _plot(self, record: Record) -> None:
+        plots.write_events(self.folder, record)
+        plots.draw_curves(self.folder, record)
+        self._plotted_at = time.monotonic()
+
+    def _deliver(self, is_ending: bool, with_older: bool) -> None:
+        if not self.upload or self._is_overwriting:
+            return
+        self._is_delivery_pending = False
+        self.manager.is_hurried = self.stopper.is_urgent or not with_older
+        self.upload.request()
+        self.upload.wait(self.patience, self.stopper.is_late)
+        with suppress(StoreError):
+            self.manager.publish_locally(is_ending)  # deletes the checkpoints that the upload still needed
+
+    def _upload(self) -> None:
+        outputs, upload = self.outputs, self.upload
+        assert outputs and upload
+        errors: list[StoreError] = []
+
+        def send_outputs(with_bulk: bool) -> None:
+            errors.clear()
+            try:
+                outputs.send(with_bulk)
+            except StoreError as error:  # one bad file must not hold up the checkpoint
+                errors.append(error)
+
+        if self.manager.newest:
+            self.manager.upload(send_outputs, has_newer=lambda: upload.has_waiting_request)
+        else:
+            send_outputs(True)
+        if errors:
+            raise errors[0]
+
+
+@contextmanager
+def explaining_failure(record: Record, folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except NonFiniteError as error:
+        raise DivergedError(f"training diverged by step {record.step}: {error} is not finite.") from None
+    except (
+        OSError,
+        RuntimeError,
+        StoreError,
+    ) as error:  # each framework has its own error for a failed write
+        if isinstance(error, StoreError) and str(folder.parent) not in str(error):
+            raise  # the destination's failure, not this disk's
+        reason = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
+        raise JobError(
+            f"cannot save step {record.step} in {folder} ({reason}). Earlier checkpoints are "
+            "intact: free some disk space, then run the same command."
+        ) from None

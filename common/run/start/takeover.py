@@ -1,0 +1,150 @@
+"""Take a run over: decide the plan, claim the run, and put every rank in the planned state."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from common.checkpoint.claims import (
+    ALIVE_SECONDS,
+    Claim,
+    Status,
+    claim_generations,
+    process_space,
+    read_statuses,
+    with_starts,
+)
+from common.checkpoint.manager import CheckpointManager
+from common.checkpoint.manifest import generation_of, record_from_json, record_to_json
+from common.checkpoint.newest import FoundRun
+from common.checkpoint.record import Record, changes
+from common.errors import JobError, StoreError, UserError
+from common.run.machine.ranks import Group
+from common.run.start.plan import Plan, Planner
+from common.run.state import State
+
+CLAIM_TRIES = 12
+
+
+class Restored(NamedTuple):
+    record: Record
+    has_loaded: bool  # any weights
+    checkpoint: Path | None  # the folder that was restored, if no setting has changed since
+
+
+def take_over(planner: Planner, decide: Callable[[], Plan]) -> tuple[Plan, CheckpointManager]:
+    """Rank 0 becomes the run's owner, and finishes whatever an earlier job left half done here."""
+    plan, claim = _claim(planner, decide)
+    own, record = planner.own, plan.record
+    newest = None
+    if plan.continues_own:
+        assert own.newest
+        # The plan may change settings, but none of that is true until it has a checkpoint.
+        known = replace(
+            own.newest.record,
+            damaged=sorted({*record.damaged, *own.newest.record.damaged}),
+            replaces=record.replaces,
+            replaced_files=record.replaced_files,
+        )
+        newest = replace(own.newest, record=known)
+    manager = CheckpointManager(own, claim, newest, planner.places.is_synced)
+    if claim.is_taken:
+        with suppress(StoreError):
+            claim.delete_old_claims(record.generation)
+    if claim.is_taken and record.finished:
+        # Another job has claimed the run since it finished. Its checkpoints, however late, must not win.
+        manager.commit(record.next_checkpoint(), manager.copy_of_newest)
+    return plan, manager
+
+
+def restore_on_all_ranks(group: Group, plan: Plan | None, state: State, scratch: Path) -> Restored:
+    """Only rank 0 has the plan."""
+    told: Any = None
+    source = None
+    if plan:
+        source = plan.source.path if plan.source else plan.weights
+        stored = {**record_to_json(plan.record), "history": plan.record.history, "times": plan.record.times}
+        told = [stored, source and source.name, bool(plan.source), plan.partial, plan.is_unchanged]
+    stored, name, is_checkpoint, is_partial, is_unchanged = group.share(told)
+    if name and group.size > 1:
+        paths = []
+        if source:
+            paths = sorted(source.iterdir()) if is_checkpoint else [source]
+        group.share_files(paths, scratch)
+        source = source or (scratch if is_checkpoint else scratch / name)
+    if source and is_checkpoint:
+        state.restore(source)
+    elif source:
+        state.load_weights(source, is_partial)
+    record = plan.record if plan else record_from_json(stored)
+    return Restored(record, bool(source), source if is_checkpoint and is_unchanged else None)
+
+
+def check_ranks_agree(group: Group, own: dict[str, Any]) -> None:
+    first = group.share(own)
+
+    def check() -> None:
+        if differing := [name for name in own if own[name] != first[name]]:
+            raise UserError(
+                f"rank {group.rank} and rank 0 differ in their {differing[0]}: give every node the same."
+            )
+
+    group.together(check)
+
+
+def _claim(planner: Planner, decide: Callable[[], Plan]) -> tuple[Plan, Claim]:
+    for attempt in range(CLAIM_TRIES):
+        planner.refresh()
+        plan, own = decide(), planner.own
+        destination = own.places[-1]
+        highest = _highest_generation(own)
+        if plan.record.finished and highest <= plan.record.generation:
+            # There is nothing to train and nobody to outrank, so the destination stays untouched.
+            return plan, Claim(destination.store, own.name, Status(plan.record.generation))
+
+        earlier = read_statuses(destination.store, destination.entries)
+        status = Status(highest + 1, process_space=process_space(), command=plan.record.command.summary())
+        if not planner.cfg.overwrite:
+            _refuse_if_another_command_is_alive(destination.url, earlier, status)
+        status.run_id, status.first_step = plan.record.run_id, plan.record.step
+        claim = Claim(destination.store, own.name, status)
+        try:
+            if not claim.take():
+                time.sleep(random.SystemRandom().uniform(0, 0.1 * (attempt + 1)))  # the rival waits too
+                continue
+        except StoreError as error:
+            raise StoreError(f"{error}: check --train_url, and that this job may write there.") from None
+        try:
+            if planner.refresh():  # the earlier owner saved once more before it could see the claim
+                plan = decide()
+        except UserError:
+            claim.withdraw()
+            raise
+        status.run_id = plan.record.run_id
+        status.first_step = status.step = plan.record.step
+        of_run = [each for each in (*earlier, status) if each.run_id == status.run_id]
+        plan.record.starts = with_starts(plan.record.starts, of_run)
+        return plan, claim
+    raise JobError(f"other jobs keep claiming the run at {destination.url}: stop them, then start one.")
+
+
+def _highest_generation(found: FoundRun) -> int:
+    """Checkpoints count too, since a copy of a run may lack its hidden files."""
+    claims = [each for place in found.places for each in claim_generations(place.entries).values()]
+    return max([0, *claims, *map(generation_of, found.checkpoints)])
+
+
+def _refuse_if_another_command_is_alive(url: str, earlier: list[Status], own: Status) -> None:
+    for other in earlier:
+        differences = changes(other.command, own.command)
+        if other.generation == earlier[0].generation and differences and other.is_alive():
+            raise UserError(
+                f"{other.describe()} is training {url} with another command: {'; '.join(differences)}. "
+                "Choose another --ckpt_save_name, or replace that run with --overwrite true. If that job "
+                f"has just died, start again in {ALIVE_SECONDS // 60} minutes."
+            )

@@ -1,0 +1,110 @@
+"""Photos with an EXIF rotation, and images with more than 8 bits."""
+
+import json
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from common.tasks import images
+from tasks import orientation
+from tasks.text import data as text_data
+from tests.data.test_segmentation_data import put
+from tests.data.test_segmentation_formats import pairs_of, read, write_labelme
+
+WORD = np.array([[4, 6], [27, 6], [27, 17], [4, 17]])
+
+
+def put_photo(path, turn, size=(64, 48)):
+    """A white word on black. Returns where the word is in the stored pixels, and in the upright ones."""
+    stored = np.zeros(size[::-1], np.uint8)
+    stored[6:18, 4:28] = 1
+    exif = Image.Exif()
+    exif[images.EXIF_ORIENTATION] = turn
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(stored * 255).save(path, exif=exif, quality=95)
+    with path.open("rb") as file, Image.open(file) as photo:
+        return stored, (np.asarray(ImageOps.exif_transpose(photo)) > 127).astype(np.uint8)
+
+
+def corners_of(mask):
+    (top, left), (bottom, right) = np.argwhere(mask)[[0, -1]].tolist()
+    return [left, top, right, top, right, bottom, left, bottom]
+
+
+def masks_fit(data):
+    samples = map(data.read, pairs_of(data))
+    return all(np.array_equal(np.asarray(image)[..., 0] > 127, mask) for image, mask in samples)
+
+
+def regions_fit(splits):
+    pages = [page for each in splits.values() for page in each]
+    corners = [np.reshape(corners_of(page.pixels()[..., 0] > 127), (4, 2)).tolist() for page in pages]
+    return all(sorted(page.regions[0].points.tolist()) == sorted(each) for page, each in zip(pages, corners))
+
+
+@pytest.mark.parametrize("turn", range(1, 9))
+def test_turns_equal_pillows(tmp_path, turn):
+    stored, upright = put_photo(tmp_path / "a.jpg", turn)
+    assert np.array_equal(orientation.turn_mask(stored, turn), upright)
+    points = orientation.turn_points(WORD, turn, upright.shape[::-1])
+    assert sorted(points.tolist()) == sorted(np.reshape(corners_of(upright), (4, 2)).tolist())
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
+@pytest.mark.parametrize("drawn_on", [0, 1], ids=["stored", "upright"])
+def test_a_quarter_turn_tells_which_way_all_masks_were_drawn(tmp_path, drawn_on, suffix):
+    for turn in (1, 3, 6, 8):
+        mask = put_photo(tmp_path / f"images/{turn}.{suffix}", turn)[drawn_on]
+        put(tmp_path, f"masks/{turn}.png", mask)
+    assert masks_fit(read(tmp_path, label_orientation="auto"))
+
+
+def test_a_half_turn_cannot_tell_so_the_job_says_what_it_chose(tmp_path, capsys):
+    for name in "ab":
+        stored, _ = put_photo(tmp_path / f"images/{name}.jpg", 3)
+        put(tmp_path, f"masks/{name}.png", stored)
+        put_photo(tmp_path / f"text/{name}.jpg", 3)
+        (tmp_path / f"text/gt_{name}.txt").write_text(",".join(map(str, [*corners_of(stored), "word"])))
+    readers = (
+        lambda way: masks_fit(read(tmp_path, image_dir="images", mask_dir="masks", label_orientation=way)),
+        lambda way: regions_fit(text_data.load(tmp_path / "text", ("", ""), ("", ""), 0.5, way)),
+    )
+    for fits in readers:
+        assert not fits("auto") and "--label_orientation stored" in capsys.readouterr().err
+        assert fits("stored") and not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("turn", [3, 6])
+def test_labelme_shows_photos_upright_so_nothing_is_unclear(tmp_path, turn, capsys):
+    for name in "ab":
+        _, upright = put_photo(tmp_path / f"{name}.jpg", turn)
+        write_labelme(tmp_path / f"{name}.json", {"word": corners_of(upright)}, upright.shape[::-1])
+    assert masks_fit(read(tmp_path, label_orientation="auto"))
+    assert regions_fit(text_data.load(tmp_path, ("", ""), ("", ""), 0.5, "auto"))
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("suffix", "channels", "dtype", "top"),
+    [
+        ("png", 1, np.uint16, 4095),
+        ("tif", 1, np.uint16, 4095),
+        ("png", 3, np.uint16, 4095),
+        ("tif", 3, np.uint16, 4095),
+        ("tif", 1, np.float32, 1.0),
+    ],
+)
+def test_deep_images_keep_their_contrast_and_their_brightness_to_each_other(
+    tmp_path, suffix, channels, dtype, top
+):
+    ramp = np.linspace(0, 1, 48 * 64).reshape(48, 64, 1).repeat(channels, 2)
+    (tmp_path / "images").mkdir()
+    for name, brightness in zip("abcdef", (0.25, 1, 1, 1, 1, 1)):
+        cv2.imwrite(str(tmp_path / f"images/{name}.{suffix}"), (ramp * top * brightness).astype(dtype))
+        put(tmp_path, f"masks/{name}.png", (ramp[..., 0] > 0.5).astype(np.uint8))
+    data = read(tmp_path, keep_contrast=True)
+    dim, bright = (np.asarray(data.read(pair)[0]) for pair in pairs_of(data)[:2])
+    assert np.abs(bright - 255 * ramp).max() < 1 and np.abs(dim - 255 * ramp / 4).max() < 1
+    assert json.loads(json.dumps(data.pixel_range)) == pytest.approx([0, top], abs=0.002 * top)

@@ -1,0 +1,244 @@
+import inspect
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import zipfile
+from pathlib import Path
+
+import lightning.pytorch as pl
+import pytest
+import torch
+
+from common.errors import StoreError, UserError
+from common.frameworks.lightning import PACKAGES, SaveCheckpoint
+from tests.helpers.lightning_user import train
+from tests.helpers.support import ROOT, flip_a_bit, free_port
+
+pytestmark = [pytest.mark.xdist_group("lightning"), pytest.mark.filterwarnings("ignore")]
+TOP = ["epoch=1-step=16.ckpt", "epoch=3-step=32.ckpt", "epoch=6-step=56.ckpt"]
+
+
+@pytest.fixture(autouse=True)
+def forget_the_seed():
+    yield
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="module")
+def straight(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("straight"), None)[0]
+
+
+def members(store):
+    return zipfile.ZipFile(store / "logs.zip").namelist()
+
+
+def checkpoints(store):
+    return [Path(name).name for name in members(store) if name.endswith(".ckpt")]
+
+
+@pytest.mark.parametrize(("package", "workers"), [("lightning.pytorch", 0), ("pytorch_lightning", 1)])
+def test_resume_on_empty_machines_is_exact_and_keeps_the_ranking(tmp_path, straight, package, workers):
+    for epochs in (3, 6, 8):  # the second start goes on from epoch 2; the third from 3, and past max_epochs
+        weights, saver = train(tmp_path / f"disk{epochs}", tmp_path / "store", epochs, package, workers)
+        shutil.rmtree(tmp_path / f"disk{epochs}")
+    assert weights == straight
+    assert checkpoints(tmp_path / "store") == TOP and Path(saver.best_model_path).name == TOP[1]
+    assert sum(name.endswith("metrics.csv") for name in members(tmp_path / "store")) == 3
+
+
+def test_validation_every_other_epoch(tmp_path):
+    sparse = {"trainer": {"check_val_every_n_epoch": 2}}
+    train(tmp_path / "first", tmp_path / "store", 5, **sparse)
+    assert checkpoints(tmp_path / "store") == TOP[:2]
+    assert train(tmp_path / "second", tmp_path / "store", **sparse)[0] == train(tmp_path, None, **sparse)[0]
+
+
+def test_an_early_stop_stays_stopped(tmp_path):
+    def stopping(name):
+        trainer = {"callbacks": [pl.callbacks.EarlyStopping("val_loss", patience=2)]}
+        return train(tmp_path / name, tmp_path / "store", trainer=trainer, save_last=True)[0]
+
+    assert stopping("first") == stopping("second") and "last.ckpt" in checkpoints(tmp_path / "store")
+
+
+@pytest.mark.parametrize("filename", ["best", "{epoch}/{val_loss}"])
+def test_file_names_of_ones_own(tmp_path, straight, filename):
+    options = {"filename": filename, "save_top_k": 1}
+    train(tmp_path / "first", tmp_path / "store", 5, **options)
+    assert torch.load(SaveCheckpoint(1, path_final_save=tmp_path / "store").fetch_latest())["epoch"] == 3
+    weights, saver = train(tmp_path / "second", tmp_path / "store", **options)
+    assert weights == straight and Path(saver.best_model_path).is_file()
+
+
+def test_a_finished_run_still_has_its_best_and_sends_nothing(tmp_path):
+    train(tmp_path / "first", tmp_path / "store", 4)
+    before = (tmp_path / "store/logs.zip").read_bytes()
+    assert Path(train(tmp_path / "second", tmp_path / "store", 4)[1].best_model_path).is_file()
+    assert (tmp_path / "store/logs.zip").read_bytes() == before
+
+
+def test_a_time_limit_and_another_monitor_lose_nothing(tmp_path, straight):
+    timer = pl.callbacks.Timer({"seconds": 0}, interval="epoch")
+    train(tmp_path / "first", tmp_path / "store", trainer={"callbacks": [timer]}, save_last=True)
+    assert train(tmp_path / "second", tmp_path / "store")[0] == straight
+    train(tmp_path / "third", tmp_path / "store", monitor="loss", save_top_k=1)
+    assert set(TOP) <= set(checkpoints(tmp_path / "store"))
+
+
+def test_late_start_cadence_and_misses(tmp_path, capsys):
+    train(tmp_path, tmp_path / "store", no_save_before_epoch=2, every_n_epochs=2, save_top_k=1, verbose=True)
+    assert checkpoints(tmp_path / "store") == [TOP[1]]
+    assert "Epoch 5: val_loss 0.8 is not among the top: 0.4." in capsys.readouterr().out
+
+
+def test_a_missing_monitor_key_loses_nothing(tmp_path, straight, capsys):
+    train(tmp_path / "first", tmp_path / "store", 3, monitor="val_los")
+    assert checkpoints(tmp_path / "store") == ["unranked.ckpt"]
+    assert capsys.readouterr().err.count("set monitor to one of loss, val_loss") == 1
+    assert train(tmp_path / "second", tmp_path / "store", monitor="val_los")[0] == straight
+
+
+def test_with_no_logger_and_no_monitor_only_checkpoints_go(tmp_path):
+    (tmp_path / "data.bin").write_text("private")
+    train(
+        tmp_path,
+        tmp_path / "store",
+        2,
+        trainer={"logger": False, "default_root_dir": tmp_path},
+        monitor=None,
+        save_top_k=None,
+    )
+    assert members(tmp_path / "store") == [f"checkpoints/{TOP[0]}", "latest"]
+
+
+def test_an_outage_keeps_the_old_archive_and_the_local_files(tmp_path, bucket, straight, capsys):
+    train(tmp_path / "first", bucket.url, 2)
+    bucket.fault = lambda method, _: 403 if method == "PUT" else None
+    with pytest.raises(StoreError, match="Everything is in") as error:
+        train(tmp_path / "second", bucket.url)
+    assert "will be tried again" in capsys.readouterr().err and "dummy-secret" not in str(error.value)
+    assert set(TOP) <= {path.name for path in (tmp_path / "second").rglob("*.ckpt")}
+    bucket.fault = lambda *_: 403
+    with pytest.raises(StoreError):  # not a fresh start
+        train(tmp_path / "third", bucket.url)
+    bucket.fault = lambda *_: None
+    assert train(tmp_path / "fourth", bucket.url)[0] == straight
+    assert not bucket.paths("DELETE")
+    with pytest.raises(UserError, match="not supported"):
+        SaveCheckpoint(1, path_final_save="ftp://127.0.0.1/x")
+
+
+@pytest.mark.long
+def test_two_ranks(tmp_path):
+    def weights(disk, store, epochs):
+        env = os.environ | {
+            "PYTHONPATH": str(ROOT),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "MASTER_PORT": str(free_port()),
+        }
+        command = [
+            sys.executable,
+            ROOT / "tests/helpers/lightning_user.py",
+            tmp_path / disk,
+            tmp_path / store,
+            str(epochs),
+        ]
+        return subprocess.check_output(command, env=env, text=True, timeout=300).splitlines()[-1]
+
+    expected = weights("straight", "whole", 8)
+    # What a kill after epoch 6 leaves is what the whole run delivered: epoch 7 is no new entry.
+    assert len(checkpoints(tmp_path / "whole")) == 3
+    assert weights("resumed", "whole", 8) == expected
+
+
+def test_the_one_private_name_is_still_there():
+    """SaveCheckpoint restarts the first epoch's loader through it."""
+    fit_loop = pl.Trainer(logger=False, accelerator="cpu").fit_loop
+    assert "iter(self._data_fetcher)" in inspect.getsource(fit_loop.setup_data)
+    private = [name for name in vars(SaveCheckpoint) if name.startswith("_") and not name.startswith("__")]
+    assert not [name for name in private if hasattr(pl.callbacks.ModelCheckpoint, name)]
+
+
+def test_a_backbone_stays_unfrozen_after_a_resume(tmp_path):
+    class Net(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.backbone = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4))
+            self.head = torch.nn.Linear(4, 1)
+
+        def training_step(self, x, _):
+            return (self.head(self.backbone(x)) - x.sum(1, keepdim=True)).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.head.parameters(), 0.01)
+
+    def fit(name, epochs):
+        saver = SaveCheckpoint(epochs, seed=1, path_final_save=tmp_path / name)
+        callbacks = [saver, pl.callbacks.BackboneFinetuning(1, train_bn=False)]
+        options = {
+            "default_root_dir": tmp_path / f"{name}{epochs}",
+            "enable_progress_bar": False,
+            "logger": False,
+        }
+        net, loader = (
+            Net(),
+            torch.utils.data.DataLoader(torch.linspace(-1, 1, 48).reshape(16, 3), 4, shuffle=True),
+        )
+        pl.Trainer(max_epochs=epochs, callbacks=callbacks, **options).fit(
+            net, loader, ckpt_path=saver.fetch_latest()
+        )
+        return {key: tensor.tolist() for key, tensor in net.state_dict().items()}
+
+    for epochs in (1, 3):
+        fit("broken", epochs)
+    assert fit("broken", 5) == fit("straight", 5)
+
+
+def test_an_inexact_version_of_lightning_is_named(tmp_path, monkeypatch, capsys):
+    for package in PACKAGES:
+        monkeypatch.setattr(package, "__version__", "2.5.2")
+    train(tmp_path, None, epochs=1)
+    assert "install 2.5.6 or newer" in capsys.readouterr().err
+
+
+def test_a_damaged_archive_falls_back_to_the_previous_one(tmp_path, straight, capsys):
+    train(tmp_path / "other", tmp_path / "store", 3, seed=2)
+    (
+        tmp_path / "store/logs.zip"
+    ).unlink()  # so the next run starts afresh, beside the other's previous archive
+    train(tmp_path / "first", tmp_path / "store", 1)
+    flip_a_bit(tmp_path / "store/logs.zip")
+    train(tmp_path / "second", tmp_path / "store", 4)
+    assert "is damaged, so the run goes on from logs.previous.zip" in capsys.readouterr().err
+    content = (tmp_path / "store/logs.zip").read_bytes()
+    (tmp_path / "store/logs.zip").write_bytes(content[: len(content) * 2 // 3])
+    assert train(tmp_path / "third", tmp_path / "store")[0] == straight
+    assert checkpoints(tmp_path / "store") == TOP
+    for name in ("logs.zip", "logs.previous.zip"):
+        (tmp_path / "store" / name).write_bytes(b"cut")
+    with pytest.raises(UserError, match="cannot unpack"):  # not a fresh start
+        train(tmp_path / "fourth", tmp_path / "store")
+
+
+def test_training_does_not_wait_for_the_store(tmp_path, bucket, straight):
+    has_trained = threading.Event()
+
+    class Watch(pl.Callback):
+        def on_train_epoch_start(self, trainer, pl_module):
+            if trainer.current_epoch:
+                assert Path(trainer.checkpoint_callback.best_model_path).is_file()
+
+        def on_train_end(self, trainer, pl_module):
+            has_trained.set()
+
+    def hold_uploads(method, _):
+        return 500 if method == "PUT" and not has_trained.wait(20) else None
+
+    bucket.fault = hold_uploads
+    assert train(tmp_path / "first", bucket.url, trainer={"callbacks": [Watch()]})[0] == straight
+    assert len(bucket.paths("PUT")) <= 4  # the first archive and the last, each with its previous one
+    assert torch.load(SaveCheckpoint(1, path_final_save=bucket.url).fetch_latest())["epoch"] == 6

@@ -1,0 +1,109 @@
+"""Model.train with Resumable, and MindSpore state beyond one network and one optimizer."""
+
+import mindspore as ms
+import mindspore.dataset as ds
+import numpy as np
+import pytest
+from mindspore import nn
+
+from common.frameworks.mindspore import Dropout, Resumable, State, setup
+from common.run import Run
+from common.settings import Settings
+from tests.helpers.support import ROOT, Machine, assert_survives_kills
+
+pytestmark = pytest.mark.xdist_group("mindspore-callback")
+
+X = np.random.default_rng(0).random((24, 4, 4, 1), np.float32)
+
+
+@pytest.fixture(autouse=True)
+def no_plots(monkeypatch):
+    monkeypatch.setattr("common.run.progress.plots.optional", lambda module, output: None)
+
+
+def train(machine, sink_size=0, **settings):
+    machine.wipe()
+    cfg = Settings(output_dir=str(machine.local), train_url=str(machine.store), epoch_size=2, **settings)
+    with Run(cfg, setup) as run:
+        ms.set_seed(1)
+        samples = [(x, x.sum((0, 1))) for x in X]
+        data = ds.GeneratorDataset(samples, ["x", "y"], shuffle=True, python_multiprocessing=False)
+        data = data.map(ds.vision.RandomCrop(3), "x", num_parallel_workers=1)
+        data = data.map(lambda x: x * np.float32(np.random.uniform(0.9, 1)), "x", num_parallel_workers=1)
+        net = nn.SequentialCell([nn.Flatten(), Dropout(0.2), nn.Dense(9, 1)])
+        optimizer = nn.Momentum(net.trainable_params(), np.linspace(0.02, 0.001, 12).tolist(), 0.9)
+        model = ms.Model(net, nn.MSELoss(), optimizer, metrics={"mse"})
+        validation = ds.GeneratorDataset([(X[:4, :3, :3], X[:4].sum((1, 2)))], ["x", "y"], shuffle=False)
+        resumable = Resumable(
+            run, net, optimizer, evaluate=lambda: model.eval(validation), sink_size=sink_size
+        )
+        model.train(train_dataset=resumable.batches(data.batch(4)), callbacks=[resumable], **resumable.epochs)
+    return optimizer
+
+
+@pytest.mark.long
+def test_the_example_survives_kills(tmp_path):
+    script = ROOT / "examples/train_ms_model.py"
+    straight, killed = (
+        Machine(tmp_path / name, script, ["--epoch_size", 2]) for name in ("straight", "killed")
+    )
+    assert "loss is" in straight.run() and straight.result()["best"]["accuracy"] > 0.9
+    killed.flags += ["--save_every_steps", 50]
+    assert_survives_kills(killed.trial(), straight.outcome(), kills=1)
+    assert killed.result()["exact"] is True
+
+
+@pytest.mark.parametrize("sink_size", [0, 2])
+def test_every_kind_of_stop_ends_the_same(tmp_path, capsys, sink_size):
+    straight, broken = Machine(tmp_path / "straight"), Machine(tmp_path / "broken")
+    train(straight, sink_size)
+    for limit, step in ((4, 4), (2, 6), (1, 7 + bool(sink_size))):  # a sink is never cut
+        train(broken, sink_size, stop_after_steps=limit)
+        assert broken.result()["step"] == step
+    for _ in range(2):  # the second finds it finished
+        train(broken, sink_size)
+        assert broken.outcome() == straight.outcome()
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_eval_and_training_further(tmp_path, capsys):
+    machine = Machine(tmp_path)
+    train(machine)
+    train(machine, mode="eval", ckpt_load_name="checkpoint")
+    assert capsys.readouterr().out.splitlines()[-1] == f'{{"mse": {machine.result()["best"]["mse"]}}}'
+    optimizer = train(machine, ckpt_load_name="checkpoint")
+    assert machine.result()["step"] == 24 and optimizer.global_step.asnumpy() == 12  # its list began again
+
+
+def test_dropout_drops_its_share_with_a_new_mask_each_time():
+    layer, ones = Dropout(0.3).set_train(), ms.Tensor(np.ones((100, 1000), np.float32))
+    first, second = (layer(ones).asnumpy().ravel() for _ in range(2))
+    assert np.mean(first == 0) == pytest.approx(0.3, abs=0.005) and first.mean() == pytest.approx(1, abs=0.01)
+    assert (
+        abs(np.corrcoef(first, second)[0, 1]) < 0.01 and abs(np.corrcoef(first[1:], first[:-1])[0, 1]) < 0.01
+    )
+    assert (layer.set_train(False)(ones).asnumpy() == 1).all()
+
+
+@pytest.mark.parametrize(("layer", "is_warned"), [(nn.Dropout(p=0.5), True), (nn.Dropout(p=0.0), False)])
+def test_the_stock_dropout_gets_a_warning(capsys, layer, is_warned):
+    net = nn.SequentialCell([layer, nn.Dense(2, 2)])
+    State(net, nn.SGD(net.trainable_params()))
+    assert ("common.frameworks.mindspore.Dropout" in capsys.readouterr().err) == is_warned
+
+
+def test_two_optimizers_a_parameter_named_momentum_and_a_mask(tmp_path):
+    def make(shift):
+        nets = [nn.Dense(2, 2), nn.Dense(2, 2)]
+        nets[0].mask = ms.Parameter(ms.Tensor([-np.inf], ms.float32), requires_grad=False)
+        own = ms.Parameter(ms.Tensor([0.0]), name="momentum_of_the_teacher")
+        optimizers = [nn.Momentum(net.trainable_params(), 0.1, 0.9) for net in nets]
+        values = [own, nets[1].weight, *(each.moments[0] for each in optimizers)]
+        for number, parameter in enumerate(values):
+            parameter.set_data(ms.Tensor(np.full(parameter.shape, number + shift, np.float32)))
+        return State(*nets, *optimizers, own), values
+
+    make(shift=1)[0].capture()(tmp_path)
+    state, values = make(shift=100)
+    state.restore(tmp_path)
+    assert [parameter.asnumpy().mean() for parameter in values] == [1, 2, 3, 4]

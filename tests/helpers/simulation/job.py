@@ -1,0 +1,130 @@
+"""A training job with a toy model. It makes the calls that Run and Saver make, one at a time."""
+
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.errors import JobError, ReplacedError, StoreError, UserError
+from common.run.start.plan import Model, Planner
+from common.run.start.takeover import take_over
+from common.settings import Settings
+from tests.helpers.simulation.world import MAX_TURNS, Disk, MemoryStore
+
+MODEL = Model({"w": [1]}, "weights.ckpt", "best.ckpt")
+EPOCHS, STEPS_AN_EPOCH = 3, 2
+SCORES = (1, 3, 2, 0, 4, 0)  # by epoch, so that the best is often not the last
+UPLOAD_TRIES = 5
+
+
+@dataclass(frozen=True)
+class Command:
+    lr: float = 0.01
+    overwrite: bool = False
+    ckpt_load_name: str = ""
+
+    def weights_after(self, steps):
+        """The weights spell out every step that made them."""
+        return b"".join(f"step {step} at {self.lr};".encode() for step in range(steps))
+
+
+class Places:
+    is_synced = False
+
+    def __init__(self, stores):
+        self.stores = stores
+
+    def settle(self, cfg, stored, data=""):
+        cfg.inherit(stored, on_sample=False)
+
+    def model_stores(self):
+        return []
+
+
+class Job:
+    def __init__(self, world, name, command, keep_last, after_end, is_gentle=False, disk=None):
+        """A gentle job runs to its end, on the given disk or else an empty one."""
+        self.world, self.name, self.command, self.after_end = world, name, command, after_end
+        self.keep_last, self.is_gentle = keep_last, is_gentle
+        self.baton = threading.Semaphore(0)
+        self.disk, self.manager = disk, None
+        self.generation = self.frozen_until = self.failing_requests = 0
+        self.is_killed = self.had_outage = self.has_written_late = self.is_on_old_disk = False
+        self.outcome = "killed"
+
+    def main(self):
+        world = self.world
+        in_use = [job.disk for job in world.running]
+        old = [disk for disk in world.disks.values() if disk.name.startswith("disk") and disk not in in_use]
+        if old and not self.is_gentle and world.chance.random() < 0.6:
+            self.disk = world.chance.choice(old)
+        self.is_on_old_disk = bool(self.disk)
+        self.disk = self.disk or Disk(world, f"disk-{self.name}")
+        world.note(self, f"starts on {self.disk.name}: {self.command}")
+        try:
+            self.outcome = self._train()
+        except JobError as error:
+            kinds = {ReplacedError: "replaced", StoreError: "cut off", UserError: "refused"}
+            self.outcome = kinds.get(type(error), "failed")
+            world.note(self, str(error))
+        world.note(self, self.outcome)
+        self.after_end(self)
+
+    def _train(self):
+        world, chance = self.world, self.world.chance
+        cfg = Settings(epoch_size=EPOCHS, keep_last=self.keep_last, **vars(self.command))
+        places = Places([MemoryStore(self.disk, self), MemoryStore(world.destination, self)])
+        downloads = MemoryStore(Disk(world, f"scratch-{self.name}"), self)
+        planner = Planner(cfg, places, Path("simulated.py"), downloads)
+        plan, manager = take_over(planner, lambda: planner.decide("data", MODEL))
+        self.manager, self.generation = manager, manager.claim.status.generation
+        record = plan.record
+        weights = world.read_path(plan.source.path / MODEL.weights_file) if plan.source else b""
+        manager.publish_locally(is_ending=False)
+        self._upload(tries=1)
+
+        if world.happens("disconnect"):
+            world.note(self, "loses the destination for good")
+            self.failing_requests, self.had_outage = MAX_TURNS, True
+        saves_each_step = chance.random() < 0.5
+        lag = chance.choice([0, 0, 0.5, 1])  # how often training runs ahead of an upload
+        stop_at = 0 if self.is_gentle else record.step + chance.choice([1, 3, 5, 100, 100, 100])
+        while not record.finished:
+            weights += f"step {record.step} at {cfg.lr};".encode()
+            record.step += 1
+            is_epoch_end = record.step % STEPS_AN_EPOCH == 0
+            if is_epoch_end:
+                record.history.append({"epoch": record.epoch + 1, "step": record.step, "lr": cfg.lr})
+                record.rank_epoch(SCORES[record.epoch])
+                record.epoch += 1
+                record.finished = record.epoch == record.last_epoch
+            if is_epoch_end or saves_each_step or record.step == stop_at:
+                self._commit(record, weights)
+                if chance.random() >= lag:
+                    self._upload(tries=1)
+            if record.step == stop_at:
+                manager.is_hurried = chance.random() < 0.5
+                break
+
+        manager.publish_locally(is_ending=True)
+        if not self._upload(UPLOAD_TRIES):
+            return "cut off"
+        manager.claim.check()
+        if manager.claim.is_taken:
+            manager.claim.status.state = "finished" if record.finished else "stopped"
+            manager.claim.write()
+        return "finished" if record.finished else "stopped"
+
+    def _commit(self, record, weights):
+        def write(folder):
+            self.world.write_path(folder / MODEL.weights_file, weights)
+
+        self.manager.commit(record.next_checkpoint(), write)
+
+    def _upload(self, tries):
+        for _ in range(tries):
+            try:
+                self.manager.upload(send_outputs=lambda with_bulk: None, has_newer=lambda: False)
+                return True
+            except StoreError:
+                continue
+        return False

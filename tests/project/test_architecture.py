@@ -1,0 +1,66 @@
+"""The rules of docs/architecture.md."""
+
+import ast
+import graphlib
+
+from common import files
+from common.checkpoint.earlier import SHIPPED_TEXTS
+from tests.helpers.support import ROOT
+
+LAYERS = (
+    "common.run",
+    "common.checkpoint",
+    "common.uploader",
+    "common.storage",
+    "common.files",
+    "common.errors",
+)
+FRAMEWORKS = {"mindspore", "torch", "keras", "tensorflow", "lightning", "pytorch_lightning"}
+SOURCES = [*ROOT.glob("*.py"), *ROOT.glob("common/**/*.py"), *ROOT.glob("tasks/**/*.py")]
+PATHS = [path for path in SOURCES if "serving" not in path.parts]
+MODULES = {".".join(p.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): p for p in PATHS}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in MODULES else node.module for name in names)
+
+
+GRAPH = {name: set(imports(path)) for name, path in MODULES.items()}
+
+
+def test_no_circles():
+    assert set(graphlib.TopologicalSorter(GRAPH).static_order()) >= set(MODULES)
+
+
+def test_layers():
+    for name, used in GRAPH.items():
+        roots = {each.partition(".")[0] for each in used}
+        assert not any(root.startswith("train_") or root in ("tools", "tests") for root in roots), name
+        if name.startswith(("common", "config")):
+            assert "tasks" not in roots, name
+        if name.startswith("common"):
+            assert "config" not in roots, name
+            assert name.startswith(("common.frameworks", "common.solver")) or not roots & FRAMEWORKS, name
+        if name.startswith("common.tasks"):
+            assert not [each for each in used if each.startswith(LAYERS[:4])], name
+
+
+def test_imports_point_one_way():
+    def depth(name):
+        return next((place for place, layer in enumerate(LAYERS) if name.startswith(layer)), None)
+
+    for name, used in GRAPH.items():
+        if depth(name) is not None:
+            assert all(depth(each) is None or depth(each) >= depth(name) for each in used), name
+
+
+def test_each_shipped_script_is_listed_with_its_present_text():
+    for script in [*ROOT.glob("train_*.py"), ROOT / "examples/train_torch_cls.py"]:
+        digest = files.digest(script.read_bytes().replace(b"\r\n", b"\n"))
+        is_listed = any(digest in texts for texts in SHIPPED_TEXTS)
+        assert is_listed, f"add {digest} for {script.name} to SHIPPED_TEXTS in common/checkpoint/earlier.py"

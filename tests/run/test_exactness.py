@@ -1,0 +1,135 @@
+"""A resume compares its repeated steps and its environment with the earlier job's."""
+
+import os
+import re
+
+import pytest
+
+from tests.helpers.support import ROOT, Machine
+
+pytestmark = pytest.mark.xdist_group("forked")
+
+
+@pytest.fixture
+def forgetful(forked):
+    return forked("machine", ROOT / "tests/helpers/forgetful.py")
+
+
+def resume_after_a_kill(machine, **env):
+    machine.run(env={**env, "DIE_AT": "19"}, status=-9)
+    machine.wipe()
+    return machine.run(env=env)
+
+
+def test_matching_steps_get_one_line(toy):
+    toy.run("--die_at", 16, status=-9)
+    toy.wipe()
+    said = toy.run()
+    assert said.count("Resume checked") == 1 and "5 repeated steps matched" in said
+    assert "warning" not in said and toy.result()["exact"] is True
+
+
+def test_a_clean_stop_leaves_nothing_to_check(toy):
+    toy.run("--stop_after_steps", 15)
+    said = toy.run()
+    assert "Resume checked" not in said and "warning" not in said and toy.result()["exact"] is True
+
+
+def test_a_job_that_dies_early_passes_the_losses_on(toy):
+    toy.run("--die_at", 19, status=-9)
+    toy.run("--save_every_steps", 1, "--die_at", 13, status=-9)
+    toy.wipe()
+    assert "6 repeated steps matched" in toy.run()
+
+
+def test_a_run_loaded_under_another_name_is_checked_too(toy):
+    toy.run("--ckpt_save_name", "prev", "--die_at", 16, status=-9)
+    assert "5 repeated steps matched" in toy.run("--ckpt_load_name", "prev")
+
+
+def test_a_setting_changed_on_purpose_is_no_alarm(toy):
+    toy.run("--die_at", 16, status=-9)
+    toy.run("--ckpt_load_name", "checkpoint", "--lr", 0.02, "--die_at", 16, status=-9)
+    said = toy.run("--ckpt_load_name", "checkpoint", "--lr", 0.02)
+    assert "5 repeated steps matched" in said and "warning" not in said
+
+
+@pytest.mark.parametrize(("forgotten", "step"), [("scheduler", 14), ("counter", 11), ("generator", 11)])
+def test_forgotten_state_is_caught(forgetful, forgotten, step):
+    said = resume_after_a_kill(forgetful, FORGET=forgotten)
+    warning = re.search(rf"warning: .* at step {step}, loss is (\S+), but it was (\S+) before", said)
+    assert warning and float(warning[1]) != float(warning[2]) and "not given to State" in said
+    result = forgetful.result()
+    assert (result["status"], result["exact"]) == ("finished", False)
+    assert f"at step {step}" in result["inexact_reason"]
+
+
+def test_rounding_noise_is_told_from_lost_state(forgetful, forked):
+    said = resume_after_a_kill(forgetful, NOISY="1")
+    assert "within the device's rounding noise" in said and "warning" not in said
+    assert forgetful.result()["exact"] is True
+    other = forked("other", forgetful.script)
+    assert "no longer exact" in resume_after_a_kill(other, NOISY="1", FORGET="counter")
+
+
+def test_pytorch_gets_its_threads_back(forgetful):
+    forgetful.run(env={"DIE_AT": "19"}, status=-9)
+    said = forgetful.run(env={"THREADS": "2"})
+    assert "threads is 1 as before the restart, not 2" in said and "8 repeated steps matched" in said
+    assert forgetful.result()["exact"] is True
+
+
+def test_another_core_count_is_named(tmp_path, all_cores):
+    if len(all_cores) < 2:
+        pytest.skip("this needs two cores")
+
+    def on_cores(count):
+        return {"preexec_fn": lambda: os.sched_setaffinity(0, all_cores[:count])}
+
+    lenet = Machine(tmp_path, ROOT / "train_lenet_ms.py", ["--steps_per_call", 1, "--stop_after_steps", 1])
+    lenet.run(**on_cores(2))
+    said = lenet.run(**on_cores(1))
+    assert "warning: this run is no longer exact: at step 1, threads was 2 and is now 1" in said
+    assert lenet.result()["exact"] is False
+    environment = lenet.trial().newest().record.environment
+    assert environment.keys() >= {"python", "mindspore", "numpy", "device", "processor", "threads", "ranks"}
+
+
+def test_another_version_is_named_and_the_run_stays_inexact(toy, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import numpy; numpy.__version__ = '0.1'")
+    toy.run("--stop_after_steps", 5, env={"PYTHONPATH": f"{ROOT}:{tmp_path}"})
+    assert "numpy was '0.1' and is now" in toy.run("--stop_after_steps", 10)
+    toy.wipe()
+    assert "warning" not in toy.run()
+    assert toy.result()["exact"] is False and "at step 5, numpy was" in toy.result()["inexact_reason"]
+
+
+def test_another_batch_size_is_not_exact(toy):
+    toy.run("--stop_after_steps", 4)
+    toy.run("--ckpt_load_name", "checkpoint", "--batch_size", 8)
+    assert toy.result()["exact"] is False
+
+
+@pytest.mark.parametrize("steps", [10, 13])
+def test_another_sample_count_is_refused_with_a_way_on(toy, steps):
+    toy.run("--stop_after_steps", steps)
+    assert "had 40 samples and now has 36" in toy.run("--samples", "36,36,36", status=2)
+    toy.run("--samples", "36,36,36", "--ckpt_load_name", "checkpoint", "--ckpt_save_name", "next")
+    assert toy.result("next")["exact"] is (steps == 10)
+
+
+def test_a_script_may_change_its_sample_count_between_epochs(toy):
+    toy.flags = ["--samples", "20,32,40"]
+    toy.run("--die_at", 7, status=-9)
+    toy.run("--stop_after_steps", 8)
+    toy.run()
+    assert toy.result()["step"] == 23 and toy.result()["exact"] is True
+
+
+def test_a_script_may_change_its_step_and_its_fingerprinted_data_at_the_very_resume(toy, tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/seed").write_text("1")
+    (tmp_path / "mine.py").write_text(toy.script.read_text().replace("else len(x))", "else 0, 4 + epoch)"))
+    toy.script, toy.flags = tmp_path / "mine.py", ["--samples", "40,32,24", "--data_url", "data"]
+    toy.run("--stop_after_steps", 10)
+    assert "warning" not in toy.run() and toy.result()["exact"] is True

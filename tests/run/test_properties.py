@@ -1,0 +1,25 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers.support import ROOT
+
+
+@pytest.mark.parametrize("scenario", [pytest.param("fresh", marks=pytest.mark.long), "continue", "overwrite"])
+def test_a_fault_at_every_file_operation(tmp_path, scenario):
+    command = [sys.executable, "-m", "tests.helpers.faults", tmp_path, scenario, "0"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout) > 80  # operations
+
+
+def test_parsers_read_or_refuse_any_file(tmp_path):
+    command, env = (
+        [sys.executable, "-m", "tests.helpers.fuzz", tmp_path, "200", "0"],
+        {"OPENBLAS_NUM_THREADS": "1"},
+    )
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert 1000 < int(done.stdout) < 3900  # of 4,200: both outcomes are common

@@ -1,0 +1,116 @@
+"""A job that is stuck says so, delivers what it has, and exits."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from common.errors import JobError, UserError
+from common.run.data import loader
+from common.run.machine import watchdog
+from common.run.machine.stopping import Stopper
+from tests.helpers.support import wait_until
+from tests.machine.test_ranks import run_two
+
+ROWS = np.arange(40).reshape(20, 2)
+
+
+def test_a_step_that_never_returns(toy, unbroken):
+    said = toy.run("--hang_at", 12, "--stall_minutes", 0.02, status=1)
+    assert "no progress" in said and "--stall_minutes" in said
+    assert "in hang" in said and "in _work" in said  # each thread's stack
+    assert toy.trial().jobs()[0].state == "failed"
+    toy.wipe()
+    assert "from step 10" in toy.run()
+    assert toy.outcome() == unbroken
+
+
+def test_pending_uploads_are_finished_first(toy, bucket):
+    toy.places[-1] = bucket.url
+    bucket.fault = lambda method, path: time.sleep(1) if method == "PUT" and "/checkpoints/" in path else None
+    toy.run("--hang_at", 12, "--stall_minutes", 0.01, status=1)
+    assert any(path.endswith("manifest.json") for path in bucket.paths("PUT"))
+
+
+def test_a_signal_and_the_time_limit_end_a_job_that_is_stuck_in_native_code(toy):
+    flags = ["--hang_at", 2, "--hang_in", "native code"]
+    signalled = toy.start(*flags)
+    limited = toy.start(*flags, "--ckpt_save_name", "limited", "--max_minutes", 0.15)
+    assert "hanging\n" in signalled.stdout
+    signalled.terminate()
+    assert "a signal has asked the job to stop" in toy.end(signalled, status=1)
+    said = limited.communicate(timeout=120)[0]
+    # On a very slow machine the limit stops it cleanly, before it can hang.
+    assert "hanging" not in said or (limited.returncode == 1 and "--max_minutes has asked" in said)
+
+
+def test_a_long_evaluation_and_a_frozen_machine_are_no_stall(toy):
+    job = toy.start("--stall_minutes", 0.03, "--evaluation_pause", 3, "--epoch_size", 1, "--pause", 0.2)
+    wait_until(lambda: any(each.step > 1 for each in toy.trial().jobs()))
+    job.send_signal(signal.SIGSTOP)
+    time.sleep(3)
+    job.send_signal(signal.SIGCONT)
+    toy.end(job)
+    assert toy.result()["status"] == "finished"
+
+
+def test_a_stuck_rank_ends_every_rank(toy):
+    toy.flags = ["--stall_minutes", 0.03]
+    said = run_two(toy, second=["--hang_at", 7], status=1)
+    assert all("no progress" in each or "lost contact" in each for each in said)
+    assert toy.trial().newest().record.step == 5
+
+
+@pytest.mark.parametrize(
+    ("is_step", "slowest", "silent", "idle", "is_stall"),
+    [
+        (True, 0.01, 100, 100, False),
+        (True, 0.01, 130, 130, True),
+        (True, 30, 500, 500, False),  # slow steps raise the limit
+        (True, 30, 700, 700, True),
+        (True, 0.01, 3000, 0, False),  # a compilation for a new shape
+        (True, 0.01, 4000, 0, True),
+        (False, 0.01, 100_000, 0, False),  # a busy evaluation
+        (False, 0.01, 4000, 4000, True),
+    ],
+)
+def test_the_limit_follows_the_times_seen(is_step, slowest, silent, idle, is_stall):
+    dog = watchdog.Watchdog(0, Stopper(0), on_stall=print)
+    dog.beat(is_step)
+    dog._slowest[is_step] = slowest
+    assert bool(dog._judge(silent, idle, stopping=0)) == is_stall
+    dog.close()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_killed_loader_worker_is_an_error(seed):
+    def large_sample(index, random):  # so that a worker is often in the middle of a write
+        return [np.zeros(1 << 20, np.uint8)]
+
+    before = set(psutil.Process().children())
+    with pytest.raises(JobError, match="a loader worker died"):
+        for step, _ in enumerate(loader.load(large_sample, ROWS, 1, 0, workers=2)):
+            if step == seed:
+                workers = sorted(child.pid for child in set(psutil.Process().children()) - before)
+                os.kill(workers[seed % 2], signal.SIGKILL)
+    assert set(psutil.Process().children()) <= before
+
+
+def test_a_workers_own_error_arrives():
+    def bad_sample(index, random):
+        raise UserError(f"sample {index} is damaged")
+
+    with pytest.raises(UserError, match="sample 0 is damaged"):
+        next(loader.load(bad_sample, ROWS, 1, 0, workers=2))
+
+
+def test_a_rank_that_waits_for_an_evaluation_outlasts_a_signal():
+    dog = watchdog.Watchdog(0, Stopper(0), on_stall=print)
+    dog._rank, dog._ranks = 1, 2
+    assert not dog._judge(silent=600, idle=600, stopping=600)
+    dog._rank = 0
+    assert not dog._judge(silent=30, idle=30, stopping=30) and dog._judge(silent=90, idle=90, stopping=90)
+    dog.close()

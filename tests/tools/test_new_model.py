@@ -1,0 +1,136 @@
+"""docs/new-model.md, the example that it describes, and the checker."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.helpers.support import ROOT, Machine, assert_survives_kills
+from tools import check_resume
+
+PAGE = (ROOT / "docs/new-model.md").read_text()
+CODE = dict(re.findall(r"#+ (\w+)\n\n(?:[^`#].*\n|`[^`].*\n|\n)*```python\n((?s:.*?))```", PAGE))
+
+
+def check(tmp_path, capsys, code, kills=1):
+    (tmp_path / "mine.py").write_text(code)
+    with pytest.raises(SystemExit) as ending:
+        check_resume.main(["--kills", str(kills), str(tmp_path / "mine.py")])
+    return ending.value.code, "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("framework", ["PyTorch", "MindSpore", pytest.param("Keras", marks=pytest.mark.long)])
+def test_ten_lines_add_the_promise(tmp_path, capsys, framework):
+    marked = [line for line in CODE[framework].splitlines() if line.endswith("# new")]
+    assert len(marked) <= 10 and all(
+        line in marked for line in re.findall(r".*\b(?:run|common)\b.*", CODE[framework])
+    )
+    status, said = check(tmp_path, capsys, CODE[framework])
+    assert status == 0 and "continued from step" in said and "Identical" in said
+
+
+@pytest.mark.long
+def test_the_checker_catches_a_forgotten_optimizer(tmp_path, capsys):
+    status, said = check(tmp_path, capsys, CODE["PyTorch"].replace("net, optimizer, scheduler))", "net))"))
+    assert status == 1 and "first differ in epoch 2." in said and "at step 33, in the weights" in said
+    assert "weights.pth/0.weight, by up to" in said and "a restart loses something" in said
+
+
+TOYS_BATCHES = "run.batches(cfg.samples[epoch] if cfg.samples else len(x))"
+OWN_GENERATOR = ("model = Model(cfg)", "model, own = Model(cfg), np.random.default_rng(1)")
+BROKEN_TOYS = {
+    "at step 11, in the data order": [
+        OWN_GENERATOR,
+        (
+            TOYS_BATCHES,
+            "run.iterate(own.permutation(40).reshape(10, 4))",
+        ),
+    ],
+    "at step 11, in the random numbers": [OWN_GENERATOR, ('run.random("noise")', "own")],
+    "at step 11, in the optimizer": [('np.array(rest["velocity"])', "self.velocity")],
+    # Only a kill inside an epoch shows this one.
+    "at step 16, in the weights": [
+        ("(1 - run.fraction())", "(decay := 0.9 * decay)"),
+        (
+            "        for epoch in run.epochs():\n",
+            "        for epoch in run.epochs():\n            decay = 1\n",
+        ),
+    ],
+}
+
+
+@pytest.mark.parametrize("verdict", BROKEN_TOYS)
+def test_the_checker_names_the_step_and_the_part(tmp_path, capsys, verdict):
+    code = (ROOT / "tests/helpers/toy.py").read_text()
+    for old, new in BROKEN_TOYS[verdict]:
+        assert old in code
+        code = code.replace(old, new)
+    status, said = check(tmp_path, capsys, code, kills=1)
+    assert status == 1 and verdict in said and "a restart loses something" in said
+    assert "killed at the end of epoch 1" in said and "killed inside epoch 2" in said
+
+
+def test_the_checker_takes_a_command_that_names_no_script(capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    with pytest.raises(SystemExit, match="0"):
+        check_resume.main([sys.executable, "-m", "tests.helpers.toy"])
+    assert "killed inside epoch 2: continued from step 15" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("example", ["train_ms_model.py", "train_torch_loader.py"])
+def test_an_example_marks_ten_lines_or_fewer(example):
+    lines = (ROOT / "examples" / example).read_text().splitlines()
+    assert 5 < sum("  # new" in line for line in lines) <= 10
+    assert all("  # new" in line for line in lines if re.search(r"\b(run|resumable)\.\w", line))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("example", ["train_ms_model.py", "train_torch_loader.py"])
+def test_an_example_passes_the_checker(tmp_path, capsys, example):
+    assert check(tmp_path, capsys, (ROOT / "examples" / example).read_text(), kills=3)[0] == 0
+
+
+def test_the_checker_catches_an_unseeded_shuffle(tmp_path, capsys):
+    code = (ROOT / "tests/helpers/toy.py").read_text()
+    code = code.replace("time.sleep(cfg.pause)", "indices = np.random.default_rng().permutation(40)[:4]")
+    status, said = check(tmp_path, capsys, code, kills=3)
+    assert status == 1 and "first differ in epoch 1." in said and "weights.ckpt/w/0" in said
+    assert "Even two unbroken runs differ" in said
+
+
+@pytest.mark.parametrize(
+    ("code", "message"), [("print('trained')", "does it use Run"), ("1 / 0", "ZeroDivision")]
+)
+def test_the_checker_explains_a_script_that_it_cannot_check(tmp_path, capsys, code, message):
+    status, said = check(tmp_path, capsys, code)
+    assert status == 2 and message in said
+
+
+def test_the_lightning_example(tmp_path):
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "-c", CODE["Lightning"]], cwd=tmp_path, env=env, check=True)
+    assert (
+        "checkpoints/epoch=3-step=128.ckpt" in zipfile.ZipFile(tmp_path / "output/safe/logs.zip").namelist()
+    )
+
+
+@pytest.mark.long
+def test_the_classifier_in_a_bare_copy_survives_kills(tmp_path):
+    shutil.copytree(ROOT / "common", tmp_path / "copy/common")
+    script = shutil.copy(ROOT / "examples/train_torch_cls.py", tmp_path / "copy")
+    straight, killed = (
+        Machine(tmp_path / name, script, ["--cutmix", 0.5, "--epoch_size", 2])
+        for name in ("straight", "killed")
+    )
+    straight.env["OMP_NUM_THREADS"] = killed.env["OMP_NUM_THREADS"] = "1"
+    straight.run()
+    killed.flags += ["--save_every_steps", 9]
+    assert_survives_kills(killed.trial(), straight.outcome(), kills=1)
+    scores = json.loads(straight.run("--mode", "eval", "--ckpt_load_name", "checkpoint").splitlines()[-1])
+    assert scores["accuracy"] == straight.result()["best"]["accuracy"] > 0.9
+    shutil.rmtree(tmp_path)
