@@ -27,6 +27,7 @@ class About:
     group: str = "model and recipe"
     earlier: Any = None  # the value that describes a run which was stored before this setting existed
     in_weights: bool = False  # a free setting that predicting needs, so the weights file carries it too
+    modes: tuple[str, ...] = ()  # the only modes that use it; its flag is refused in the others
     from_metrics: bool = False  # an epoch's metric of this name is the value to use with that epoch's weights
 
 
@@ -117,6 +118,13 @@ class Settings:
 
     skip_bad: bool = setting(
         False, "Leave out damaged or wrongly labelled data, and list it.", "free", group="data and results"
+    )
+    text_encoding: str = setting(
+        "",
+        "The encoding of those label files that are not UTF-8, such as gbk or cp1252.",
+        "free",
+        group="data and results",
+        earlier="gb18030",
     )
 
     def __post_init__(self) -> None:

@@ -11,5 +11,4 @@ results    says which files and checkpoints should exist for the newest checkpoi
 publish    makes one place match that
 delete     deletes the files that are no longer wanted
 manager    commits a checkpoint, then publishes and uploads it in a safe order
-earlier    what only runs of earlier releases need
 """

@@ -19,7 +19,7 @@ from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from types import TracebackType
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -38,7 +38,7 @@ from common.run.progress.step_values import StepValues
 from common.run.progress.training_log import TrainingLog
 from common.run.start import own_flags
 from common.run.start.plan import is_same_data
-from common.run.state import State, Weights
+from common.run.state import as_state
 from common.settings import Settings
 from common.storage import Store, archives, inputs
 
@@ -170,7 +170,7 @@ class Run:
         cache = self._job.scan_cache
         return self.group.from_rank_0(lambda: cache.remember(paths, options, compute) if cache else compute())
 
-    def resume(self, state: Weights, data: str | Path = "") -> bool:
+    def resume(self, state: Any, data: str | Path = "") -> bool:
         """Start or continue, loading `state`. False means that it still has its initial weights.
 
         `data` identifies the data set: any text, or a Path whose files are then fingerprinted. It defaults to
@@ -183,13 +183,13 @@ class Run:
         elif not data and "data_dir" in self.__dict__:
             data = self.data_fingerprint
         self._data = data
-        self._state = cast(State, state)  # only training needs more than Weights
+        self._state = state = as_state(state)
         restored = self._job.resume(self._state, data)
         self.record = restored.record
         self._position = Position(self.record, self.cfg.seed, self.group, state, self._pause)
-        self._values = StepValues(self.record, self.group, may_skip=getattr(state, "has_loss_scale", False))
+        self._values = StepValues(self.record, self.group, may_skip=state.has_loss_scale)
         self._log = TrainingLog(self.record, state)
-        if self.record.sample and getattr(state, "restores_in_place", False):
+        if self.record.sample and state.restores_in_place:
             self._checkpoint_to_rejoin = restored.checkpoint
         self._saved_at = time.monotonic()
         return restored.has_loaded
@@ -372,7 +372,7 @@ class Run:
         if self._is_stop_pending and not self._is_in_epochs:  # else the script may still finish with `break`
             raise Stopped
 
-    def load_best(self, state: Weights) -> None:
+    def load_best(self, state: Any) -> None:
         """After the last epoch, load the best weights into a state with no optimizer, on rank 0."""
         if self._job.saver and (path := self._job.saver.best_weights()):
             state.load_weights(path, partial=False)
@@ -462,9 +462,9 @@ class Run:
 
     def _has_half_summed_gradients(self) -> bool:
         """Then a save or a stop waits for the optimizer's next step."""
-        if not (self._is_unsaved and hasattr(self._state, "has_unused_gradients")):
+        if not self._is_unsaved:
             return False
-        return bool(self.group.gather([self._state.has_unused_gradients()]).any())
+        return bool(self.group.gather([bool(self._state.has_unused_gradients())]).any())
 
     def _pause(self) -> None:
         self._job.watchdog.beat(is_step_next=False)

@@ -1,48 +1,102 @@
-"""What a framework's file must offer for a run to save and restore it."""
+"""The one contract between a run and a framework or trainer: what is saved, and how it is restored."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from common.errors import UserError
 from common.report import log
 
 OTHER_OPTIMIZER = "the stored optimizer is not this script's: start from the weights with --pretrained."
 
+Writer = Callable[[Path], None]  # writes a copy that was made earlier into a folder, from another thread
 
-class Weights(Protocol):
-    """Enough for eval, predict and export."""
+
+class Part(NamedTuple):
+    """One piece of a checkpoint. It may write any files and subfolders, hidden ones too."""
+
+    write: Writer
+    folder: str = ""  # where it lies in the checkpoint, or in this rank's folder
+    is_per_rank: bool = False  # each rank holds its own; otherwise rank 0 holds it for all
+
+
+class State:
+    """Everything that training changes. A class needs the first six members, and need not be a subclass.
+
+    For eval, predict and export, it needs neither `capture` nor `restore`.
+    """
 
     weights_file: str  # the model alone, in the framework's own format, such as "weights.ckpt"
     best_file: str  # the name under which the best weights are published
 
     def shapes(self) -> dict[str, list[int]]:
-        """The model's parameters, or nothing if the file will bring the model."""
+        """The model's parameters, or nothing if the weights file will bring the model."""
+        raise NotImplementedError("a State needs the method shapes()")
 
     def load_weights(self, path: Path, partial: bool) -> None:
         """Load anyone's file: all weights and any optimizer state, or if `partial` what fits."""
+        raise NotImplementedError("a State needs the method load_weights(path, partial)")
 
-
-class State(Weights, Protocol):
-    """What training needs. It may also have any of these:
-
-    - `seed(generator)` is called before each step.
-    - `environment()` returns what decides the bits, and `restore_environment(stored)` sets back what it can.
-    - `learning_rate()` returns the present one, for the log. None means that it is unknown.
-    - `has_unused_gradients()` puts a save off while it returns True.
-    - `begin_new_schedule()` is called when a finished run is trained further.
-    - `has_loss_scale = True` says that a step which overflows is skipped, so it is not divergence.
-    - `restores_in_place = True` allows a second `restore`, which undoes a repeated start of an epoch.
-    - `loads_in_threads = True` keeps steps from seeding the global generators that those threads use.
-    """
-
-    def capture(self) -> Callable[[Path], None]:
-        """Copy the state now. The result writes that copy into a folder, from another thread."""
+    def capture(self) -> Writer:
+        """Copy the state now, on rank 0. The result writes that copy into a folder."""
+        raise NotImplementedError("a State needs the method capture()")
 
     def restore(self, folder: Path) -> None:
-        """Take back all that `capture` wrote."""
+        """Take back all that was written for every rank. The folder may be deleted later."""
+        raise NotImplementedError("a State needs the method restore(folder)")
+
+    # The other members are optional.
+
+    has_loss_scale = False  # a step that overflows is skipped, so it is not divergence
+    restores_in_place = False  # a second `restore` is allowed, which undoes a repeated start of an epoch
+    loads_in_threads = False  # steps must not seed the global generators, since those threads use them
+    keeps_position = False  # the trainer skips finished batches and restores the generators by itself
+
+    def parts(self, rank: int) -> list[Part]:
+        """Copy the state now. Every rank is asked at the same boundary, so this may use collectives."""
+        return [Part(self.capture())] if rank == 0 else []
+
+    def restore_rank(self, folder: Path) -> None:
+        """Take back this rank's own parts. It follows `restore`, if this rank has stored any."""
+
+    def seed(self, random: np.random.Generator) -> None:
+        """Seed the framework's generators. It is called before each step, which leaves nothing to store."""
+
+    def environment(self) -> dict[str, Any]:
+        """What decides the last bits of a step, such as the device and the number of threads."""
+        return {}
+
+    def restore_environment(self, stored: Mapping[str, Any]) -> None:
+        """Set back whatever of the stored environment can be set."""
+
+    def learning_rate(self) -> float | None:
+        """The present one, for the log. None means that it is unknown."""
+        return None
+
+    def has_unused_gradients(self) -> bool | None:
+        """While this is True, a save waits for the optimizer's next step. None means that it is unknown."""
+        return None
+
+    def begin_new_schedule(self) -> None:
+        """It is called when a finished run is trained further."""
+
+
+def as_state(given: Any) -> State:
+    """A script's own class as a State, with the default for each member that it lacks."""
+    if isinstance(given, State):
+        return given
+    state = State()
+    state.weights_file, state.best_file = given.weights_file, given.best_file
+    for name, default in vars(State).items():
+        member = getattr(given, name, None)
+        # A class may use such a name for something else, as in `self.learning_rate = 0.1`.
+        if not name.startswith("_") and member is not None and callable(member) == callable(default):
+            setattr(state, name, member)
+    return state
 
 
 def fitting(

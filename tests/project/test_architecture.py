@@ -4,7 +4,7 @@ import ast
 import graphlib
 
 from common import files
-from common.checkpoint.earlier import SHIPPED_TEXTS
+from common.checkpoint.earlier_scripts import SHIPPED_TEXTS
 from tests.helpers.support import ROOT
 
 LAYERS = (
@@ -63,4 +63,6 @@ def test_each_shipped_script_is_listed_with_its_present_text():
     for script in [*ROOT.glob("train_*.py"), ROOT / "examples/train_torch_cls.py"]:
         digest = files.digest(script.read_bytes().replace(b"\r\n", b"\n"))
         is_listed = any(digest in texts for texts in SHIPPED_TEXTS)
-        assert is_listed, f"add {digest} for {script.name} to SHIPPED_TEXTS in common/checkpoint/earlier.py"
+        assert is_listed, (
+            f"add {digest} for {script.name} to SHIPPED_TEXTS in common/checkpoint/earlier_scripts.py"
+        )

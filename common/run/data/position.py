@@ -31,7 +31,7 @@ class Position:
     ) -> None:
         self.record, self.seed, self.group, self.state, self.on_pause = record, seed, group, state, on_pause
         # Threads that load data share the global generators, so then a step must not seed those.
-        self.loads_in_threads: bool = getattr(state, "loads_in_threads", False)
+        self.loads_in_threads: bool = state.loads_in_threads
         self._reader: Reader | None = None
         self._has_warned = False
         self._clear()
@@ -177,8 +177,7 @@ class Position:
     def _seed(self, of_globals: int, of_framework: Callable[[], np.random.Generator]) -> None:
         if not self.loads_in_threads:
             seed_globals(of_globals)
-        if hasattr(self.state, "seed"):
-            self.state.seed(of_framework())
+        self.state.seed(of_framework())
 
     def _check_is_known(self) -> None:
         """At an epoch's first step. A checkpoint inside the epoch is safe only if the position is known."""
@@ -213,9 +212,7 @@ class Position:
         """A script that finds its last batch by counting from 0 misses it in an epoch that was resumed."""
         if not (self._was_resumed and self._items_since_step):
             return
-        if not getattr(
-            self.state, "has_unused_gradients", lambda: True
-        )():  # the script skips them on purpose
+        if self.state.has_unused_gradients() is False:  # the script skips them on purpose
             return
         ends = [0, *(row["step"] for row in self.record.history), self.record.step]
         is_as_long_as_the_last = len(ends) > 2 and ends[-1] - ends[-2] == ends[-2] - ends[-3]

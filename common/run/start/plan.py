@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from common import files
-from common.checkpoint import earlier, embedded, rollback
+from common.checkpoint import earlier_scripts, embedded, rollback
 from common.checkpoint.manifest import Manifest, sequence_of
 from common.checkpoint.newest import FoundRun, find_newest, has_changed, names_in
 from common.checkpoint.record import Command, Record, changes
@@ -64,8 +64,8 @@ class Planner:
             raise _no_such_name("--resume_from needs a run", places.stores)
         if cfg.mode != "train" and not (cfg.ckpt_load_name or cfg.pretrained):
             raise _no_such_name(f"--mode {cfg.mode} needs a run", places.stores)
-        text = script.read_bytes() if script.is_file() else b""
-        self._script_digest = files.digest(text.replace(b"\r\n", b"\n"))
+        self._text = script.read_bytes() if script.is_file() else b""
+        self._script_digest = earlier_scripts.digest_of(self._text)
         self._source: FoundRun | None = None
         self._chosen: FoundRun | None = None
         self.own = self._find_own()
@@ -260,7 +260,7 @@ class Planner:
             found.append(f"the data differs ({_data_change(then.data, now.data)}it used {used})")
         if then.shapes != now.shapes:
             found.append(f"the model's parameters differ ({_misfit(then.shapes, now.shapes)})")
-        if record.finished and _is_edited(then, now):
+        if record.finished and not earlier_scripts.is_same_script(then.script_digest, self._text):
             version = "another text of " if then.script == now.script else ""
             found.append(f"it was finished by {version}{then.script}")
         if self._is_pretrained_different(record):
@@ -278,7 +278,7 @@ class Planner:
     def _same_command(self, stored: Record, command: Command) -> Plan:
         record, name = copy.deepcopy(stored), self.own.name
         plan = Plan(record, self.own, continues_own=True, is_same_command=True)
-        if _is_edited(stored.command, command):
+        if not earlier_scripts.is_same_script(stored.command.script_digest, self._text):
             text = f"{command.script} was edited since this run began: continuing with the new text"
             plan.note(text, logging.WARNING)
         record.command = replace(command, pretrained=stored.command.pretrained, data=stored.command.data)
@@ -434,7 +434,7 @@ class Planner:
                 reason = f"the data changed at step {plan.record.step}"
                 plan.record.inexact = plan.record.inexact or reason
                 plan.note(f"this run is no longer exact: {reason}. Training goes on.", logging.WARNING)
-        if _is_edited(then, now):
+        if not earlier_scripts.is_same_script(then.script_digest, self._text):
             text = f"{now.script} is not the text that {cfg.ckpt_load_name!r} was trained with"
             plan.note(text, logging.WARNING)
 
@@ -445,11 +445,6 @@ def _new_run_id(url: str, command: Command, taken: set[str]) -> str:
     while (run_id := files.digest(run_id.encode())[:12]) in taken:
         continue
     return run_id
-
-
-def _is_edited(then: Command, now: Command) -> bool:
-    """Whether the user has changed the script. An upgrade from one shipped text to another is no edit."""
-    return not earlier.is_same_script(then.script_digest, now.script_digest)
 
 
 def is_same_data(then: str, now: str) -> bool:

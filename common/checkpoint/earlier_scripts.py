@@ -1,6 +1,8 @@
-"""What only the runs of earlier releases need."""
+"""Tell a user's edit of a script from an upgrade, by the digest that a stored run has recorded."""
 
 from __future__ import annotations
+
+from common import files
 
 # For each shipped script, the SHA-256 of every text that it was released with.
 SHIPPED_TEXTS = [
@@ -27,6 +29,11 @@ SHIPPED_TEXTS = [
 ]
 
 
-def is_same_script(then: str, now: str) -> bool:
-    """Whether two digests are one script's. An upgrade from one shipped text to another is no edit."""
-    return then == now or any({then, now} <= texts for texts in SHIPPED_TEXTS)
+def digest_of(text: bytes) -> str:
+    return files.digest(text.replace(b"\r\n", b"\n"))
+
+
+def is_same_script(stored_digest: str, text: bytes) -> bool:
+    """An upgrade from one shipped text to another is no edit."""
+    digests = {stored_digest, digest_of(text)}
+    return len(digests) == 1 or any(digests <= texts for texts in SHIPPED_TEXTS)
