@@ -30,3 +30,16 @@ def with_two_ranks(machine, launcher):
 
     machine.command = command
     return [machine.local / "0", machine.local / "1"]
+
+
+def run_two(toy, first=(), second=(), status=0):
+    group = {
+        "WORLD_SIZE": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    ranks = [
+        toy.start(*flags, env={**group, "RANK": str(rank)}) for rank, flags in enumerate((first, second))
+    ]
+    return [toy.end(rank, status) for rank in ranks]

@@ -5,22 +5,9 @@ import shutil
 
 import pytest
 
-from tests.helpers.launchers import with_two_ranks
+from tests.helpers.launchers import run_two, with_two_ranks
 from tests.helpers.platforms import on_qizhi
 from tests.helpers.support import free_port
-
-
-def run_two(toy, first=(), second=(), status=0):
-    group = {
-        "WORLD_SIZE": "2",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    ranks = [
-        toy.start(*flags, env={**group, "RANK": str(rank)}) for rank, flags in enumerate((first, second))
-    ]
-    return [toy.end(rank, status) for rank in ranks]
 
 
 @pytest.fixture
