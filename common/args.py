@@ -7,25 +7,40 @@ import difflib
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, make_dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
-from common import files
+from common import files, platforms
 from common.errors import UserError
 from common.report import exit_on_error, log
 from common.settings import WEIGHT_SUFFIXES, Settings
 
 S = TypeVar("S", bound=Settings)
 
-# Qizhi, ModelArts and the launchers add these to a command.
-PLATFORM_FLAGS = (
-    *("ckpt_url", "model_url", "multi_data_url", "output_url", "pretrain_url", "result_url"),
-    *("grampus_code_file_name", "grampus_code_url"),
-    *("init_method", "local-rank", "local_rank", "num_gpus", "rank", "world_size"),
-)
+# What other projects call our settings.
+SYNONYMS = {
+    "data_url": "data data_dir data_path data_root data_folder dataset dataset_dir dataset_path train_dir root",
+    "output_dir": "out out_dir output_path save_dir save_path work_dir log_dir ckpt_dir checkpoint_dir model_dir",
+    "ckpt_save_name": "name run_name exp_name save_name",
+    "ckpt_load_name": "resume load load_name ckpt checkpoint",
+    "pretrained": "ckpt_path checkpoint_path model_path weights_path load_from init_from",
+    "config_path": "cfg config_file yaml",
+    "input": "image images img source image_path",
+    "mode": "train eval evaluate eval_only test test_only predict infer inference export check phase",
+    "epoch_size": "epochs num_epochs n_epochs max_epochs num_train_epochs",
+    "batch_size": "b bs bsz train_batch_size per_device_train_batch_size",
+    "lr": "learning_rate base_lr init_lr",
+    "seed": "random_seed manual_seed",
+    "device_target": "gpu cuda cpu npu",
+    "num_workers": "j workers",
+    "weight_decay": "wd",
+}
+# Programs that run a script's code under a command line of their own.
+HOST_PROGRAM = re.compile(r"(kernel_launcher|ipykernel|pytest|py\.test|unittest)(\.py|\.exe|.__main__\.py)?$")
 # --help lists these first.
 COMMON_FLAGS = (
     *("data_url", "train_url", "ckpt_save_name", "ckpt_load_name", "mode", "input"),
@@ -39,7 +54,9 @@ def parse(config: type[S], argv: Sequence[str] | None = None, description: str |
     """Read the command line, and the YAML file that it names. Bad input exits with status 2."""
     names = [declared.name for declared in fields(config)]
     with exit_on_error():
-        known, unknown = _parser(config, description).parse_known_args(argv)
+        known, unknown = _parser(config, description).parse_known_args(
+            command_line() if argv is None else argv
+        )
         _check_unknown(unknown, names)
         flags = vars(known)
         texts = {name: (f"--{name}", text) for name, text in flags.items() if name in names}
@@ -52,11 +69,45 @@ def parse(config: type[S], argv: Sequence[str] | None = None, description: str |
             if text.strip() or hints[name] is str  # platforms send a blank field as --name=
         }
         cfg = config(**values)
+        _check_mode(cfg, [name for name in values if flags.get(name)])
         cfg.given |= {name for name, value in values.items() if value != "" or name != "data_url"}
         cfg.platform_flags = {name: text for name, text in flags.items() if name not in names and text}
         cfg.ckpt_save_name = _run_name("ckpt_save_name", cfg.ckpt_save_name or config.ckpt_save_name)
         cfg.ckpt_load_name = _run_name("ckpt_load_name", cfg.ckpt_load_name)
     return cfg
+
+
+def command_line() -> list[str]:
+    """The words after the script's name. Those of a notebook's kernel or of a test runner are not for us."""
+    program, *words = sys.argv or [""]
+    if not HOST_PROGRAM.search(program):
+        return words
+    # A notebook may have added our flags to the kernel's.
+    ours = [word.partition("=")[0].removeprefix("--") in Settings.__dataclass_fields__ for word in words]
+    return words[ours.index(True) :] if "kernel" in program and any(ours) else []
+
+
+def nearest(flag: str, names: Collection[str], cutoff: float = 0.8) -> str | None:
+    """The name that was probably meant, by its spelling or by a usual synonym."""
+    word = flag.lstrip("-").lower().replace("-", "_")
+    meanings = {other: name for name in names for other in SYNONYMS.get(name, "").split()}
+    meanings |= {name: name for name in names}
+    alike = [
+        name for name in names if sorted(name) == sorted(word) or (len(word) > 3 and name.startswith(word))
+    ]
+    found = [*difflib.get_close_matches(word, meanings, 1, cutoff), *alike]
+    return meanings[found[0]] if found else None
+
+
+def check_unknown_flag(flag: str, names: Collection[str], advice: str = "") -> None:
+    """Refuse it. A platform may add flags that we do not know, so there it must resemble one of the names."""
+    meant = nearest(flag, names)
+    if platforms.current() and not meant:
+        log.warning(f"ignoring the unknown flag {flag}")
+        return
+    meant = meant or nearest(flag, names, cutoff=0.6)
+    hint = f"did you mean --{meant}?" if meant else "see --help."
+    raise UserError(f"there is no flag {flag}: {hint} {advice}".strip())
 
 
 def with_defaults(**defaults: Any) -> type[Settings]:
@@ -105,16 +156,10 @@ def _parser(config: type[Settings], description: str | None) -> argparse.Argumen
             groups[group] = parser.add_argument_group(group)
         spellings = [f"--{name}", "-p"] if name == "pretrained" else [f"--{name}"]
         groups[group].add_argument(*spellings, help=text.replace("%", "%%"), **options)
-    for name in PLATFORM_FLAGS:
+    for name in platforms.added_flags():
         if name not in hints:
             parser.add_argument(f"--{name}", nargs="?", const="", help=argparse.SUPPRESS)
     return parser
-
-
-def _nearest(word: str, names: Iterable[str], cutoff: float) -> str | None:
-    word = word.lower().replace("-", "_")
-    alike = (n for n in names if sorted(n) == sorted(word) or (len(word) > 3 and n.startswith(word)))
-    return next(iter(difflib.get_close_matches(word, list(names), 1, cutoff)), next(alike, None))
 
 
 def _check_unknown(words: Sequence[str], names: Sequence[str]) -> None:
@@ -127,11 +172,18 @@ def _check_unknown(words: Sequence[str], names: Sequence[str]) -> None:
                 raise UserError(f"{flag!r} follows no flag: write each setting as --NAME VALUE.")
             after_flag = False
             continue
-        if meant := _nearest(flag.lstrip("-"), names, 0.8):
-            raise UserError(f"there is no flag {flag}: did you mean --{meant}?")
-        hint = ": the number of epochs is --epoch_size" if "epoch" in flag else ""
-        log.warning(f"ignoring the unknown flag {flag}{hint}")
+        check_unknown_flag(flag, names)
         after_flag = "=" not in word
+
+
+def _check_mode(cfg: Settings, flags: Iterable[str]) -> None:
+    """A flag that the mode does not use betrays a forgotten --mode. A YAML file may serve every mode."""
+    for name in flags:
+        # Not the inherited description: a script that declares the setting again has its own use for it.
+        about = cfg.__dataclass_fields__[name].metadata.get("about")
+        if about and about.modes and cfg.mode not in about.modes:
+            modes = " or ".join(f"--mode {mode}" for mode in about.modes)
+            raise UserError(f"--mode {cfg.mode} does not use --{name}: give {modes}, or leave --{name} out.")
 
 
 def _read_yaml(path: Path, names: Sequence[str], other_keys: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
@@ -141,6 +193,7 @@ def _read_yaml(path: Path, names: Sequence[str], other_keys: Mapping[str, Any]) 
     except ImportError:
         raise UserError(f"reading {path} needs PyYAML: pip install PyYAML, or use flags.") from None
     try:
+        # Nodes, since BaseLoader's dict would hide a key that is set twice, and mistake "null" for null.
         root = yaml.compose(files.read_text(path, limit_mb=1), yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
@@ -155,7 +208,7 @@ def _read_yaml(path: Path, names: Sequence[str], other_keys: Mapping[str, Any]) 
     for key, line, node in _leaves(root, "", other_keys):
         where, meaning = f"{path}, line {line}: {key}", other_keys.get(key, key)
         if key not in names and key not in other_keys:
-            meant = _nearest(key, [*names, *other_keys], 0.6)
+            meant = nearest(key, [*names, *other_keys], 0.6)
             raise UserError(
                 f"{where} is no setting: " + (f"did you mean {meant}?" if meant else "see --help.")
             )

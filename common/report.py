@@ -6,7 +6,6 @@ import functools
 import importlib
 import json
 import logging
-import re
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -16,14 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import JobError
+from common.redaction import without_url_keys
 
 LINE_EVERY_SECONDS = 10
-
-
-def without_url_keys(text: str) -> str:
-    """Hide the two parts of a URL where people put keys: before the @, and after the ?."""
-    text = re.sub(r"(\w:/+)[^\s/@:]*:[^\s@]*@", r"\1***@", text)
-    return re.sub(r"(\w:/[^\s?]*)\?[^\s=]*=\S*", r"\1?***", text)
 
 
 class Journal(logging.Handler):
@@ -102,6 +96,7 @@ def describe(values: Mapping[str, Any]) -> str:
 class Progress:
     """A bar with rate and time left on a terminal; a line every few seconds in a job log. A total of 0 is unknown."""
 
+    # tqdm alone would redraw one line, which a job log shows late or never, and a stock image may lack it.
     bar: Any = None  # the one on screen, which log lines must step around
 
     def __init__(self, title: str, total: int, unit: str, done: int = 0) -> None:

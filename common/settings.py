@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal
 
+from common.redaction import without_secrets
+
 SAMPLE = "sample"
 WEIGHT_SUFFIXES = (".ckpt", ".pth", ".keras", ".weights.h5", ".h5", ".hdf5")
 
@@ -36,12 +38,12 @@ def setting(default: Any, help: str, kind: Kind = "training", **more: Any) -> An
     return field(default=default, metadata={"about": About(help, kind, **more)})
 
 
-def _path(default: str, help: str, kind: Kind = "local") -> Any:
-    return setting(default, help, kind, group="data and results")
+def _path(default: str, help: str, kind: Kind = "local", modes: tuple[str, ...] = ()) -> Any:
+    return setting(default, help, kind, group="data and results", modes=modes)
 
 
-def _start(default: Any, help: str) -> Any:
-    return setting(default, help, "local", group="starting and resuming")
+def _start(default: Any, help: str, modes: tuple[str, ...] = ()) -> Any:
+    return setting(default, help, "local", group="starting and resuming", modes=modes)
 
 
 def _saving(default: float, help: str, kind: Kind = "free", low: float = 0) -> Any:
@@ -70,7 +72,7 @@ class Settings:
         "", "The local working folder. Default: the job's output, a --train_url folder, or output/SCRIPT."
     )
     config_path: str = _path("", "A YAML file with any of these settings. A flag overrides the file.")
-    input: str = _path("", "The image, or the folder of images, for --mode predict.")
+    input: str = _path("", "The image, or the folder of images, for --mode predict.", modes=("predict",))
 
     mode: Literal["train", "eval", "predict", "export", "check"] = _start(
         "train", "What to do. The mode check looks at the data, and trains nothing."
@@ -82,8 +84,12 @@ class Settings:
     )
     pretrained: str = _start("", "A weights file or its URL, to start a new run from or to predict with.")
     overwrite: bool = _start(False, "Replace another run that has the same name.")
-    weights: Literal["best", "last"] = _start("best", "Which weights eval, predict and export use.")
-    split: Literal["val", "test"] = _start("val", "Which split eval scores, if the data has both.")
+    weights: Literal["best", "last"] = _start(
+        "best", "Which weights eval, predict and export use.", modes=("eval", "predict", "export")
+    )
+    split: Literal["val", "test"] = _start(
+        "val", "Which split eval scores, if the data has both.", modes=("eval",)
+    )
     device_target: Literal["auto", "CPU", "GPU", "Ascend"] = _start("auto", "The kind of device to use.")
     deterministic: bool = _start(
         False, "Use kernels that give the same bits each time. They are slower on a GPU or NPU."
@@ -161,10 +167,10 @@ class Settings:
         return {name: value for name, value in earlier.items() if value is not None and name not in stored}
 
     def of_kind(self, *kinds: Kind) -> dict[str, Any]:
-        """The values of these kinds, in the form that JSON stores."""
+        """The values of these kinds, in the form that JSON stores, and without secrets."""
         values = {f.name: getattr(self, f.name) for f in fields(self) if self.about(f.name).kind in kinds}
         values |= {name: value for name, (kind, value) in self.own_values.items() if kind in kinds}
-        return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
+        return dict(without_secrets(values))
 
     def for_weights_file(self) -> dict[str, Any]:
         """The values that a weights file carries: the script's own, without paths, names and the schedule."""
@@ -175,7 +181,7 @@ class Settings:
             name for name, about in own.items() if about.kind in ("training", "model") or about.in_weights
         ]
         values = self.of_kind("training", "model", "free")
-        return {name: values[name] for name in names}
+        return {name: values[name] for name in names if name in values}
 
     def chosen_in(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         """The settings among an epoch's metrics, such as thresholds that its validation has chosen."""

@@ -29,13 +29,13 @@ from common.args import parse
 from common.checkpoint.manifest import Manifest
 from common.checkpoint.stored import StoredRun
 from common.errors import JobError
+from common.redaction import safe_error_text
 from common.run.machine import environment
 from common.run.machine.launch import Launch, find_launch, given_accelerator
 from common.run.machine.places import Places
 from common.run.machine.ranks import Group, join
 from common.settings import Settings
 from common.storage import open_store
-from common.storage.base import without_secrets
 
 REPORT = "platform-report.log"  # not .txt, which Qizhi leaves out when it copies a job's output
 PROBE = Path(__file__).with_name("platform_probe.py")
@@ -60,7 +60,7 @@ class Report:
         except (JobError, OSError) as error:
             text, is_passed = str(error), False
         self.has_failed |= not is_passed
-        self.lines.append(f"{'PASS' if is_passed else 'FAIL'}  {title}: {without_secrets(text)}")
+        self.lines.append(f"{'PASS' if is_passed else 'FAIL'}  {title}: {safe_error_text(text)}")
         print(self.lines[-1], flush=True)
         return is_passed
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
-import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +12,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from common import files
 from common.errors import JobError, StoreError
-from common.report import without_url_keys
+from common.redaction import safe_error_text
 
 T = TypeVar("T")
 
@@ -87,7 +85,7 @@ def retried(
             raise  # an inner call has had its retries, or a guard has said no
         except Exception as error:
             if is_final(error) or attempt == len(PAUSES) or (attempt and time.monotonic() > deadline):
-                reason = without_secrets(str(error) or type(error).__name__)[:300]
+                reason = safe_error_text(str(error) or type(error).__name__)[:300]
                 raise StoreError(f"cannot {action} ({reason})") from None
         time.sleep(PAUSES[attempt])
         attempt += 1
@@ -109,11 +107,3 @@ def downloaded_digest(store: Store, key: str) -> str:
 def check_size(found: int | None, expected: int) -> None:
     if found != expected:
         raise OSError(f"{found or 0} of {expected} bytes arrived")
-
-
-def without_secrets(text: str) -> str:
-    for name, value in os.environ.items():
-        if len(value) > 3 and re.search(r"KEY|SECRET|TOKEN|PASSWORD|(^|_)[AS]K$", name):
-            text = text.replace(value, "***")
-    text = re.sub(r"(?i)(signature|credential|accesskeyid|token)(\W{1,3})[^\s&,]+", r"\1\2***", text)
-    return " ".join(without_url_keys(text).split())

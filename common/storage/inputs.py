@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from common import files
+from common import files, platforms
 from common.errors import JobError, UserError
 from common.report import Progress, log
 from common.storage import archives, is_url, open_store, split_url
@@ -24,8 +24,7 @@ def cache_dir() -> Path:
     """Outside the output folder, which a platform may upload whole."""
     if chosen := os.environ.get("RESUMABLE_TRAINING_CACHE"):
         return Path(chosen)
-    is_platform = "MA_JOB_DIR" in os.environ or "DATA_DOWNLOAD_METHOD" in os.environ
-    if is_platform and os.access("/cache", os.W_OK):
+    if platforms.current() and os.access("/cache", os.W_OK):
         return Path("/cache/resumable-training")
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "resumable-training")
 
@@ -63,6 +62,8 @@ def locked(folder: Path) -> Iterator[None]:
 
 def local_path(location: str, flag: str, timeout: float = 30) -> Path:
     """The file or folder at a path or URL. On Qizhi, a file of weights is also found by its name alone."""
+    if not location:
+        raise UserError(f"this script needs {flag}: give it a path or a URL.")
     path = _download(location, timeout) if is_url(location) else files.at(location)
     models = os.environ.get("LOCAL_PRETRAIN_MODEL_PATH") if flag in WEIGHT_FLAGS else None
     if path and not path.exists() and models:

@@ -1,11 +1,13 @@
 import re
+import sys
 from dataclasses import dataclass
 
 import pytest
 import yaml
 
-from common.args import parse, to_yaml
-from common.settings import Settings
+from common.args import parse, to_yaml, with_defaults
+from common.settings import Settings, setting
+from tests.helpers.support import snapshot
 
 
 @dataclass
@@ -13,6 +15,7 @@ class Config(Settings):
     epoch_size: int = 7
     sizes: tuple[int, ...] = (1, 2)
     title: str = "plain"
+    beams: int = setting(1, "", "free", modes=("eval", "predict"))
 
 
 def refusal(capsys, *argv):
@@ -22,12 +25,113 @@ def refusal(capsys, *argv):
     return capsys.readouterr().err
 
 
-def test_platform_spellings(capsys):
+def test_platform_spellings(capsys, monkeypatch):
+    monkeypatch.setenv("MA_JOB_DIR", "job")
     flags = "--overwrite=False --ckpt_load_name= --lr= --device_target=cpu --rank 1"
     flags += " --model_url=s3:///b/k --new_flag=secret"
     cfg = parse(Config, flags.split())
     assert (cfg.overwrite, cfg.ckpt_load_name, cfg.lr, cfg.device_target) == (False, "", 0.01, "CPU")
     assert capsys.readouterr().err == "warning: ignoring the unknown flag --new_flag\n"
+
+
+@pytest.mark.parametrize("platform", ["", "MA_JOB_DIR", "DATA_DOWNLOAD_METHOD"])
+@pytest.mark.parametrize(
+    ("flag", "meant"),
+    [
+        ("--data_dir", "--data_url"),
+        ("--data-path", "--data_url"),
+        ("--learning_rate", "--lr"),
+        ("--learing_rate", "--lr"),
+        ("--epochs", "--epoch_size"),
+        ("--bs", "--batch_size"),
+        ("--save_dir", "--output_dir"),
+        ("--ckpt_path", "--pretrained"),
+        ("--eval", "--mode"),
+        ("--titel", "--title"),
+    ],
+)
+def test_a_mistyped_flag_is_refused_everywhere(capsys, monkeypatch, platform, flag, meant):
+    if platform:
+        monkeypatch.setenv(platform, "MOUNT")
+    message = refusal(capsys, f"{flag}=hush")
+    assert f"did you mean {meant}?" in message and "hush" not in message
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "model_url",
+        "multi_data_url",
+        "output_url",
+        "pretrain_url",
+        "result_url",
+        "grampus_code_url",
+        "grampus_code_file_name",
+        "job_name",
+        "task_index",
+        "ps_hosts",
+        "worker_hosts",
+        "rank_size",
+        "log_url",
+    ],
+)
+def test_other_flags_pass_only_on_a_platform(capsys, monkeypatch, flag):
+    assert f"there is no flag --{flag}" in refusal(capsys, f"--{flag}", "x")
+    monkeypatch.setenv("DATA_DOWNLOAD_METHOD", "MOXING")
+    assert parse(Config, [f"--{flag}", "x", "--lr", "2"]).lr == 2
+
+
+def test_a_launchers_flags_pass_off_the_platforms():
+    flags = "--local-rank=1 --local_rank 1 --rank 1 --world_size 2 --init_method tcp://127.0.0.1:1"
+    assert parse(Config, flags.split()).platform_flags["world_size"] == "2"
+
+
+@pytest.mark.parametrize(
+    ("command", "lr"),
+    [
+        ("/lib/ipykernel_launcher.py -f kernel.json", 0.01),
+        ("/lib/colab_kernel_launcher.py --f=kernel.json --lr 2", 2),
+        ("/bin/pytest -q -p no:xdist tests", 0.01),
+        ("/lib/pytest/__main__.py --lf", 0.01),
+        ("train.py --lr 2", 2),
+    ],
+)
+def test_the_command_line_of_a_notebook_or_a_test_runner(monkeypatch, command, lr):
+    monkeypatch.setattr(sys, "argv", command.split())
+    cfg = parse(Config)
+    assert (cfg.lr, cfg.pretrained) == (lr, "")
+
+
+@pytest.mark.parametrize(
+    ("flags", "meant"),
+    [
+        ("--input digits", "--mode predict"),
+        ("--input digits --mode eval", "--mode predict"),
+        ("--weights best", "--mode eval"),
+        ("--split test --mode export", "--mode eval"),
+        ("--beams 3", "--mode eval or --mode predict"),
+    ],
+)
+def test_a_flag_that_the_mode_does_not_use(capsys, flags, meant):
+    assert f"give {meant}" in refusal(capsys, *flags.split())
+
+
+def test_a_forgotten_mode_changes_no_file(toy):
+    toy.run("--epoch_size", 1)
+    before = snapshot(toy.folder)
+    assert "--mode predict" in toy.run("--ckpt_load_name", "checkpoint", "--input", "digits", status=2)
+    assert snapshot(toy.folder) == before
+
+
+def test_flags_that_betray_no_other_mode(tmp_path):
+    assert (
+        parse(Config, ["--mode", "eval", "--lr", "1", "--overwrite", "true", "--stop_after_steps", "3"]).mode
+        == "eval"
+    )
+    assert parse(Config, ["--input=", "--weights="]).weights == "best"  # a platform's blank fields
+    (tmp_path / "c.yaml").write_text("beams: 3\ninput: digits\n")
+    assert parse(Config, ["--config_path", str(tmp_path / "c.yaml")]).beams == 3
+    assert parse(with_defaults(input=""), ["--input", "digits"]).input == "digits"
 
 
 @pytest.mark.parametrize(

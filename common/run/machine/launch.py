@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from common import platforms
 from common.errors import UserError
 from common.report import log
 from common.settings import Settings
@@ -73,7 +74,7 @@ def given_accelerator() -> str:
     env = os.environ
     if any(DEVICE_FILES.glob("davinci[0-9]*")) or env.get("ASCEND_DEVICE_ID") or env.get("RANK_TABLE_FILE"):
         return "Ascend"
-    is_promised = "MA_JOB_DIR" in env and _number(env, "MA_NUM_GPUS") > 0
+    is_promised = platforms.current() and _number(env, "MA_NUM_GPUS") > 0
     is_hidden = env.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return "GPU" if (is_promised or any(DEVICE_FILES.glob("nvidia[0-9]*"))) and not is_hidden else ""
 
@@ -86,7 +87,7 @@ def check_device(device: str, cfg: Settings) -> None:
         f"this job was given a{'n Ascend NPU' if given == 'Ascend' else ' GPU'}, but would run on the CPU"
     )
     advice = "choose an image whose framework supports that device, or set --device_target CPU"
-    if given == "Ascend" or "MA_JOB_DIR" in os.environ or "DATA_DOWNLOAD_METHOD" in os.environ:
+    if given == "Ascend" or platforms.current():
         raise UserError(f"{problem}: {advice}.")
     log.warning(f"{problem}: {advice}")
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from common import files
+from common import files, platforms
 from common.errors import JobError, StoreError, UserError
 from common.report import log
 from common.run.machine import qizhi
@@ -32,7 +32,7 @@ class Places:
 
     def __init__(self, cfg: Settings, script: Path, group: Group) -> None:
         self.cfg = cfg
-        self.platform = ""
+        self.platform = platforms.current()
         self.data = ""  # the platform's own, if it supplies any
         self.models = list(filter(None, [cfg.platform_flags.get("ckpt_url")]))
         urls = [cfg.data_url, cfg.train_url, cfg.pretrained, cfg.input, *self.models]
@@ -43,12 +43,12 @@ class Places:
             raise UserError("--output_dir must be a local folder: give the URL to --train_url.")
 
         destination, platform_output = cfg.train_url, None
-        if qizhi.is_qizhi():
-            self.platform, platform_output = "Qizhi", qizhi.folder("OUTPUT")
+        if self.platform == platforms.QIZHI:
+            platform_output = qizhi.folder("OUTPUT")
             destination = destination or self._qizhi_destination()
             self._prepare_qizhi(group)
-        elif "MA_JOB_DIR" in os.environ:  # its inputs and outputs come as flags or as variables
-            self.platform, self.data = "ModelArts", os.environ.get("data_url", "")  # noqa: SIM112
+        elif self.platform == platforms.MODELARTS:  # its inputs and outputs come as flags or as variables
+            self.data = os.environ.get("data_url", "")  # noqa: SIM112
             destination = destination or os.environ.get("train_url", "")  # noqa: SIM112
             if not destination and cfg.mode == "train":
                 log.warning("this job has no output named train_url: its results will go with its disk")
@@ -75,7 +75,7 @@ class Places:
     def settle(self, cfg: Settings, stored: Mapping[str, Any], data: str = "") -> None:
         """Choose the data, then fill in the settings that the user left open."""
         data = data or (cfg.data_url if "data_url" in cfg.given else "")
-        if self.platform == "Qizhi" and data in qizhi.selected("DATASET").values():
+        if self.platform == platforms.QIZHI and data in qizhi.selected("DATASET").values():
             data = self.data  # the platform passed the URL of what c2net has already fetched
         inherited = stored.get("data_url", "")
         if self.platform and inherited == SAMPLE:

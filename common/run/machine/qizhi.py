@@ -23,10 +23,6 @@ INPUTS = {
 }
 
 
-def is_qizhi() -> bool:
-    return "DATA_DOWNLOAD_METHOD" in os.environ
-
-
 def is_moxing() -> bool:
     return os.environ["DATA_DOWNLOAD_METHOD"] == "MOXING"
 

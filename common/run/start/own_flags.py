@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import difflib
 import os
 import re
-import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import fields
 from enum import Enum
 from typing import Any
 
-from common.args import PLATFORM_FLAGS, parse, with_defaults
-from common.report import log
+from common import platforms
+from common.args import check_unknown_flag, command_line, nearest, parse, with_defaults
+from common.redaction import is_secret, without_secrets
+from common.report import exit_on_error
 from common.settings import Settings
 
 # In a user's script, these names often mean something else than here.
@@ -30,7 +31,7 @@ AMBIGUOUS = (
 )
 EPOCH_NAMES = ("epochs", "num_epochs", "n_epochs", "max_epochs")
 USUALLY_FREE = ("workers", "num_workers", "device", "gpu", "log_interval", "print_freq", "verbose")
-SECRET = re.compile(r"(^|_)(api_?key|(access|secret|wandb)_key|secret|password|(hf|hub|auth|access)_token)$")
+IF_IT_IS_YOURS = "If the script reads that flag itself, put its value into args under the same name."
 
 
 def settings_from(args: argparse.Namespace, free: Collection[str], defaults: Mapping[str, Any]) -> Settings:
@@ -41,13 +42,13 @@ def settings_from(args: argparse.Namespace, free: Collection[str], defaults: Map
     config = with_defaults(**defaults)
     config.YAML_KEYS = dict.fromkeys(own)
     names = [declared.name for declared in fields(config)]
-    usual_words, own_words = _split_flags(sys.argv[1:], names, own)
+    with exit_on_error():
+        usual_words, own_words = _split_flags(command_line(), names, own)
     cfg = parse(config, usual_words)
-    cfg.own_words = own_words
+    cfg.own_words = _printable(own_words, own)
 
-    is_distributed = (
-        isinstance(own.get("world_size"), int) and own["world_size"] > 1
-    )  # else `rank` may be LoRA's
+    # In a single process, `rank` may be LoRA's.
+    is_distributed = isinstance(own.get("world_size"), int) and own["world_size"] > 1
     for name, value in own.items():
         if name in names and name not in AMBIGUOUS and name not in defaults:
             if value is not None and _fits(value, cfg, name):
@@ -56,42 +57,74 @@ def settings_from(args: argparse.Namespace, free: Collection[str], defaults: Map
                 cfg.own_values[f"args.{name}"] = "free" if name in free else "training", value
         elif name in EPOCH_NAMES and isinstance(value, int) and "epoch_size" not in {*cfg.given, *defaults}:
             cfg.epoch_size = value
-        elif name in PLATFORM_FLAGS and (is_distributed or name not in ("rank", "world_size")):
+        elif name in platforms.added_flags() and (is_distributed or name not in ("rank", "world_size")):
             cfg.platform_flags.update({name: str(value)} if value is not None else {})
-        elif not SECRET.search(name):
+        elif not is_secret(name, value):
             kind = "free" if name in free or name in USUALLY_FREE else "training"
             cfg.own_values[f"args.{name}" if name in names else name] = kind, value
-    cfg.given |= (
-        defaults.keys()
-    )  # they may come from the script's flags, so a loaded run must not replace them
+    # These may come from the script's flags, so a loaded run must not replace them.
+    cfg.given |= defaults.keys()
     return cfg
 
 
-def _split_flags(
-    words: list[str], names: Collection[str], own: Collection[str]
-) -> tuple[list[str], list[str]]:
-    """The words of a command line that are ours, and the script's own that are safe to print."""
+def _split_flags(words: list[str], names: list[str], own: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """The words of a command line that are ours, and those that are the script's."""
     usual, own_words = [], []
-    is_ours, is_printable = False, True
-    for word in words:
-        if word.startswith("--"):
-            name = word[2:].partition("=")[0]
-            spelled = name.replace("-", "_")
-            is_taken = spelled in own or spelled.removeprefix("no_") in own
-            is_ours = not is_taken and (spelled in names or name in PLATFORM_FLAGS)
-            is_printable = is_taken and not SECRET.search(spelled)  # an unknown flag may carry a key too
-            if is_ours:
-                usual.append(word if name in PLATFORM_FLAGS else word.replace(name, spelled, 1))
-                is_ours = "=" not in word
-            elif not is_taken and (meant := difflib.get_close_matches(spelled, [*own, *names], 1, 0.85)):
-                log.warning(f"the flag --{name} may have been ignored: did you mean --{meant[0]}?")
-        elif is_ours:
-            usual.append(word)
-            is_ours, is_printable = False, True
-            continue
-        if is_printable:
+    while words:
+        word, *words = words
+        flag, equals, value = word.partition("=")
+        name = flag.removeprefix("--").replace("-", "_")
+        if not flag.startswith("--") or name in own or name.removeprefix("no_") in own:
             own_words.append(word)
+            continue
+        if word == "--":  # only positional arguments follow
+            return usual, [*own_words, word, *words]
+        if not equals and words and not re.match(r"--|-[A-Za-z]", words[0]):
+            equals, value, words = "=", words[0], words[1:]
+        if name in names or name in platforms.added_flags():
+            usual.append(f"--{name}{equals}{value}")
+        elif _has_arrived(flag, value, own):
+            own_words += [word] if "=" in word else [flag, value]
+        else:
+            check_unknown_flag(flag, [*names, *own], IF_IT_IS_YOURS)
     return usual, own_words
+
+
+def _has_arrived(flag: str, value: str, own: Mapping[str, Any]) -> bool:
+    """Whether the script's parser took a flag under another name, as it takes --learning-rate for `lr`."""
+    meant = nearest(flag, own)
+    held = [_comparable(str(item)) for _, item in _leaves("", own[meant] if meant else own)]
+    return bool(value) and _comparable(value) in held
+
+
+def _comparable(text: str) -> float | str:
+    with suppress(ValueError):
+        return float(text)
+    return os.path.abspath(os.path.expanduser(text.lower()))
+
+
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Each plain value at any depth, with the key that it lies under."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _leaves(key, item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _leaves(name, item)
+    else:
+        yield name, value
+
+
+def _printable(words: list[str], own: Mapping[str, Any]) -> list[str]:
+    """The words without any secret and its flag. Secrets are found by value, since a flag may be just -k."""
+    secrets = {str(value) for name, value in _leaves("", own) if value and is_secret(name, value)}
+    printable: list[str] = []
+    for previous, word in zip(["", *words], words):
+        if not secrets & {word, word.partition("=")[2], word[2:]}:
+            printable.append(without_secrets(word))
+        elif not word.startswith("-") and previous.startswith("-") and printable[-1:] == [previous]:
+            printable.pop()
+    return printable
 
 
 def _fits(value: Any, cfg: Settings, name: str) -> bool:

@@ -1,0 +1,110 @@
+"""A script's own argparse beside Run: mistyped flags, and keys."""
+
+import argparse
+import json
+import sys
+
+import pytest
+
+from common.checkpoint.record import changes
+from common.redaction import is_secret, safe_error_text, without_secrets
+from common.run.start.own_flags import settings_from
+from tests.helpers.support import snapshot
+
+
+def settings(monkeypatch, flags):
+    monkeypatch.setattr(sys, "argv", ["mine.py", *flags.split()])
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("data", nargs="?")
+    parser.add_argument("--lr", "--learning-rate", type=float, default=0.1)
+    parser.add_argument("--epochs", type=int, default=9)
+    parser.add_argument("-j", "--threads", dest="workers", type=int, default=3)
+    parser.add_argument("--no-amp", dest="amp", action="store_false")
+    parser.add_argument("-k", "--login", dest="api_key")
+    return settings_from(parser.parse_known_args()[0], (), {})
+
+
+def test_own_flags_under_any_of_their_names(monkeypatch):
+    own = "photos --learning-rate 1e-3 --threads=2 --no-amp"
+    cfg = settings(monkeypatch, f"{own} --keep-last 5 --overwrite -j 2 --local-rank=0")
+    assert (cfg.lr, cfg.keep_last, cfg.overwrite) == (0.001, 5, True)
+    assert " ".join(cfg.own_words) == f"{own} -j 2"
+
+
+@pytest.mark.parametrize(
+    ("flags", "meant"),
+    [
+        ("--learing-rate 0.5", "--lr"),
+        ("--epoch 3", "--epochs"),
+        ("--eval", "--mode"),
+        ("photos --zzz 7", "--help"),
+    ],
+)
+def test_a_flag_that_no_parser_took(monkeypatch, capsys, flags, meant):
+    with pytest.raises(SystemExit) as ending:
+        settings(monkeypatch, flags)
+    assert ending.value.code == 2 and meant in capsys.readouterr().err
+
+
+def test_a_platforms_flags_pass(monkeypatch):
+    monkeypatch.setenv("MA_JOB_DIR", "job")
+    cfg = settings(monkeypatch, "a --model_url=s3:///b/k --job_name hush --epochs 2")
+    assert (cfg.platform_flags, cfg.own_words) == ({"model_url": "s3:///b/k"}, ["a", "--epochs", "2"])
+
+
+@pytest.mark.parametrize("flags", ["-k hush", "-khush", "--login hush", "--login=hush"])
+def test_a_key_is_not_repeated_in_advice(monkeypatch, flags):
+    assert settings(monkeypatch, f"--no-amp {flags} -j 1").own_words == ["--no-amp", "-j", "1"]
+
+
+def test_which_names_hold_secrets():
+    secret = (
+        "ak sk obs_ak token passwd pwd wandb-key hf_token apiKey AWS_ACCESS_KEY_ID AWS_SESSION_TOKEN secret"
+    )
+    plain = "max_tokens pad_token tokenizer sort_key mask task top_k secret_size token_dropout keypoints"
+    assert [name for name in secret.split() if not is_secret(name, "hush")] == []
+    assert [name for name in plain.split() if is_secret(name, "hush")] == []
+    assert is_secret("acme_key", "a81bc81b-dead-4e5d-abff-90865d1e13b1")
+    assert not is_secret("model_key", "state_dict_of_epoch_12") and not is_secret("use_auth_token", True)
+
+
+def test_errors_are_redacted_by_the_same_test(monkeypatch):
+    monkeypatch.setenv("OBS_SK", "hush1")
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
+    text = (
+        'false: hush1 Signature=hush2, {"token":"hush3"} https://hush4@host/a?b=hush5 error: password: hush6'
+    )
+    assert "hush" not in safe_error_text(text) and safe_error_text(text).startswith("false: ")
+
+
+def test_settings_that_were_stored_with_keys_are_the_same_once_cleaned(monkeypatch):
+    def values(key):
+        return {"ak": key, "db": f"pg://me:{key}@host/a", "logger": {"token": key, "every": 2}}
+
+    monkeypatch.setattr(sys, "argv", ["mine.py"])
+    now = settings_from(argparse.Namespace(**values("hush")), (), {}).of_kind("training")
+    assert "hush" not in json.dumps(now) and now["logger"] == {"every": 2}
+    assert changes(without_secrets(values("old")), now) == [] and without_secrets(now) == now
+
+
+def test_keys_are_neither_printed_nor_stored_and_may_change(toy):
+    start = """import argparse
+    parser = argparse.ArgumentParser()
+    for name in ("ak", "sk", "token", "db", "pad-token"):
+        parser.add_argument(f"--{name}")
+    args = parser.parse_known_args()[0]
+    args.logger = argparse.Namespace(auth={"passwd": args.sk})
+    cfg = ToyConfig()
+    with Run(args, epoch_size=1) as run:"""
+    before, _, rest = toy.script.read_text().partition("cfg = parse(ToyConfig, argv)")
+    toy.script = toy.folder / "mine.py"
+    toy.script.write_text(before + start + rest.partition("as run:")[2])
+
+    def run(key, *flags, **options):
+        keys = f"--ak {key}1 --sk={key}2 --token {key}3 --db pg://me:{key}4@host/a"
+        return toy.run(*keys.split(), *flags, **options)
+
+    said = run("hush", "--pad-token", "a", "--stop_after_steps", 1) + run("hushed", "--pad-token", "a")
+    said += run("hush", "--pad-token", "b", status=2)
+    assert toy.result()["status"] == "finished" and "pad_token was 'a'" in said and "hush" not in said
+    assert not [name for name, content in snapshot(toy.store).items() if b"hush" in content]
