@@ -12,9 +12,10 @@ import pytest
 import torch
 
 from common.errors import StoreError, UserError
-from common.frameworks.lightning import PACKAGES, SaveCheckpoint
+from common.frameworks.lightning import SaveCheckpoint
+from common.frameworks.lightning.callback import PACKAGES
 from tests.helpers.lightning_user import train
-from tests.helpers.support import ROOT, flip_a_bit, free_port
+from tests.helpers.support import ROOT, flip_a_bit, free_port, snapshot
 
 pytestmark = [pytest.mark.xdist_group("lightning"), pytest.mark.filterwarnings("ignore")]
 TOP = ["epoch=1-step=16.ckpt", "epoch=3-step=32.ckpt", "epoch=6-step=56.ckpt"]
@@ -38,6 +39,17 @@ def members(store):
 
 def checkpoints(store):
     return [Path(name).name for name in members(store) if name.endswith(".ckpt")]
+
+
+def with_noise(samples):
+    return [torch.stack([x for (x,) in samples]) + torch.rand(1) / 10]
+
+
+def as_in_the_first_release(path):
+    checkpoint = torch.load(path)
+    for state in checkpoint["callbacks"].values():
+        del state["run"], state["is_strict"]
+    torch.save(checkpoint, path)
 
 
 @pytest.mark.parametrize(("package", "workers"), [("lightning.pytorch", 0), ("pytorch_lightning", 1)])
@@ -95,11 +107,35 @@ def test_late_start_cadence_and_misses(tmp_path, capsys):
     assert "Epoch 5: val_loss 0.8 is not among the top: 0.4." in capsys.readouterr().out
 
 
-def test_a_missing_monitor_key_loses_nothing(tmp_path, straight, capsys):
-    train(tmp_path / "first", tmp_path / "store", 3, monitor="val_los")
+def test_a_mistyped_monitor_is_refused_and_its_epoch_is_kept(tmp_path, straight):
+    with pytest.raises(UserError, match="set monitor to one of loss, val_loss"):
+        train(tmp_path / "first", tmp_path / "store", monitor="val_los", mode="min")
     assert checkpoints(tmp_path / "store") == ["unranked.ckpt"]
-    assert capsys.readouterr().err.count("set monitor to one of loss, val_loss") == 1
-    assert train(tmp_path / "second", tmp_path / "store", monitor="val_los")[0] == straight
+    assert train(tmp_path / "second", tmp_path / "store")[0] == straight
+
+
+def test_another_monitor_does_not_change_the_training(tmp_path, straight):
+    train(
+        tmp_path / "first", tmp_path / "store", 3
+    )  # the scheduler lowers the learning rate after this epoch
+    assert train(tmp_path / "second", tmp_path / "store", monitor="loss")[0] == straight
+
+
+def test_augmentation_in_persistent_workers_resumes_exactly(tmp_path):
+    options = {"workers": 1, "loader": {"persistent_workers": True, "collate_fn": with_noise}}
+    for epochs in (2, 4):
+        weights, _ = train(tmp_path / f"disk{epochs}", tmp_path / "store", epochs, **options)
+    assert weights == train(tmp_path / "straight", None, 4, **options)[0]
+
+
+def test_an_epoch_that_was_cut_short_ends_the_run(tmp_path, straight):
+    store, limited = tmp_path / "store", {"trainer": {"max_steps": 20}, "save_last": True}
+    weights, _ = train(tmp_path / "first", store, **limited)
+    assert train(tmp_path / "second", store, **limited)[0] == weights
+    with pytest.raises(UserError, match="cut short"):
+        train(tmp_path / "third", store)
+    complete = Path(SaveCheckpoint(1, path_final_save=store).fetch_latest()).with_name(TOP[0])
+    assert train(tmp_path / "fourth", store, start=complete)[0] == straight
 
 
 def test_with_no_logger_and_no_monitor_only_checkpoints_go(tmp_path):
@@ -112,7 +148,7 @@ def test_with_no_logger_and_no_monitor_only_checkpoints_go(tmp_path):
         monitor=None,
         save_top_k=None,
     )
-    assert members(tmp_path / "store") == [f"checkpoints/{TOP[0]}", "latest"]
+    assert members(tmp_path / "store") == [f"checkpoints/{TOP[0]}", "latest", "run"]
 
 
 def test_an_outage_keeps_the_old_archive_and_the_local_files(tmp_path, bucket, straight, capsys):
@@ -198,21 +234,22 @@ def test_a_backbone_stays_unfrozen_after_a_resume(tmp_path):
     assert fit("broken", 5) == fit("straight", 5)
 
 
-def test_an_inexact_version_of_lightning_is_named(tmp_path, monkeypatch, capsys):
+def test_an_inexact_version_of_lightning_is_refused_for_a_new_run(tmp_path, monkeypatch, straight):
+    path = train(tmp_path / "first", None, 2)[1].best_model_path
+    as_in_the_first_release(path)
     for package in PACKAGES:
         monkeypatch.setattr(package, "__version__", "2.5.2")
-    train(tmp_path, None, epochs=1)
-    assert "install 2.5.6 or newer" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"install 2\.5\.6 or newer"):
+        train(tmp_path / "second", None)
+    assert train(tmp_path / "third", None, start=path)[0] == straight
 
 
 def test_a_damaged_archive_falls_back_to_the_previous_one(tmp_path, straight, capsys):
-    train(tmp_path / "other", tmp_path / "store", 3, seed=2)
-    (
-        tmp_path / "store/logs.zip"
-    ).unlink()  # so the next run starts afresh, beside the other's previous archive
     train(tmp_path / "first", tmp_path / "store", 1)
     flip_a_bit(tmp_path / "store/logs.zip")
+    damaged = (tmp_path / "store/logs.zip").read_bytes()
     train(tmp_path / "second", tmp_path / "store", 4)
+    assert [path.read_bytes() for path in (tmp_path / "store").glob("logs.damaged-*")] == [damaged]
     assert "is damaged, so the run goes on from logs.previous.zip" in capsys.readouterr().err
     content = (tmp_path / "store/logs.zip").read_bytes()
     (tmp_path / "store/logs.zip").write_bytes(content[: len(content) * 2 // 3])
@@ -242,3 +279,68 @@ def test_training_does_not_wait_for_the_store(tmp_path, bucket, straight):
     assert train(tmp_path / "first", bucket.url, trainer={"callbacks": [Watch()]})[0] == straight
     assert len(bucket.paths("PUT")) <= 4  # the first archive and the last, each with its previous one
     assert torch.load(SaveCheckpoint(1, path_final_save=bucket.url).fetch_latest())["epoch"] == 6
+
+
+def test_a_run_never_replaces_an_archive_that_it_did_not_continue(tmp_path):
+    store = tmp_path / "store"
+    train(tmp_path / "first", store, 2)
+    others = train(tmp_path / "other", None, 1)[1].best_model_path
+    before = snapshot(store)
+    for start in (None, others):
+        with pytest.raises(UserError, match=r"logs\.zip is from another run"):
+            train(tmp_path / "second", store, start=start)
+    assert snapshot(store) == before and not list((tmp_path / "second").rglob("*.ckpt"))
+
+
+@pytest.mark.parametrize("name", ["logs.zip", "logs.previous.zip"])
+def test_a_users_own_file_at_the_destination_stays(tmp_path, name):
+    (tmp_path / "store").mkdir()
+    with zipfile.ZipFile(tmp_path / "store" / name, "w") as archive:
+        archive.writestr("thesis.txt", "mine")
+    before = snapshot(tmp_path / "store")
+    with pytest.raises(UserError, match="another path_final_save"):
+        train(tmp_path / "disk", tmp_path / "store", start=None)
+    assert snapshot(tmp_path / "store") == before
+
+
+def test_an_archive_that_arrives_during_training_stays(tmp_path):
+    train(tmp_path / "other", tmp_path / "theirs", 1)
+
+    class Arrive(pl.Callback):
+        def on_train_start(self, trainer, pl_module):
+            shutil.copytree(tmp_path / "theirs", tmp_path / "store")
+
+    with pytest.raises(StoreError, match="another run has put"):
+        train(tmp_path / "disk", tmp_path / "store", 2, trainer={"callbacks": [Arrive()]})
+    assert snapshot(tmp_path / "store") == snapshot(tmp_path / "theirs")
+
+
+def test_a_local_checkpoint_that_was_never_delivered_continues_the_archive(tmp_path, straight):
+    train(tmp_path / "first", tmp_path / "store", 2)
+    delivered = SaveCheckpoint(1, path_final_save=tmp_path / "store").fetch_latest()
+    local = train(tmp_path / "second", None, 4, start=delivered)[1].best_model_path
+    assert train(tmp_path / "third", tmp_path / "store", start=local)[0] == straight
+    assert set(TOP) <= set(checkpoints(tmp_path / "store"))
+
+
+def test_a_users_files_and_links_in_its_folders_are_neither_changed_nor_sent(tmp_path, straight):
+    store, logs, photos = tmp_path / "store", tmp_path / "disk/logs/version_0", tmp_path / "photos"
+    train(tmp_path / "first", store, 3, save_last=True)
+    names = ["notes.txt", "checkpoints/last.ckpt", "checkpoints/epoch=0-step=8.ckpt", "checkpoints/old.ckpt"]
+    own = [photos / "cat.jpg", *(logs / name for name in names)]
+    for path in own:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("private")
+
+    class Link(pl.Callback):
+        def on_train_start(self, trainer, pl_module):
+            (logs / "photos").symlink_to(photos)
+            (logs / "cat.jpg").symlink_to(own[0])
+
+    trainer = {"logger": pl.loggers.TensorBoardLogger(tmp_path / "disk", "logs", 0), "callbacks": [Link()]}
+    assert train(tmp_path / "disk", store, trainer=trainer, save_last=True)[0] == straight
+    assert {path.read_text() for path in own} == {"private"}
+    with zipfile.ZipFile(store / "logs.zip") as archive:
+        assert b"private" not in map(archive.read, archive.namelist())
+        assert any(name.startswith("events.out") for name in archive.namelist())
+    assert checkpoints(store) == [*TOP, "last-v1.ckpt"]

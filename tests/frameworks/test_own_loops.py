@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from common.run.data.sources import source_of
+from tests.helpers.launchers import run_two
 from tests.helpers.support import ROOT, Machine
-from tests.machine.test_ranks import run_two
 
 pytestmark = pytest.mark.xdist_group("forked")
 

@@ -12,8 +12,18 @@ from common.frameworks.lightning import SaveCheckpoint
 LOSSES = [0.9, 0.5, 0.6, 0.4, 0.7, 0.8, 0.45, 0.85]
 
 
-def train(folder, destination, epochs=8, package="lightning.pytorch", workers=0, trainer=(), **options):
-    """Resume from the destination if it holds anything. Returns the weights and the callback."""
+def train(
+    folder,
+    destination,
+    epochs=8,
+    package="lightning.pytorch",
+    workers=0,
+    loader=(),
+    trainer=(),
+    start="latest",
+    **options,
+):
+    """Resume from `start`, by default from what the destination holds. Returns the weights and the callback."""
     pl = importlib.import_module(package)
 
     class Net(pl.LightningModule):
@@ -50,9 +60,9 @@ def train(folder, destination, epochs=8, package="lightning.pytorch", workers=0,
     net = Net()
     pl.Trainer(max_epochs=epochs, callbacks=callbacks, enable_progress_bar=False, **settings).fit(
         net,
-        DataLoader(data, 4, shuffle=True, num_workers=workers),
+        DataLoader(data, 4, shuffle=True, num_workers=workers, **dict(loader)),
         DataLoader(data, 32),
-        ckpt_path=saver.fetch_latest(),
+        ckpt_path=saver.fetch_latest() if start == "latest" else start,
     )
     return {name: tensor.tolist() for name, tensor in net.state_dict().items()}, saver
 

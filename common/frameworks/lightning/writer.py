@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from common.frameworks.torch import devices
+from common.frameworks.torch.devices import HostCopies
 from common.storage.threads import in_background
 
 
@@ -22,7 +22,7 @@ class BackgroundWriter:
         self._io: Any = None
         self._tasks: list[Callable[[], None]] = []
         self._running: Future[None] | None = None
-        self._buffers: list[torch.Tensor] = []  # reused, which is several times faster than allocating
+        self._host = HostCopies()
         self._copies: dict[tuple[Any, ...], tuple[torch.Tensor, torch.Tensor]] = {}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -40,7 +40,7 @@ class BackgroundWriter:
         finally:
             strategy.checkpoint_io = own
             tasks, self._tasks, self._copies = self._tasks, [], {}
-        devices.wait_for_copies()
+        self._host.wait()
         self._running = in_background(partial(_run_all, tasks)) if tasks else None
 
     def add(self, task: Callable[[], None]) -> None:
@@ -61,20 +61,15 @@ class BackgroundWriter:
             running.result()
 
     def close(self) -> None:
-        self._buffers = []
+        self._host = HostCopies()  # frees the memory
         self.wait()
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         """The best and the last checkpoint of one epoch share their copies."""
         key = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         if key not in self._copies:
-            index = len(self._copies)
-            if index == len(self._buffers):
-                self._buffers.append(devices.host_buffer(tensor))
-            elif (self._buffers[index].shape, self._buffers[index].dtype) != (tensor.shape, tensor.dtype):
-                self._buffers[index] = devices.host_buffer(tensor)
-            self._buffers[index].copy_(tensor.detach(), non_blocking=tensor.is_cuda)
-            self._copies[key] = tensor, self._buffers[index]  # while it is held, no other gets its address
+            # While the tensor is held, no other gets its address.
+            self._copies[key] = tensor, self._host.copy(len(self._copies), tensor)
         return self._copies[key][1]
 
 

@@ -18,6 +18,7 @@ from common.run.data.sources import Source, digest_of
 
 DRAWN_AT_ONCE = 256  # batches of indices
 ORDER_CHECKED = 8  # of those, at a resume
+SAMPLERS = ("sampler", "batch_sampler")
 
 
 def source_of(loader: Any, seed: int, rank: int) -> Source:
@@ -27,14 +28,29 @@ def source_of(loader: Any, seed: int, rank: int) -> Source:
     return (StreamSource if is_stream else MapSource)(loader, seed, rank)
 
 
-def generators_of(loader: Any) -> list[torch.Generator]:
+def restart_workers(loaders: Any) -> None:
+    """Persistent workers keep generators that a restart cannot have, so start new ones from the global seed."""
+    for loader in _flattened(loaders):
+        if isinstance(loader, DataLoader) and loader.persistent_workers:
+            loader._iterator = None
+            iter(loader)
+
+
+def _flattened(loaders: Any) -> list[Any]:
+    loaders = list(loaders.values()) if isinstance(loaders, dict) else loaders
+    if isinstance(loaders, (list, tuple)):
+        return [loader for each in loaders for loader in _flattened(each)]
+    return [loaders]
+
+
+def generators_of(loaders: Any) -> list[torch.Generator]:
     """Those of a loader, of several, and of their samplers."""
-    loader = list(loader.values()) if isinstance(loader, dict) else loader
-    if isinstance(loader, (list, tuple)):
-        return [generator for each in loader for generator in generators_of(each)]
-    inner = [getattr(loader, name) for name in ("sampler", "batch_sampler") if hasattr(loader, name)]
-    own = getattr(loader, "generator", None)
-    return [*([own] if isinstance(own, torch.Generator) else []), *generators_of(inner)]
+    found = []
+    for loader in _flattened(loaders):
+        if isinstance(own := getattr(loader, "generator", None), torch.Generator):
+            found.append(own)
+        found += generators_of([getattr(loader, name) for name in SAMPLERS if hasattr(loader, name)])
+    return found
 
 
 class StreamSource(Source):

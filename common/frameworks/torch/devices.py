@@ -83,11 +83,19 @@ def to_device(tensor: torch.Tensor, own: torch.device) -> torch.Tensor:
     return tensor.to(own, non_blocking=True)
 
 
-def host_buffer(tensor: torch.Tensor) -> torch.Tensor:
-    """Memory to copy a tensor into for a save."""
-    return torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+class HostCopies:
+    """Copies tensors for a save into the last save's memory, which is several times faster than allocating."""
 
+    def __init__(self) -> None:
+        self._buffers: dict[object, torch.Tensor] = {}
 
-def wait_for_copies() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    def copy(self, key: object, tensor: torch.Tensor) -> torch.Tensor:
+        """The copy is complete after `wait`."""
+        buffer = self._buffers.get(key)
+        if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+            buffer = self._buffers[key] = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+        return buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
+
+    def wait(self) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()

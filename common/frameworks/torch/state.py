@@ -66,7 +66,7 @@ class State:
             other for other in others if isinstance(getattr(other, "optimizer", None), Optimizer)
         ]
         self._first_schedules = [_encoded(scheduler.state_dict()) for scheduler in self._schedulers]
-        self._buffers: dict[str, torch.Tensor] = {}
+        self._host = devices.HostCopies()
         self._never_finite = {name for name, tensor in self._tensors().items() if not _is_finite(tensor)}
         # Each parameter's gradient and its version, when any optimizer stepped and when its own did.
         self._at_any_step: Gradients = {}
@@ -125,7 +125,7 @@ class State:
             return copies[place]
 
         contents = plain.encode(contents, copy_tensor)
-        devices.wait_for_copies()
+        self._host.wait()
         trained = self._trained_places()
 
         def write(folder: Path) -> None:
@@ -274,11 +274,7 @@ class State:
             return torch.empty(0)  # a lazy layer that has not run yet
         if tensor.layout != torch.strided or tensor.is_quantized:
             return tensor.detach().cpu().clone()
-        # Into the last save's memory, which is several times faster than allocating.
-        buffer = self._buffers.get(place)
-        if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-            buffer = self._buffers[place] = devices.host_buffer(tensor)
-        return buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
+        return self._host.copy(place, tensor)
 
 
 def _load_into(owner: Any, stored: Any) -> None:
