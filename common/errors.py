@@ -27,3 +27,8 @@ class NonFiniteError(JobError):
 
 class DivergedError(JobError):
     """Training has made a loss or a weight infinite or NaN."""
+
+
+def error_with_status(text: str, status: int) -> JobError:
+    """Another rank's failure, as this rank's own."""
+    return UserError(text) if status == UserError.status else JobError(text)

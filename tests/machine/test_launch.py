@@ -17,7 +17,7 @@ from common.settings import Settings
 from common.storage import open_store
 from common.storage.threads import in_background
 from tests.helpers.s3_server import SECRET
-from tests.helpers.support import ROOT, free_port, wait_until
+from tests.helpers.support import ROOT, Machine, free_port, wait_until
 
 MPI = {"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_LOCAL_RANK": "1"}
 PER_DEVICE = {"RANK_ID": "9", "RANK_SIZE": "16", "ASCEND_DEVICE_ID": "1"}
@@ -41,6 +41,15 @@ def launch_with(monkeypatch, variables, **flags):
             ("torchrun", 2, 4, 0, "127.0.0.1"),
         ),
         ({**PER_DEVICE, "VC_WORKER_HOSTS": "a,b"}, (launch.PER_DEVICE, 9, 16, 1, "a")),
+        (
+            {**PER_DEVICE, "VC_WORKER_HOSTS": "a", "MA_NUM_HOSTS": "1"},
+            (launch.PER_DEVICE, 9, 16, 1, "127.0.0.1"),
+        ),
+        (
+            {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "first"},
+            ("torchrun", 1, 2, 0, "127.0.0.1"),
+        ),
+        ({"MA_NUM_GPUS": "8", "VC_WORKER_HOSTS": "a"}, ("", 0, 1, 0, "127.0.0.1")),
         (
             {"MA_NUM_HOSTS": "2", "VC_TASK_INDEX": "1", "VC_WORKER_HOSTS": "a,b"},
             (launch.PER_NODE, 1, 2, 0, "a"),
@@ -122,7 +131,11 @@ def test_a_rank_that_dies_is_named_by_all_and_the_run_resumes(toy):
     toy.end(last, status=-9)
     assert all("lost contact with rank 2" in toy.end(rank, status=1) for rank in others)
     said = [toy.end(rank) for rank in start_ranks(toy, 3)]
-    assert "from step 3" in said[0] and toy.result()["status"] == "finished"
+    straight = Machine(toy.folder / "straight")
+    for rank in start_ranks(straight, 3):
+        straight.end(rank)
+    # The toy averages no gradients, so only rank 0's files can be compared.
+    assert "from step 3" in said[0] and toy.outcome()[0] == straight.outcome()[0]
 
 
 def test_a_rank_that_fails_is_named(toy):
@@ -150,6 +163,7 @@ def test_a_stuck_and_a_frozen_rank_are_named(toy):
 
 def test_only_ranks_of_the_job_are_admitted_and_only_until_all_have_joined(monkeypatch):
     place = Launch("test", 0, 2, 0, "127.0.0.1", free_port())
+    monkeypatch.setattr(network, "HANDSHAKE_SECONDS", 1)
 
     def listening():
         found = psutil.net_connections()
@@ -161,9 +175,11 @@ def test_only_ranks_of_the_job_are_admitted_and_only_until_all_have_joined(monke
     wait_until(listening)
     (address,) = listening()
     assert address.ip == "127.0.0.1"
-    with socket.create_connection(address) as stranger:
-        assert stranger.recv(16) == network.GREETING
-        stranger.sendall((1).to_bytes(4, "big") + bytes(48))
+    with socket.create_connection(address, 60) as silent:
+        with socket.create_connection(address, 60) as stranger:
+            stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        while silent.recv(256):  # until rank 0 has dropped it
+            pass
     with monkeypatch.context() as patch, pytest.raises(JobError, match="has not reached rank 0"):
         patch.setenv("RESUMABLE_TRAINING_JOB_KEY", "another job")
         patch.setattr(network, "JOIN_SECONDS", 0.5)
@@ -178,6 +194,29 @@ def test_only_ranks_of_the_job_are_admitted_and_only_until_all_have_joined(monke
         second.all_gather(b"b")
     for each in (first.result(), second):
         each.close()
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_ranks_meet_beyond_loopback_only_with_a_key(monkeypatch, rank):
+    class SocketOpened(Exception):
+        pass
+
+    def open_socket(*_, **__):
+        raise SocketOpened
+
+    # The name service and the sockets are stand-ins, so nothing leaves this process.
+    answer = socket.AF_INET, socket.SOCK_STREAM, 0, "", ("192.0.2.1", 0)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: [answer])
+    monkeypatch.setattr(socket, "create_server", open_socket)
+    monkeypatch.setattr(socket, "create_connection", open_socket)
+    place = Launch("test", rank, 2, 0, "first")
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv(network.KEY_VARIABLE, "")
+    with pytest.raises(UserError, match=network.KEY_VARIABLE):
+        network.Network(place, 60)
+    monkeypatch.setenv(network.KEY_VARIABLE, "a secret")
+    with pytest.raises(SocketOpened):
+        network.Network(place, 60)
 
 
 def test_a_rank_that_never_joins_is_named(monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.helpers.launchers import run_two, with_two_ranks
 from tests.helpers.platforms import on_qizhi
-from tests.helpers.support import free_port
+from tests.helpers.support import Machine, free_port
 
 
 @pytest.fixture
@@ -46,7 +46,9 @@ def test_mpirun_makes_one_run_of_two_ranks(toy):
     toy.run("--stop_after_steps", 7)
     toy.wipe()
     assert toy.run().count("Ranks: 2") == 1
-    assert toy.result()["step"] == 15 and len(toy.trial().jobs()) == 2
+    straight = Machine(toy.folder / "straight")
+    run_two(straight)
+    assert toy.outcome()[0] == straight.outcome()[0] and len(toy.trial().jobs()) == 2
 
 
 def test_two_modelarts_nodes_make_one_run(toy):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import platform
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from common import imported
+
 CPU_INFO = Path("/proc/cpuinfo")
-FRAMEWORKS = ("mindspore", "torch", "tensorflow", "keras")
 LIBRARIES = ("numpy", "PIL", "cv2")
 VECTOR_INSTRUCTIONS = ("amx_tile", "avx512f", "avx2", "sve")  # the widest first
 NEVER_DECIDING = ("python", "cores")  # the cores matter only through the threads
@@ -19,12 +19,11 @@ CPU_ONLY = ("processor", "threads")
 
 def describe(state: object, ranks: int) -> dict[str, Any]:
     """A State may add to this, or correct it, with a method `environment` that returns a dict."""
+    frameworks = imported.versions(*imported.FRAMEWORKS)
     found: dict[str, Any] = {"python": platform.python_version()}
-    for name in (*FRAMEWORKS, *LIBRARIES):
-        if version := getattr(sys.modules.get(name), "__version__", None):
-            found[name] = str(version)
+    found |= frameworks | imported.versions(*LIBRARIES)
     found |= {"device": "CPU", "processor": _processor(), "cores": cores(), "ranks": ranks}
-    if found.keys() & FRAMEWORKS:
+    if frameworks:
         found["threads"] = cores()
     found |= getattr(state, "environment", dict)()
     return found

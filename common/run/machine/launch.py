@@ -38,6 +38,7 @@ def find_launch(cfg: Settings) -> Launch:
     host = env.get("MASTER_ADDR") or address.hostname or env.get("VC_WORKER_HOSTS", "").split(",")[0]
     port = _number(env, "MASTER_PORT", default=address.port or DEFAULT_PORT)
     device_id = _number(env, "ASCEND_DEVICE_ID", "DEVICE_ID", "LOCAL_RANK")
+    ranks_here = _number(env, "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
     if "MS_ROLE" in env:
         rank, size = _number(env, "RANK_ID"), _number(env, "MS_WORKER_NUM", default=1)
         host, port = env.get("MS_SCHED_HOST", ""), _number(env, "MS_SCHED_PORT", default=port)
@@ -46,10 +47,10 @@ def find_launch(cfg: Settings) -> Launch:
         device_id = _number(env, "LOCAL_RANK", default=device_id)
         found = Launch("torchrun", _number(env, "RANK"), _number(env, "WORLD_SIZE"), device_id, host, port)
     elif "OMPI_COMM_WORLD_SIZE" in env:
-        rank, size, device_id, here = (
-            _number(env, f"OMPI_COMM_WORLD_{name}") for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+        rank, size, device_id = (
+            _number(env, f"OMPI_COMM_WORLD_{name}") for name in ("RANK", "SIZE", "LOCAL_RANK")
         )
-        if not host and 0 < here < size:
+        if not host and 0 < ranks_here < size:
             raise UserError("the ranks are on several machines: give mpirun -x MASTER_ADDR=HOST_OF_RANK_0.")
         found = Launch("mpirun", rank, size, device_id, host, port)
     elif "RANK_ID" in env:
@@ -61,7 +62,9 @@ def find_launch(cfg: Settings) -> Launch:
         found = Launch(PER_NODE if nodes > 1 else "", node, nodes, device_id, host, port)
     if not 0 <= found.rank < found.size:
         raise UserError(f"this process is rank {found.rank} of {found.size}: check the launcher's variables.")
-    return found._replace(host=found.host or LOOPBACK)
+    # Launchers name the machine even if there is only one, and others can reach it by that name.
+    is_one_machine = found.size in (1, ranks_here) or _number(env, "MA_NUM_HOSTS", "VC_WORKER_NUM") == 1
+    return found._replace(host=LOOPBACK) if is_one_machine or not found.host else found
 
 
 def devices_on_node(cfg: Settings) -> int:

@@ -5,23 +5,23 @@ Every rank connects to rank 0, which stops listening once all have joined. Messa
 
 from __future__ import annotations
 
-import hmac
+import ipaddress
 import json
 import math
 import os
 import queue
-import secrets
 import socket
-import struct
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from contextlib import suppress
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 
 from common import files
-from common.errors import JobError, UserError
-from common.run.machine.launch import Launch
+from common.errors import JobError, UserError, error_with_status
+from common.run.machine.launch import LOOPBACK, Launch
 from common.storage.threads import in_background
 
 JOIN_SECONDS = 600
@@ -30,23 +30,24 @@ PORT_OFFSETS = range(1, 9)  # rank 0 takes the first free port above the framewo
 REPORT_EVERY_SECONDS = 2
 KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 60_000}
 MAX_MESSAGE_BYTES = 1024 * files.MB
+KEY_VARIABLE = "RESUMABLE_TRAINING_JOB_KEY"
 # The ranks of one job share these, and two jobs differ in at least one if they meet at the same port.
-JOB_VARIABLES = ("RESUMABLE_TRAINING_JOB_KEY", "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "MA_VJ_NAME")
+JOB_VARIABLES = (KEY_VARIABLE, "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "MA_VJ_NAME")
 
-GREETING = b"resumable-ranks1"
-NONCE_BYTES, PROOF_BYTES = 16, 32
-HEADER = struct.Struct("!BQ")
-DATA, REPORT, GOODBYE, FAILURE = range(4)
+DATA, REPORT, GOODBYE, FAILURE = b"D", b"R", b"G", b"F"  # the first byte of a message
 WAITING = "waiting for the other ranks"
 
 
 class Peer:
-    def __init__(self, rank: int, connection: socket.socket) -> None:
-        self.rank, self.connection = rank, connection
+    """multiprocessing's framing on a socket of our own, since its Listener and Client have no time limits."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.settimeout(None)
+        self.rank, self.socket = 0, connection
+        self.messages = Connection(connection.dup().detach())
         self.inbox: queue.SimpleQueue[bytes | JobError] = queue.SimpleQueue()
         self.activity, self.heard_at = "starting", time.monotonic()
         self._sending = threading.Lock()
-        connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # The kernel notices a machine that has vanished, even while Python is busy compiling.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -54,9 +55,25 @@ class Peer:
             with suppress(AttributeError, OSError):
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
-    def send(self, kind: int, content: bytes = b"") -> None:
+    def send(self, kind: bytes, content: bytes = b"") -> None:
         with self._sending, suppress(OSError):  # the thread that reads from it reports a lost peer
-            self.connection.sendall(HEADER.pack(kind, len(content)) + content)
+            self.messages.send_bytes(kind + content)
+
+    def passes(self, handshake: Callable[[Peer], None]) -> bool:
+        """Whether the other side proves in time that it belongs to this job. If not, it is dropped."""
+        shaking = in_background(lambda: handshake(self))
+        if wait([shaking], HANDSHAKE_SECONDS).done and not shaking.exception():
+            return True
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)  # this ends a read that still waits
+        wait([shaking])
+        self.close()
+        return False
+
+    def close(self) -> None:
+        with self._sending:
+            self.messages.close()
+            self.socket.close()
 
 
 class Network:
@@ -83,16 +100,6 @@ class Network:
             peer.send(DATA, joined)
         return joined
 
-    def broadcast(self, content: bytes, source: int) -> bytes:
-        if self.rank == source != 0:
-            self.peers[0].send(DATA, content)
-        elif self.rank != source:
-            content = self._receive(self.peers[0 if self.rank else source - 1])
-        for peer in self.peers if self.rank == 0 else ():
-            if peer.rank != source:
-                peer.send(DATA, content)
-        return content
-
     def describe_others(self) -> str:
         """Where each rank was last, for a job that is stuck."""
         parts = []
@@ -113,14 +120,12 @@ class Network:
         for peer in self.peers:
             peer.send(GOODBYE)
             with suppress(OSError):
-                peer.connection.shutdown(socket.SHUT_WR)
+                peer.socket.shutdown(socket.SHUT_WR)
 
     def _receive(self, peer: Peer) -> bytes:
         self._is_waiting = True
         try:
-            for _ in range(
-                math.ceil(self.wait_seconds)
-            ):  # counted, so that a frozen process does not time out
+            for _ in range(math.ceil(self.wait_seconds)):  # counted, so a frozen process does not time out
                 with suppress(queue.Empty):
                     message = peer.inbox.get(timeout=1)
                     if isinstance(message, bytes):
@@ -140,8 +145,8 @@ class Network:
         ending = JobError(f"rank {peer.rank} has ended before this one: give every rank the same loop.")
         try:
             while True:
-                kind, size = HEADER.unpack(_read(peer.connection, HEADER.size))
-                content = _read(peer.connection, size)
+                message = peer.messages.recv_bytes(MAX_MESSAGE_BYTES)
+                kind, content = message[:1], message[1:]
                 peer.heard_at = time.monotonic()
                 if kind == DATA:
                     peer.inbox.put(content)
@@ -151,15 +156,15 @@ class Network:
                     ending = self._fail(*json.loads(content))
                 else:
                     break
-        except (OSError, ValueError):
+        except (OSError, EOFError, ValueError):
             ending = self._fail(f"lost contact with rank {peer.rank}: it has died, or its machine has.", 1)
         peer.inbox.put(ending)
-        if self._is_closed.wait():
-            peer.connection.close()
+        self._is_closed.wait()
+        peer.close()
 
     def _fail(self, text: str, status: int) -> JobError:
         if not self.failure:
-            self.failure = (UserError if status == UserError.status else JobError)(text)
+            self.failure = error_with_status(text, status)
             if self.rank == 0:
                 self._tell_failure(text, status)
         return self.failure
@@ -180,29 +185,27 @@ class Network:
         return f"in {frame.f_code.co_name} ({os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno})"
 
 
-def _read(connection: socket.socket, size: int) -> bytes:
-    if size > MAX_MESSAGE_BYTES:
-        raise ValueError("the message is too long")
-    content = bytearray()
-    while len(content) < size:
-        if not (part := connection.recv(min(size - len(content), files.MB))):
-            raise ConnectionError("the connection has ended")
-        content += part
-    return bytes(content)
-
-
-def _proof(key: bytes, *parts: bytes) -> bytes:
-    return hmac.digest(key, b"".join(parts), "sha256")
-
-
 def _ports(launch: Launch) -> Iterator[int]:
     return ((launch.port + offset - 1024) % 64512 + 1024 for offset in PORT_OFFSETS)
+
+
+def _check_is_private(host: str) -> None:
+    """Whoever joins is sent the checkpoint, so an address that others can reach needs a secret."""
+    addresses = [address[0] for *_, address in socket.getaddrinfo(host, None)]
+    is_loopback = all(ipaddress.ip_address(address).is_loopback for address in addresses)
+    if not is_loopback and not os.environ.get(KEY_VARIABLE):
+        raise UserError(
+            f"the ranks would meet at {host}, where other machines could join them: set the environment "
+            f"variable {KEY_VARIABLE} to the same long, secret text on every machine. "
+            f"If all ranks are on one machine, you can give the launcher the address {LOOPBACK} instead."
+        )
 
 
 def _listen_on(launch: Launch) -> socket.socket:
     """Only at the address that the other ranks were given, which is loopback if all are on this machine."""
     for port in _ports(launch):
         try:
+            _check_is_private(launch.host)
             family, _, _, _, address = socket.getaddrinfo(launch.host, port, type=socket.SOCK_STREAM)[0]
             return socket.create_server(address[:2], family=family, backlog=launch.size)
         except OSError as error:
@@ -215,6 +218,14 @@ def _listen_on(launch: Launch) -> socket.socket:
 
 def _accept_all(launch: Launch, key: bytes) -> list[Peer]:
     peers: dict[int, Peer] = {}
+
+    def admit(peer: Peer) -> None:
+        deliver_challenge(peer.messages, key)
+        peer.rank = int(peer.messages.recv_bytes(16))
+        if peer.rank not in missing:
+            raise ValueError("that rank has joined already")
+        answer_challenge(peer.messages, key)
+
     deadline = time.monotonic() + JOIN_SECONDS
     with _listen_on(launch) as server:
         server.settimeout(1)
@@ -225,46 +236,25 @@ def _accept_all(launch: Launch, key: bytes) -> list[Peer]:
                     f"and that it can reach {launch.host} on port {server.getsockname()[1]}."
                 )
             with suppress(OSError):
-                connection = server.accept()[0]
-                if (rank := _admit(connection, key, missing)) is None:
-                    connection.close()
-                else:
-                    peers[rank] = Peer(rank, connection)
+                if (peer := Peer(server.accept()[0])).passes(admit):
+                    peers[peer.rank] = peer
     return [peers[rank] for rank in sorted(peers)]
 
 
-def _admit(connection: socket.socket, key: bytes, missing: list[int]) -> int | None:
-    """The caller's rank, if it proves that it belongs to this job."""
-    nonce = secrets.token_bytes(NONCE_BYTES)
-    with suppress(OSError):
-        connection.settimeout(HANDSHAKE_SECONDS)
-        connection.sendall(GREETING + nonce)
-        claimed, their_nonce = _read(connection, 4), _read(connection, NONCE_BYTES)
-        rank = int.from_bytes(claimed, "big")
-        if (
-            hmac.compare_digest(_read(connection, PROOF_BYTES), _proof(key, nonce, claimed))
-            and rank in missing
-        ):
-            connection.sendall(_proof(key, their_nonce))
-            return rank
-    return None
-
-
 def _connect(launch: Launch, key: bytes) -> Peer:
+    def introduce(peer: Peer) -> None:
+        answer_challenge(peer.messages, key)  # it reads first, so another program is sent nothing
+        peer.messages.send_bytes(str(launch.rank).encode())
+        deliver_challenge(peer.messages, key)
+
     deadline = time.monotonic() + JOIN_SECONDS
-    claimed = launch.rank.to_bytes(4, "big")
     while time.monotonic() < deadline:
         for port in _ports(launch):
-            with (
-                suppress(OSError),
-                socket.create_connection((launch.host, port), HANDSHAKE_SECONDS) as connection,
-            ):
-                if _read(connection, len(GREETING)) != GREETING:  # another program, which is sent nothing
-                    continue
-                nonce, their_nonce = secrets.token_bytes(NONCE_BYTES), _read(connection, NONCE_BYTES)
-                connection.sendall(claimed + nonce + _proof(key, their_nonce, claimed))
-                if hmac.compare_digest(_read(connection, PROOF_BYTES), _proof(key, nonce)):
-                    return Peer(0, connection.dup())
+            with suppress(OSError):
+                _check_is_private(launch.host)
+                peer = Peer(socket.create_connection((launch.host, port), HANDSHAKE_SECONDS))
+                if peer.passes(introduce):
+                    return peer
         time.sleep(0.2)
     raise JobError(
         f"rank {launch.rank} has not reached rank 0 at {launch.host} within {JOIN_SECONDS / 60:g} minutes: "

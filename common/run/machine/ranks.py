@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import socket
-import sys
 import time
 import zlib
 from collections.abc import Callable, Sequence
@@ -16,8 +15,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from common import files
-from common.errors import JobError, UserError
+from common import files, imported
+from common.errors import JobError, UserError, error_with_status
 from common.run.machine.launch import Launch, find_launch
 from common.run.machine.network import JOIN_SECONDS, Network
 from common.settings import Settings
@@ -31,37 +30,32 @@ HEARTBEAT_SECONDS = 2
 
 @dataclass
 class Group:
-    """All that the ranks exchange is built on two collectives on int32 vectors. `join` supplies them."""
+    """This process's place among the ranks. Every rank must make the same calls in the same order."""
 
     rank: int = 0
     size: int = 1
-    all_gather: Callable[[np.ndarray], np.ndarray] = np.asarray  # every rank's vector, in rank order
-    broadcast: Callable[[np.ndarray, int], np.ndarray] = lambda words, _: words  # one rank's vector
     network: Network | None = None
     device: str = ""  # its name, if a framework's `setup` chose it
 
     def gather(self, values: Sequence[float] | np.ndarray) -> np.ndarray:
         """Every rank's numbers, exactly, stacked along a new first axis."""
         own = np.ascontiguousarray(values, np.float64)
-        if self.size == 1:
-            return own[None]
-        words = self._collective(lambda: self.all_gather(own.ravel().view(np.int32)))
-        return words.view(np.float64).reshape(self.size, *own.shape)
+        joined = bytearray(self._join_bytes(own.tobytes()))
+        return np.frombuffer(joined, np.float64).reshape(self.size, *own.shape)
 
     def share(self, value: T, source: int = 0) -> T:
         """One rank's JSON value, on every rank."""
         if self.size == 1:
             return value
-        return json.loads(self._share_bytes(json.dumps(value).encode(), source))
+        return json.loads(self._join_bytes(json.dumps(value).encode() if self.rank == source else b""))
 
     def share_files(self, paths: Sequence[Path], folder: Path) -> None:
         """Copy rank 0's files into a folder on each other rank."""
-        for index, (name, size) in enumerate(
-            self.share([(path.name, path.stat().st_size) for path in paths])
-        ):
+        sizes = self.share([(path.name, path.stat().st_size) for path in paths])
+        for index, (name, size) in enumerate(sizes):
             with paths[index].open("rb") if self.rank == 0 else (folder / name).open("wb") as file:
                 for _ in range(0, size, CHUNK_BYTES):
-                    chunk = self._share_bytes(file.read(CHUNK_BYTES) if self.rank == 0 else b"", 0)
+                    chunk = self._join_bytes(file.read(CHUNK_BYTES) if self.rank == 0 else b"")
                     if self.rank:
                         file.write(chunk)
 
@@ -78,7 +72,7 @@ class Group:
             done, failed, late = self.gather([is_done, error is not None, time.monotonic() > deadline]).T
             if failed.any():
                 status, text = self.share((getattr(error, "status", 1), str(error)), int(failed.argmax()))
-                raise error or (UserError if status == UserError.status else JobError)(text)
+                raise error or error_with_status(text, status)
             if done.all():
                 return future.result()
             if late.any():
@@ -95,20 +89,8 @@ class Group:
         nodes = self.gather([zlib.crc32(f"{socket.gethostname()}:{folder}".encode())])[:, 0].tolist()
         return bool(nodes.index(nodes[self.rank]) == self.rank)
 
-    def _share_bytes(self, content: bytes, source: int) -> bytes:
-        size = int(self.gather([len(content)])[source, 0])
-        padded = (content if self.rank == source else b"").ljust(size + -size % 4, b"\0")
-        words = np.frombuffer(bytearray(padded), np.int32)
-        return self._collective(lambda: self.broadcast(words, source)).tobytes()[:size]
-
-    def _collective(self, call: Callable[[], np.ndarray]) -> np.ndarray:
-        try:
-            return np.ascontiguousarray(call())
-        except RuntimeError as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise JobError(
-                f"lost contact with another rank ({reason}): run the same command again."
-            ) from None
+    def _join_bytes(self, content: bytes) -> bytes:
+        return self.network.all_gather(content) if self.network else content
 
 
 def join(launch: Launch, cfg: Settings, device: str = "") -> Group:
@@ -116,27 +98,13 @@ def join(launch: Launch, cfg: Settings, device: str = "") -> Group:
     if launch.size == 1:
         return Group(device=device)
     network = Network(launch, wait_seconds=max(60 * cfg.prepare_minutes, JOIN_SECONDS))
-
-    def all_gather(words: np.ndarray) -> np.ndarray:
-        return np.frombuffer(bytearray(network.all_gather(words.tobytes())), np.int32)
-
-    def broadcast(words: np.ndarray, source: int) -> np.ndarray:
-        return np.frombuffer(bytearray(network.broadcast(words.tobytes(), source)), np.int32)
-
-    return Group(launch.rank, launch.size, all_gather, broadcast, network, device)
+    return Group(launch.rank, launch.size, network, device)
 
 
 def join_without_setup(cfg: Settings) -> Group:
     """For a script that starts its framework itself. Its processes must not each act as rank 0."""
     launch = find_launch(cfg)
-    distributed, communication = (
-        sys.modules.get("torch.distributed"),
-        sys.modules.get("mindspore.communication"),
-    )
-    averages_gradients = (distributed and distributed.is_initialized()) or (
-        communication and communication.GlobalComm.INITED
-    )
-    if launch.size > 1 and not averages_gradients:
+    if launch.size > 1 and not imported.has_process_group():
         raise UserError(
             f"this is one of {launch.size} processes, and nothing averages their gradients: give Run the "
             "framework's setup, or start the framework's process group before Run."
