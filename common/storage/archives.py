@@ -1,4 +1,8 @@
-"""Unpack zip and tar files without letting them escape their folder or fill the disk."""
+"""Unpack zip and tar files without letting them escape their folder or fill the disk.
+
+shutil.unpack_archive garbles the Chinese names in a Windows zip, has no size limit, and on the platforms'
+older Pythons lets a tar write anywhere.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
+from common import files
 from common.errors import UserError
 
 SUFFIX = re.compile(r"\.(zip|tar|tar\.gz|tgz)$", re.IGNORECASE)
@@ -43,6 +48,17 @@ def is_archive(path: Path) -> bool:
 
 def stem(name: str) -> str:
     return SUFFIX.sub("", name)
+
+
+def unpack_all(root: Path, packed: list[Path], loose: list[Path], folder: Path) -> None:
+    """Unpack each archive below `root` into a folder of its own name, and copy the loose files beside them."""
+    # Stored runs know their data without the folders above the archives, so those are kept only if needed.
+    keeps_parents = bool(loose) or len({stem(archive.name) for archive in packed}) < len(packed)
+    for file in loose:
+        files.copy(file, folder / file.relative_to(root))
+    for archive in packed:
+        parent = archive.parent.relative_to(root) if keeps_parents else ""
+        unpack(archive, folder / parent / stem(archive.name))
 
 
 def unpack(archive: Path, folder: Path) -> None:
@@ -80,8 +96,11 @@ def _checked(
             raise UserError(
                 f"{archive} holds {name!r}, which leads outside its folder: pack it with relative paths."
             )
+        target = folder.joinpath(*parts)
+        if target.exists() and not target.name.startswith("."):  # every archive from macOS has a .DS_Store
+            raise UserError(f"{archive} would unpack over another file, {name}: rename the archive.")
         total += size
-        targets.append((folder.joinpath(*parts), opener))
+        targets.append((target, opener))
         if total > limit_gb * 1e9 or len(targets) > MAX_FILES:
             raise UserError(
                 f"{archive} unpacks to over the limit of {limit_gb:g} GB or {MAX_FILES:,} files: "

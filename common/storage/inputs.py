@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +18,14 @@ from common.storage import archives, is_url, open_store, split_url
 from common.storage.threads import in_parallel
 
 SAMPLED_BYTES = 64 * 1024
+# Files that may lie beside the archives of a data set. Any other file means that the folder is the data.
+ABOUT_THE_ARCHIVES = ("readme", "license")
+ABOUT_THE_DATA = re.compile(
+    r"""\D*(class|label|categor|colou?r|palette|caption|annotation)\D*\.(txt|csv|json)
+    | (train|val|valid|trainval|test)(_list)?\.txt
+    | .*\.(names|ya?ml)""",
+    re.VERBOSE,
+)
 WEIGHT_FLAGS = ("--pretrained", "--imagenet_file")
 
 
@@ -84,25 +93,33 @@ def local_file(location: str, flag: str) -> Path:
 
 
 def local_folder(location: str, flag: str, timeout: float = 30) -> Path:
-    """As `local_path`, unpacking an archive, or a folder that holds nothing else."""
+    """As `local_path`, unpacking an archive, or a folder of archives with at most some notes."""
     path = local_path(location, flag, timeout)
     if path.is_file() and not archives.is_archive(path):
         raise UserError(f"{location} is a file: give {flag} a folder, a .zip or a .tar.gz.")
-    packed = [path] if path.is_file() else []
+    packed, notes = [path] if path.is_file() else [], []
     for file in files.visible_files(path):
         if archives.is_archive(file):
             packed.append(file)
-        elif not file.name.lower().startswith(("readme", "license")):
+        elif file.name.lower().startswith(ABOUT_THE_ARCHIVES):
+            continue
+        elif ABOUT_THE_DATA.fullmatch(file.name.lower()):
+            notes.append(file)
+        else:
             return path
+    if notes and not packed:
+        return path
     if not packed:
         raise UserError(f"{location} is empty: check {flag}.")
 
     def unpack(folder: Path) -> None:
-        for archive in packed:
-            log.info(f"Unpacking {archive.name}.")
-            archives.unpack(archive, folder if path.is_file() else folder / archives.stem(archive.name))
+        log.info(f"Unpacking {', '.join(archive.name for archive in packed)}.")
+        if path.is_file():
+            archives.unpack(path, folder)
+        else:
+            archives.unpack_all(path, packed, notes, folder)
 
-    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in packed]
+    stamps = [(str(file.absolute()), file.stat().st_size, file.stat().st_mtime_ns) for file in packed + notes]
     return cached((str(path.resolve()), stamps), unpack)
 
 

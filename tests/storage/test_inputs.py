@@ -1,4 +1,5 @@
 import io
+import shutil
 import tarfile
 import zipfile
 
@@ -41,6 +42,65 @@ def test_archive_or_a_folder_that_holds_one(tmp_path, make, name):
     archive = make(tmp_path / "in" / name, {"a/图.txt": b"1"})
     assert unpacked(archive) == {"a/图.txt": b"1"}
     assert unpacked(archive.parent) == {"d/a/图.txt": b"1"}
+
+
+def packed_folder(folder, archives):
+    for name, members in archives.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (make_zip if name.endswith(".zip") else make_tar)(folder / name, members)
+    return folder
+
+
+@pytest.mark.parametrize("second", ["1.png", "2.png", "city/2.png"])
+def test_archives_of_one_name_stay_apart(tmp_path, second):
+    archives = {
+        "train/images.zip": {"1.png": b"t"},
+        "val/images.zip": {second: b"v"},
+        "val/m.zip": {"1": b"m"},
+    }
+    expected = {"train/images/1.png": b"t", f"val/images/{second}": b"v", "val/m/1": b"m"}
+    assert unpacked(packed_folder(tmp_path / "in", archives)) == expected
+
+
+def test_archives_of_different_names_unpack_as_stored_runs_know_them(tmp_path):
+    folder = packed_folder(tmp_path / "in", {"b/d.zip": {"train/1": b"t"}, "a/e.zip": {"1": b"e"}})
+    (folder / "README.md").write_text("left out")
+    assert unpacked(folder) == {"d/train/1": b"t", "e/1": b"e"}
+
+
+def test_a_job_trains_on_the_training_archive_and_resumes_on_an_empty_machine(toy, tmp_path, unbroken):
+    archives = {"train/images.zip": {"seed": b"0"}, "val/images.zip": {"seed": b"1"}}
+    folder = packed_folder(tmp_path / "in", archives)
+    (folder / "classes.txt").write_text("cat")
+    text = toy.script.read_text().replace('rglob("seed")', 'glob("train/images/seed")')
+    toy.script = tmp_path / "mine.py"
+    toy.script.write_text(text)
+    toy.flags = ["--data_url", folder, "--noise", 0.2]
+    toy.run("--stop_after_steps", 13)
+    toy.wipe()
+    shutil.rmtree(tmp_path / "cache")
+    toy.run()
+    assert toy.outcome() == unbroken
+
+
+def test_archives_that_cannot_stay_apart_are_refused(tmp_path):
+    folder = packed_folder(tmp_path / "in", {"d.zip": {"1": b"a"}, "d.tar.gz": {"1": b"b"}})
+    with pytest.raises(UserError, match=r"d\.zip would unpack over"):
+        unpacked(folder)
+
+
+def test_a_list_of_classes_goes_with_the_archives_but_other_files_are_the_data(tmp_path):
+    folder = packed_folder(tmp_path / "in", {"images.zip": {"1": b"i"}, "masks.zip": {"1": b"m"}})
+    for names in (b"cat", b"horse"):
+        (folder / "classes.txt").write_bytes(names)
+        assert unpacked(folder) == {"classes.txt": names, "images/1": b"i", "masks/1": b"m"}
+    (folder / "gt_1.txt").touch()
+    assert inputs.local_folder(str(folder), "--data_url") == folder
+
+
+def test_an_empty_location_is_not_the_working_folder():
+    with pytest.raises(UserError, match="needs --input"):
+        inputs.local_path("", "--input")
 
 
 @pytest.mark.parametrize("encoding", ["gbk", "utf-8"])
