@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from common import files
-from common.errors import JobError, StoreError, UserError
-from common.storage.base import Entry, Store, check_size, downloaded_digest, retried
+from common.errors import JobError, UserError
+from common.storage.base import Entry, Store, check_size, retried
 from common.storage.threads import in_parallel
 
 T = TypeVar("T")
@@ -35,9 +35,9 @@ def endpoint_url() -> str | None:
 
 def connect(scheme: str, timeout: float) -> Any:
     try:
-        import boto3
         from botocore.config import Config
         from botocore.exceptions import BotoCoreError
+        from botocore.session import Session
     except ImportError:
         raise UserError(f"{scheme}:// needs the platform's moxing or boto3: pip install boto3.") from None
     endpoint = endpoint_url()
@@ -48,16 +48,15 @@ def connect(scheme: str, timeout: float) -> Any:
     options: dict[str, Any] = {"connect_timeout": min(timeout, 5), "read_timeout": timeout}
     options |= {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32}
     # OBS rejects the checksums that newer botocore adds, and its public cloud rejects path style.
-    for name in {"request_checksum_calculation", "response_checksum_validation"} & set(
-        Config.OPTION_DEFAULTS
-    ):
-        options[name] = "when_required"
+    session = Session()
+    session.set_config_variable("request_checksum_calculation", "when_required")
+    session.set_config_variable("response_checksum_validation", "when_required")
     is_obs = re.search(r"//obs\.", endpoint or "")
     if style := os.environ.get("S3_ADDRESSING_STYLE", "virtual" if is_obs else ""):
         options["s3"] = {"addressing_style": style}
     verify = False if os.environ.get("S3_VERIFY_SSL") == "0" else None
     try:
-        return boto3.Session().client("s3", endpoint_url=endpoint, verify=verify, config=Config(**options))
+        return session.create_client("s3", endpoint_url=endpoint, verify=verify, config=Config(**options))
     except (BotoCoreError, ValueError) as error:
         raise UserError(
             f"cannot set up S3 ({type(error).__name__}): check the AWS_* and S3_* variables."
@@ -95,19 +94,21 @@ class S3Store(Store):
         self.url = f"{scheme}://{bucket}/{prefix}".rstrip("/")
 
     def list(self, folder: str = "") -> dict[str, Entry]:
-        entries = {}
-        query = {"Bucket": self.bucket, "Prefix": self.prefix + (f"{folder}/" if folder else "")}
-        while True:  # the first listing API, which every OBS edition has
-            page = self._call("list", folder, lambda: self.client.list_objects(**query))
-            for item in page.get("Contents", []):
-                if not item["Key"].endswith("/"):  # a console's folder marker
-                    entries[item["Key"][len(self.prefix) :]] = _entry(item["Size"], item)
-            if not page.get("IsTruncated"):
-                return entries
-            marker = page["Contents"][-1]["Key"] if page.get("Contents") else page.get("NextMarker")
-            if not marker or marker == query.get("Marker"):
-                raise StoreError(f"cannot list {self.url}/{folder} (the server cut the listing short)")
-            query["Marker"] = marker
+        items: list[dict[str, Any]] = []
+
+        def read_pages() -> None:  # by the first listing API, which every OBS edition has
+            query = {"Bucket": self.bucket, "Prefix": self.prefix + (f"{folder}/" if folder else "")}
+            if items:  # a second try goes on where the first one failed
+                query["Marker"] = items[-1]["Key"]
+            for page in self.client.get_paginator("list_objects").paginate(**query):
+                items.extend(page.get("Contents", []))
+
+        self._call("list", folder, read_pages)
+        return {
+            item["Key"].removeprefix(self.prefix): _entry(item["Size"], item)
+            for item in items
+            if not item["Key"].endswith("/")  # a console's folder marker
+        }
 
     def stat(self, key: str) -> Entry | None:
         head = self._head(key)
@@ -115,7 +116,7 @@ class S3Store(Store):
 
     def digest(self, key: str) -> str:
         noted = {name.lower(): value for name, value in (self._head(key) or {}).get("Metadata", {}).items()}
-        return str(noted.get("sha256") or downloaded_digest(self, key))
+        return str(noted.get("sha256") or super().digest(key))
 
     def get(self, key: str, target: Path) -> None:
         def download() -> None:
@@ -150,7 +151,8 @@ class S3Store(Store):
         self._call("delete", key, remove)
 
     def _put_parts(self, descriptor: int, size: int, key: str) -> None:
-        # boto3's own transfer threads are joined at exit, so a hung store would hang the job.
+        # boto3's upload_file joins its threads at exit, so a hung store would hang the job. It also sends
+        # no MD5 with a part, and has no place for `before_change` just before the completion.
         part_bytes = max(PART_BYTES, -(-size // MAX_PARTS))
         hashed = hashlib.sha256()
         for start in range(0, size, files.MB):

@@ -1,4 +1,7 @@
-"""Background calls. The threads are daemons, so a request that hangs cannot keep the job alive."""
+"""Background calls in daemon threads.
+
+Python joins the threads of a ThreadPoolExecutor at exit, so there a request that hangs would hang the job.
+"""
 
 from __future__ import annotations
 
@@ -26,23 +29,18 @@ def in_background(work: Callable[[], R]) -> Future[R]:
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T], threads: int = 8) -> list[R]:
     """`work` over `items`, results in order. After a failure no further item is begun."""
-    waiting = list(enumerate(items))[::-1]
+    waiting = list(enumerate(items))
     if len(waiting) <= 1:
         return [work(item) for _, item in waiting]
     results: dict[int, R] = {}
-    lock = threading.Lock()
+    turns = iter(waiting)  # the threads share it, and it ends for all when the list is cleared
 
     def drain() -> None:
         try:
-            while True:
-                with lock:
-                    if not waiting:
-                        return
-                    index, item = waiting.pop()
+            for index, item in turns:
                 results[index] = work(item)
         finally:
-            with lock:
-                waiting.clear()
+            waiting.clear()
 
     for future in wait([in_background(drain) for _ in range(min(threads, len(waiting)))]).done:
         future.result()

@@ -202,6 +202,21 @@ def test_each_write_has_its_md5_and_an_empty_page_is_passed(bucket, monkeypatch)
     assert list(store.list()) == ["b"] and sums == ["1B2M2Y8AsgTpgAmY7PhCfg=="]
 
 
+def test_a_listing_goes_on_at_the_page_that_failed(bucket, monkeypatch):
+    store, markers = open_store(bucket.url), []
+    for key in "abc":
+        store.write(key, b"")
+
+    def fail_at_the_second_page(call, request):
+        markers.append(request.get("Marker"))
+        if len(markers) == 2:
+            raise ConnectionError
+        return call(**request, MaxKeys=1)
+
+    answering(store, monkeypatch, "list_objects", fail_at_the_second_page)
+    assert list(store.list()) == ["a", "b", "c"] and len(markers) == 4
+
+
 def test_expired_keys_are_read_again(bucket, monkeypatch):
     store = open_store(bucket.url)
 

@@ -114,10 +114,11 @@ def test_bad_destination_fails_before_training(toy, bucket, trouble):
     assert "check --train_url" in output and "Starting" not in output and SECRET not in output
 
 
-def test_failed_download_is_not_taken_for_damage(toy, bucket):
+def test_failed_download_is_not_taken_for_damage(toy, bucket, unbroken):
     toy.run("--stop_after_steps", 25)
     toy.wipe()
     bucket.fault = lambda method, path: 403 if method == "GET" and path.endswith("weights.ckpt") else None
     assert "cannot download" in toy.run(status=1)
     bucket.fault = lambda method, path: None
     assert "from step 25" in toy.run()
+    assert delivered(toy, bucket) == unbroken
