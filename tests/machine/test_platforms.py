@@ -109,6 +109,34 @@ def test_moxing_job_without_moxing_is_an_error(toy, moxing, data):
     assert "Starting" not in toy.run(status=1)
 
 
+def test_modelarts_job_with_no_output_does_not_train(toy, tmp_path, data, unbroken):
+    toy.places = ["--output_dir", toy.local]
+    toy.env |= {"MA_JOB_DIR": str(tmp_path), "data_url": str(data)}
+    assert "add an output named train_url" in toy.run(status=2) and not toy.local.exists()
+    toy.run("--train_url", toy.store)
+    assert toy.outcome() == unbroken
+    assert "val_loss" in toy.run("--mode", "eval", "--pretrained", toy.store / "checkpoint.ckpt")
+
+
+def test_qizhi_job_with_no_output_does_not_train(toy, tmp_path, moxing, data, unbroken):
+    on_qizhi(toy, "MOXING", moxing, data)
+    url, toy.env["OUTPUT_URL"] = toy.env["OUTPUT_URL"], ""
+    assert "OUTPUT_URL is not set" in toy.run(status=2) and not (tmp_path / "disk").exists()
+    toy.run(f"--model_url={url}")
+    assert toy.outcome() == unbroken
+
+
+def test_all_the_flags_that_qizhi_adds(toy, moxing, data, unbroken):
+    on_qizhi(toy, "MOXING", moxing, data)
+    output, datasets = toy.env["OUTPUT_URL"], toy.env["DATASET_URL"]
+    flags = [f"--{name}={output}" for name in ("train_url", "result_url", "model_url")]
+    flags += ["--data_url=s3:///bucket/inputs/Toy", f"--multi_data_url={datasets}", "--pretrain_url=[]"]
+    flags += ["--ckpt_url=", "--grampus_code_file_name=x.zip", "--grampus_code_url=s3:///bucket/x.zip"]
+    flags += ["--device_target=CPU", "--init_method=tcp://127.0.0.1:6666", "--rank=0", "--world_size=1"]
+    assert "unknown flag" not in toy.run(*flags)
+    assert toy.outcome() == unbroken
+
+
 def test_modelarts_synced_folder_keeps_checkpoints_and_takes_any_order(toy, tmp_path, data, unbroken):
     toy.places = []
     toy.env |= {"MA_JOB_DIR": str(tmp_path), "train_url": str(toy.store)}

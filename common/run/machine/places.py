@@ -19,6 +19,10 @@ from common.storage import FolderStore, Store, archives, inputs, is_url, open_st
 from common.storage.threads import in_background
 
 FIRST_CONTACT_SECONDS = 5
+HOW_TO_ADD_AN_OUTPUT = {
+    platforms.QIZHI: "OUTPUT_URL is not set, so give --train_url a URL or a mounted folder",
+    platforms.MODELARTS: "add an output named train_url, or give --train_url a URL or a mounted folder",
+}
 # What the scripts add to a run's name for the files and folders that they write.
 RESULT_ENDINGS = (
     *("", *WEIGHT_SUFFIXES),
@@ -45,13 +49,17 @@ class Places:
         destination, platform_output = cfg.train_url, None
         if self.platform == platforms.QIZHI:
             platform_output = qizhi.folder("OUTPUT")
-            destination = destination or self._qizhi_destination()
-            self._prepare_qizhi(group)
+            destination = destination or qizhi.destination(cfg.platform_flags.get("model_url", ""))
         elif self.platform == platforms.MODELARTS:  # its inputs and outputs come as flags or as variables
             self.data = os.environ.get("data_url", "")  # noqa: SIM112
             destination = destination or os.environ.get("train_url", "")  # noqa: SIM112
-            if not destination and cfg.mode == "train":
-                log.warning("this job has no output named train_url: its results will go with its disk")
+        if self.platform and not destination and cfg.mode == "train":
+            raise UserError(
+                f"this {self.platform} job has no output, so its results would be lost with its disk: "
+                f"{HOW_TO_ADD_AN_OUTPUT[self.platform]}."
+            )
+        if self.platform == platforms.QIZHI:
+            self._prepare_qizhi(group)
 
         folder = None if is_url(destination) else destination
         output = Path(cfg.output_dir or platform_output or folder or Path("output", script.stem))
@@ -160,14 +168,6 @@ class Places:
                 folder: (folder / self.cfg.ckpt_load_name / "checkpoints").is_dir() for folder in folders
             }
             yield from (FolderStore(folder) for folder in sorted(folders, key=lambda f: (not has_run[f], f)))
-
-    def _qizhi_destination(self) -> str:
-        if qizhi.is_moxing():
-            offered = os.environ.get("OUTPUT_URL"), self.cfg.platform_flags.get("model_url")
-            if url := next((url for url in offered if url and is_url(url)), None):
-                return url
-            log.warning("OUTPUT_URL is not set, so nothing is uploaded as training goes: set --train_url")
-        return str(qizhi.folder("OUTPUT"))
 
     def _prepare_qizhi(self, group: Group) -> None:
         data, models = qizhi.folder("DATASET"), qizhi.folder("PRETRAIN_MODEL")

@@ -12,7 +12,7 @@ from pathlib import Path
 from common import files
 from common.errors import UserError
 from common.report import log
-from common.storage import archives, inputs, open_store
+from common.storage import archives, inputs, is_url, open_store
 
 FAILURE_MARK = "\u274c"  # all that c2net says when a transfer or an unpacking fails
 
@@ -31,6 +31,13 @@ def folder(kind: str) -> Path:
     if not (path := os.environ.get(f"LOCAL_{kind}_PATH")):
         raise UserError(f"LOCAL_{kind}_PATH is not set: set it as Qizhi does, or unset DATA_DOWNLOAD_METHOD.")
     return Path(path)
+
+
+def destination(model_url: str) -> str:
+    """Where the platform expects the job's results. It is empty if a MOXING job was given no such URL."""
+    if not is_moxing():
+        return str(folder("OUTPUT"))
+    return next(filter(is_url, [os.environ.get("OUTPUT_URL", ""), model_url]), "")
 
 
 def selected(kind: str) -> dict[str, str]:
