@@ -144,7 +144,8 @@ def _inspect_all(items: Sequence[T], inspect: Callable[[T], Any]) -> list[Any]:
 @functools.cache
 def _readers_digest() -> str:
     """After an upgrade or an edit of a reader, what an earlier scan learned may be wrong."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    shared = Path(__file__).parent
+    sources = [*sorted(shared.rglob("*.py")), *sorted((shared.parents[1] / "tasks").rglob("*.py"))]
     return files.digest(b"".join(path.read_bytes() for path in sources))
 
 

@@ -1,1 +1,1 @@
-"""What release e16f598 offers, held against today's code. `freeze.py` made the frozen files."""
+"""What earlier releases stored and offered, held against today's code."""

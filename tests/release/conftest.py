@@ -1,9 +1,18 @@
+import shutil
+
 import pytest
 
-from tests.release.frozen import unpack_scripts
+from tests.release import frozen
 
 
 @pytest.fixture(scope="session")
 def scripts(tmp_path_factory):
-    """The release's scripts, with no `common` or `config` beside them, so that they get today's."""
-    return unpack_scripts(tmp_path_factory.mktemp("release"))
+    """The latest release's scripts, with no `common` or `config` beside them, so that they get today's."""
+    return frozen.unpack_scripts(frozen.LATEST, tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """It is deleted at once, since a stored ResNet unpacks to hundreds of megabytes."""
+    yield tmp_path / "machine"
+    shutil.rmtree(tmp_path)

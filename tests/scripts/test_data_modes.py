@@ -101,3 +101,21 @@ def test_16_bit_images_are_scaled_alike_in_predict_onnx_and_the_package(user, da
     served = np.asarray(Image.open(io.BytesIO(base64.b64decode(reply["mask_png"]))))
     assert len(np.unique(predicted)) > 1
     assert np.mean(logits[0].argmax(0) == predicted) > 0.999 and np.mean(served == predicted) > 0.999
+
+
+def test_an_edited_reader_scans_again(tmp_path):
+    for package in ("common", "tasks"):
+        shutil.copytree(ROOT / package, tmp_path / package)
+    (tmp_path / "scans.py").write_text(
+        "from common.tasks.scan import Scan\n"
+        "Scan(remember=lambda paths, options, compute: print(options) or []).examine([], len, [])"
+    )
+
+    def key():
+        return subprocess.check_output([sys.executable, "scans.py"], cwd=tmp_path)
+
+    before = key()
+    assert key() == before
+    with (tmp_path / "tasks/segmentation/masks.py").open("a") as file:
+        file.write("FEW_COLORS = 16\n")
+    assert key() != before
