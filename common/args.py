@@ -24,20 +24,26 @@ S = TypeVar("S", bound=Settings)
 # What other projects call our settings.
 SYNONYMS = {
     "data_url": "data data_dir data_path data_root data_folder dataset dataset_dir dataset_path train_dir root",
-    "output_dir": "out out_dir output_path save_dir save_path work_dir log_dir ckpt_dir checkpoint_dir model_dir",
+    "output_dir": "out out_dir output_path save_dir save_path work_dir log_dir "
+    "ckpt_dir ckpt_save_dir save_ckpt_dir checkpoint_dir model_dir",
     "ckpt_save_name": "name run_name exp_name save_name",
     "ckpt_load_name": "resume load load_name ckpt checkpoint",
-    "pretrained": "ckpt_path checkpoint_path model_path weights_path load_from init_from",
-    "config_path": "cfg config_file yaml",
+    "pretrained": "ckpt_path checkpoint_path checkpoint_url model_path weights_path load_from init_from",
+    "config_path": "c cfg config_file yaml",
     "input": "image images img source image_path",
-    "mode": "train eval evaluate eval_only test test_only predict infer inference export check phase",
+    "mode": "e train eval evaluate eval_only test test_only predict infer inference export check phase",
     "epoch_size": "epochs num_epochs n_epochs max_epochs num_train_epochs",
     "batch_size": "b bs bsz train_batch_size per_device_train_batch_size",
     "lr": "learning_rate base_lr init_lr",
     "seed": "random_seed manual_seed",
-    "device_target": "gpu cuda cpu npu",
+    "device_target": "device gpu cuda cpu npu",
     "num_workers": "j workers",
     "weight_decay": "wd",
+    "optimizer": "opt optim",
+    "mix_precision": "amp fp16",
+    "eval_every": "val_interval eval_interval",
+    "encoder": "a arch model backbone",
+    "backbone": "a arch model encoder",
 }
 # Programs that run a script's code under a command line of their own.
 HOST_PROGRAM = re.compile(r"(kernel_launcher|ipykernel|pytest|py\.test|unittest)(\.py|\.exe|.__main__\.py)?$")
@@ -87,7 +93,7 @@ def command_line() -> list[str]:
     return words[ours.index(True) :] if "kernel" in program and any(ours) else []
 
 
-def nearest(flag: str, names: Collection[str], cutoff: float = 0.8) -> str | None:
+def nearest(flag: str, names: Collection[str]) -> str | None:
     """The name that was probably meant, by its spelling or by a usual synonym."""
     word = flag.lstrip("-").lower().replace("-", "_")
     meanings = {other: name for name in names for other in SYNONYMS.get(name, "").split()}
@@ -95,19 +101,16 @@ def nearest(flag: str, names: Collection[str], cutoff: float = 0.8) -> str | Non
     alike = [
         name for name in names if sorted(name) == sorted(word) or (len(word) > 3 and name.startswith(word))
     ]
-    found = [*difflib.get_close_matches(word, meanings, 1, cutoff), *alike]
+    found = [*difflib.get_close_matches(word, meanings, 1, cutoff=0.8), *alike]
     return meanings[found[0]] if found else None
 
 
 def check_unknown_flag(flag: str, names: Collection[str], advice: str = "") -> None:
     """Refuse it. A platform may add flags that we do not know, so there it must resemble one of the names."""
-    meant = nearest(flag, names)
-    if platforms.current() and not meant:
+    if platforms.current() and not nearest(flag, names):
         log.warning(f"ignoring the unknown flag {flag}")
         return
-    meant = meant or nearest(flag, names, cutoff=0.6)
-    hint = f"did you mean --{meant}?" if meant else "see --help."
-    raise UserError(f"there is no flag {flag}: {hint} {advice}".strip())
+    raise UserError(f"there is no flag {flag}: {_hint(flag, names, '--')} {advice}".strip())
 
 
 def with_defaults(**defaults: Any) -> type[Settings]:
@@ -162,6 +165,13 @@ def _parser(config: type[Settings], description: str | None) -> argparse.Argumen
     return parser
 
 
+def _hint(word: str, names: Collection[str], prefix: str = "") -> str:
+    if meant := nearest(word, names):
+        return f"did you mean {prefix}{meant}?"
+    closest = difflib.get_close_matches(word.lstrip("-"), names, 1)
+    return f"the nearest is {prefix}{closest[0]}; see --help." if closest else "see --help."
+
+
 def _check_unknown(words: Sequence[str], names: Sequence[str]) -> None:
     # Values are never echoed: an unknown flag may carry a key.
     after_flag = False
@@ -208,10 +218,7 @@ def _read_yaml(path: Path, names: Sequence[str], other_keys: Mapping[str, Any]) 
     for key, line, node in _leaves(root, "", other_keys):
         where, meaning = f"{path}, line {line}: {key}", other_keys.get(key, key)
         if key not in names and key not in other_keys:
-            meant = nearest(key, [*names, *other_keys], 0.6)
-            raise UserError(
-                f"{where} is no setting: " + (f"did you mean {meant}?" if meant else "see --help.")
-            )
+            raise UserError(f"{where} is no setting: {_hint(key, [*names, *other_keys])}")
         items = node.value if node.id == "sequence" else [node]
         if any(item.id != "scalar" for item in items):
             raise UserError(f"{where} is nested: give it a plain value.")

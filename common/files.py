@@ -12,7 +12,6 @@ import math
 import os
 import shutil
 import socket
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -153,12 +152,10 @@ def visible_files(folder: Path) -> Iterator[Path]:
 
 def try_lock(path: Path) -> IO[bytes] | None:
     """An open file that holds the lock until it is closed, or None if another process has it."""
+    import fcntl  # only here, so that the tools which lock nothing also start on Windows
+
     path.parent.mkdir(parents=True, exist_ok=True)
     file = path.open("ab")
-    if sys.platform == "win32":
-        return file
-    import fcntl
-
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

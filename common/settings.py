@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal
 
+from common import platforms
 from common.redaction import without_secrets
+from common.storage import is_url
 
 SAMPLE = "sample"
 WEIGHT_SUFFIXES = (".ckpt", ".pth", ".keras", ".weights.h5", ".h5", ".hdf5")
@@ -187,9 +190,21 @@ class Settings:
         """The settings among an epoch's metrics, such as thresholds that its validation has chosen."""
         return {name: value for name, value in metrics.items() if self.about(name).from_metrics}
 
-    def inherit(self, stored: Mapping[str, Any], on_sample: bool) -> None:
-        """Settle every value that the user left open: default < sample preset < stored run."""
-        preset = self.SAMPLE_PRESET
+    def inherit(self, stored: Mapping[str, Any], data: str) -> None:
+        """Settle every value that was left open. This is the precedence of settings:
+
+            default < sample preset < stored run < given (by the YAML file, then by a flag or the script)
+
+        `data` is the given data, or else the platform's. It beats a stored run's too.
+        """
+        if not data and platforms.current():  # the sample must never stand in for a job's forgotten data
+            data = "" if stored.get("data_url") == SAMPLE else stored.get("data_url", "")
+        elif not data:
+            data = stored.get("data_url") or SAMPLE
+        is_path = data not in ("", SAMPLE) and not is_url(data)
+        self.fill_in("data_url", os.path.abspath(os.path.expanduser(data)) if is_path else data)
+
+        preset, on_sample = self.SAMPLE_PRESET, data == SAMPLE
         left_sample = stored.get("data_url") == SAMPLE and not on_sample
         for declared in fields(self):
             name = declared.name

@@ -34,6 +34,7 @@ from common.run.machine import environment
 from common.run.machine.launch import Launch, find_launch, given_accelerator
 from common.run.machine.places import Places
 from common.run.machine.ranks import Group, join
+from common.run.state import State
 from common.settings import Settings
 from common.storage import open_store
 
@@ -87,7 +88,7 @@ class PlatformCheck:
         return not self.report.has_failed
 
     def describe_machine(self) -> str:
-        found = environment.describe(state=None, ranks=1)
+        found = environment.describe(State(), ranks=1)
         return (
             f"Python {platform.python_version()}, NumPy {found['numpy']}, {found['processor']}, "
             f"{found['cores']} cores, accelerator: {given_accelerator() or 'none'}"

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from common import files
+from common.redaction import without_secrets
 
 
 @dataclass
@@ -95,6 +96,11 @@ class Record:
     starts: list[dict[str, Any]] = field(default_factory=list)  # the jobs that have trained the run
 
     _lines: list[str] = field(default_factory=list, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        # Earlier releases stored keys among the settings.
+        self.settings, self.inherited = without_secrets(self.settings), without_secrets(self.inherited)
+        self.command.settings = without_secrets(self.command.settings)
 
     @property
     def last_epoch(self) -> int:

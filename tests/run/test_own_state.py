@@ -25,8 +25,8 @@ from common.run import Run
 from common.settings import Settings
 from common.solver import Solver
 from tests.helpers import toy as toy_script
+from tests.helpers.launchers import run_two
 from tests.helpers.support import ROOT
-from tests.machine.test_ranks import run_two
 from tools import copy_common
 
 Point = collections.namedtuple("Point", "x y")

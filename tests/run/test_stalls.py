@@ -12,8 +12,8 @@ from common.errors import JobError, UserError
 from common.run.data import loader
 from common.run.machine import watchdog
 from common.run.machine.stopping import Stopper
+from tests.helpers.launchers import run_two
 from tests.helpers.support import wait_until
-from tests.machine.test_ranks import run_two
 
 ROWS = np.arange(40).reshape(20, 2)
 

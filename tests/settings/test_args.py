@@ -7,6 +7,7 @@ import yaml
 
 from common.args import parse, to_yaml, with_defaults
 from common.settings import Settings, setting
+from config import SegmentationConfig
 from tests.helpers.support import snapshot
 
 
@@ -79,6 +80,37 @@ def test_other_flags_pass_only_on_a_platform(capsys, monkeypatch, flag):
     assert f"there is no flag --{flag}" in refusal(capsys, f"--{flag}", "x")
     monkeypatch.setenv("DATA_DOWNLOAD_METHOD", "MOXING")
     assert parse(Config, [f"--{flag}", "x", "--lr", "2"]).lr == 2
+
+
+@pytest.mark.parametrize("platform", ["", "MA_JOB_DIR"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        # PyTorch's ImageNet example
+        "-a=encoder -j=num_workers -b=batch_size --learning-rate=lr --resume=ckpt_load_name -e=mode",
+        # torchvision's segmentation reference
+        "--data-path=data_url --model=encoder --wd=weight_decay --device=device_target --amp=mix_precision",
+        # mindcv
+        "--dataset=data_url --ckpt_save_dir=output_dir --val_interval=eval_every -c=config_path",
+    ],
+)
+def test_the_flags_of_public_scripts_are_translated(capsys, monkeypatch, platform, flags):
+    if platform:
+        monkeypatch.setenv(platform, "job")
+    for flag, meant in (pair.split("=") for pair in flags.split()):
+        with pytest.raises(SystemExit, match="2"):
+            parse(SegmentationConfig, [flag, "1"])
+        assert f"did you mean --{meant}?" in capsys.readouterr().err
+
+
+def test_a_flag_that_means_none_of_ours_gets_no_false_promise(capsys):
+    for flag in ("--workers", "--weight-decay", "--dist-url"):
+        assert "did you mean" not in refusal(capsys, flag, "1")
+
+
+def test_a_mistyped_flag_stops_the_job_before_it_writes(toy):
+    assert "did you mean --data_url?" in toy.run("--data_dir", "mnist", status=2)
+    assert not list(toy.folder.iterdir())
 
 
 def test_a_launchers_flags_pass_off_the_platforms():

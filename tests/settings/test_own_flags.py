@@ -1,15 +1,13 @@
 """A script's own argparse beside Run: mistyped flags, and keys."""
 
 import argparse
-import json
 import sys
 
 import pytest
 
-from common.checkpoint.record import changes
-from common.redaction import is_secret, safe_error_text, without_secrets
+from common.redaction import is_secret, safe_error_text
 from common.run.start.own_flags import settings_from
-from tests.helpers.support import snapshot
+from tests.helpers.support import TOY, snapshot
 
 
 def settings(monkeypatch, flags):
@@ -77,26 +75,18 @@ def test_errors_are_redacted_by_the_same_test(monkeypatch):
     assert "hush" not in safe_error_text(text) and safe_error_text(text).startswith("false: ")
 
 
-def test_settings_that_were_stored_with_keys_are_the_same_once_cleaned(monkeypatch):
-    def values(key):
-        return {"ak": key, "db": f"pg://me:{key}@host/a", "logger": {"token": key, "every": 2}}
-
-    monkeypatch.setattr(sys, "argv", ["mine.py"])
-    now = settings_from(argparse.Namespace(**values("hush")), (), {}).of_kind("training")
-    assert "hush" not in json.dumps(now) and now["logger"] == {"every": 2}
-    assert changes(without_secrets(values("old")), now) == [] and without_secrets(now) == now
-
-
-def test_keys_are_neither_printed_nor_stored_and_may_change(toy):
-    start = """import argparse
+def with_keys(toy, prelude=""):
+    """Give the toy an argparse of its own. Returns a function that runs it with a set of keys."""
+    start = f"""import argparse
+    {prelude}
     parser = argparse.ArgumentParser()
     for name in ("ak", "sk", "token", "db", "pad-token"):
-        parser.add_argument(f"--{name}")
+        parser.add_argument("--" + name)
     args = parser.parse_known_args()[0]
-    args.logger = argparse.Namespace(auth={"passwd": args.sk})
-    cfg = ToyConfig()
-    with Run(args, epoch_size=1) as run:"""
-    before, _, rest = toy.script.read_text().partition("cfg = parse(ToyConfig, argv)")
+    args.logger = argparse.Namespace(auth=dict(passwd=args.sk))
+    cfg = ToyConfig(noise=0.2)
+    with Run(args, epoch_size=3, batch_size=4) as run:"""
+    before, _, rest = TOY.read_text().partition("cfg = parse(ToyConfig, argv)")
     toy.script = toy.folder / "mine.py"
     toy.script.write_text(before + start + rest.partition("as run:")[2])
 
@@ -104,7 +94,23 @@ def test_keys_are_neither_printed_nor_stored_and_may_change(toy):
         keys = f"--ak {key}1 --sk={key}2 --token {key}3 --db pg://me:{key}4@host/a"
         return toy.run(*keys.split(), *flags, **options)
 
+    return run
+
+
+def test_keys_are_neither_printed_nor_stored_and_may_change(toy, unbroken):
+    run = with_keys(toy)
     said = run("hush", "--pad-token", "a", "--stop_after_steps", 1) + run("hushed", "--pad-token", "a")
     said += run("hush", "--pad-token", "b", status=2)
-    assert toy.result()["status"] == "finished" and "pad_token was 'a'" in said and "hush" not in said
+    assert toy.outcome() == unbroken and "pad_token was 'a'" in said and "hush" not in said
+    assert not [name for name, content in snapshot(toy.store).items() if b"hush" in content]
+
+
+def test_a_run_that_was_stored_with_keys_goes_on_without_them(toy, unbroken):
+    leak = "import common.redaction as r; r.is_secret, r.without_url_keys = lambda *_: False, str"
+    leak += "; sys.modules['common.run.start.own_flags'].is_secret = r.is_secret"
+    with_keys(toy, leak)("hush", "--stop_after_steps", 1)
+    assert "hush4" in (toy.store / "checkpoint/config.yaml").read_text()
+    toy.wipe()
+    assert "hush" not in with_keys(toy)("hush")
+    assert toy.outcome() == unbroken
     assert not [name for name, content in snapshot(toy.store).items() if b"hush" in content]

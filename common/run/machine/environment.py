@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from common import imported
+from common.run.state import State
 
 CPU_INFO = Path("/proc/cpuinfo")
 LIBRARIES = ("numpy", "PIL", "cv2")
@@ -17,16 +18,15 @@ NEVER_DECIDING = ("python", "cores")  # the cores matter only through the thread
 CPU_ONLY = ("processor", "threads")
 
 
-def describe(state: object, ranks: int) -> dict[str, Any]:
-    """A State may add to this, or correct it, with a method `environment` that returns a dict."""
+def describe(state: State, ranks: int) -> dict[str, Any]:
+    """The State has the last word, since only it knows its device."""
     frameworks = imported.versions(*imported.FRAMEWORKS)
     found: dict[str, Any] = {"python": platform.python_version()}
     found |= frameworks | imported.versions(*LIBRARIES)
     found |= {"device": "CPU", "processor": _processor(), "cores": cores(), "ranks": ranks}
     if frameworks:
         found["threads"] = cores()
-    found |= getattr(state, "environment", dict)()
-    return found
+    return found | state.environment()
 
 
 def cores() -> int:

@@ -81,17 +81,11 @@ class Places:
             cfg.fill_in("pretrained", selected)
 
     def settle(self, cfg: Settings, stored: Mapping[str, Any], data: str = "") -> None:
-        """Choose the data, then fill in the settings that the user left open."""
+        """Fill in the settings that the user left open. `data` stands in for a given --data_url."""
         data = data or (cfg.data_url if "data_url" in cfg.given else "")
         if self.platform == platforms.QIZHI and data in qizhi.selected("DATASET").values():
             data = self.data  # the platform passed the URL of what c2net has already fetched
-        inherited = stored.get("data_url", "")
-        if self.platform and inherited == SAMPLE:
-            inherited = ""
-        data = data or self.data or inherited or ("" if self.platform else SAMPLE)
-        is_path = data not in ("", SAMPLE) and not is_url(data)
-        cfg.fill_in("data_url", os.path.abspath(os.path.expanduser(data)) if is_path else data)
-        cfg.inherit(stored, on_sample=data == SAMPLE)
+        cfg.inherit(stored, data or self.data)
 
     def fetch_data(self) -> Path | None:
         cfg = self.cfg

@@ -34,7 +34,7 @@ class Places:
         self.stores = stores
 
     def settle(self, cfg, stored, data=""):
-        cfg.inherit(stored, on_sample=False)
+        cfg.inherit(stored, data="data")
 
     def model_stores(self):
         return []
