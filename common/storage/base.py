@@ -37,8 +37,6 @@ class Store(Protocol):
 
     def digest(self, key: str) -> str:
         """A file's SHA-256."""
-        with downloaded(self, key) as path:
-            return files.digest(path)
 
     def get(self, key: str, target: Path) -> None:
         """Download a file. `target` appears only when it is complete."""
@@ -99,6 +97,11 @@ def downloaded(store: Store, key: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         store.get(key, Path(folder, "file"))
         yield Path(folder, "file")
+
+
+def downloaded_digest(store: Store, key: str) -> str:
+    with downloaded(store, key) as path:
+        return files.digest(path)
 
 
 def check_size(found: int | None, expected: int) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from common import files
 from common.errors import StoreError
-from common.storage.base import Entry, Store, check_size, retried
+from common.storage.base import Entry, Store, check_size, downloaded_digest, retried
 from common.storage.threads import in_background, in_parallel
 
 T = TypeVar("T")
@@ -65,6 +65,9 @@ class MoxingStore(Store):
             return None if found.is_directory else Entry(found.length, str(found.mtime_nsec))
 
         return self._call("read", key, look)
+
+    def digest(self, key: str) -> str:
+        return downloaded_digest(self, key)  # moxing reports no checksum
 
     def get(self, key: str, target: Path) -> None:
         def size() -> int:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from common import files
 from common.errors import JobError, UserError
-from common.storage.base import Entry, Store, check_size, retried
+from common.storage.base import Entry, Store, check_size, downloaded_digest, retried
 from common.storage.threads import in_parallel
 
 T = TypeVar("T")
@@ -116,7 +116,7 @@ class S3Store(Store):
 
     def digest(self, key: str) -> str:
         noted = {name.lower(): value for name, value in (self._head(key) or {}).get("Metadata", {}).items()}
-        return str(noted.get("sha256") or super().digest(key))
+        return str(noted.get("sha256") or downloaded_digest(self, key))
 
     def get(self, key: str, target: Path) -> None:
         def download() -> None:
