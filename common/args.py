@@ -193,7 +193,10 @@ def _check_mode(cfg: Settings, flags: Iterable[str]) -> None:
         about = cfg.__dataclass_fields__[name].metadata.get("about")
         if about and about.modes and cfg.mode not in about.modes:
             modes = " or ".join(f"--mode {mode}" for mode in about.modes)
-            raise UserError(f"--mode {cfg.mode} does not use --{name}: give {modes}, or leave --{name} out.")
+            raise UserError(
+                f"--mode {cfg.mode} does not use --{name}: give {modes}, or leave --{name} out. "
+                f"Its help says: {about.help}"
+            )
 
 
 def _read_yaml(path: Path, names: Sequence[str], other_keys: Mapping[str, Any]) -> dict[str, tuple[str, str]]:

@@ -88,7 +88,9 @@ class Settings:
     pretrained: str = _start("", "A weights file or its URL, to start a new run from or to predict with.")
     overwrite: bool = _start(False, "Replace another run that has the same name.")
     weights: Literal["best", "last"] = _start(
-        "best", "Which weights eval, predict and export use.", modes=("eval", "predict", "export")
+        "best",
+        "Which weights eval, predict and export use. To train on from the best ones, give --resume_from best.",
+        modes=("eval", "predict", "export"),
     )
     split: Literal["val", "test"] = _start(
         "val", "Which split eval scores, if the data has both.", modes=("eval",)

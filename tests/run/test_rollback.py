@@ -145,8 +145,8 @@ def test_refusals_list_the_kept_steps(trained):
 
 
 def test_weights_best_points_to_the_flag_for_training(trained):
-    said = trained.run("--ckpt_load_name", "checkpoint", "--weights", "best", "--stop_after_steps", 1)
-    assert "warning: --weights is only for eval" in said and "--resume_from best" in said
+    said = trained.run("--ckpt_load_name", "checkpoint", "--weights", "best", status=2)
+    assert "does not use --weights" in said and "--resume_from best" in said
 
 
 def test_a_kept_step_can_be_evaluated(trained):
