@@ -1,6 +1,7 @@
 """Background calls in daemon threads.
 
 Python joins the threads of a ThreadPoolExecutor at exit, so there a request that hangs would hang the job.
+The ThreadPool of multiprocessing makes a script's later call of `set_start_method` fail.
 """
 
 from __future__ import annotations

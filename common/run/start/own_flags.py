@@ -69,7 +69,8 @@ def settings_from(args: argparse.Namespace, free: Collection[str], defaults: Map
 
 def _split_flags(words: list[str], names: list[str], own: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """The words of a command line that are ours, and those that are the script's."""
-    usual, own_words = [], []
+    usual: list[str] = []
+    own_words: list[str] = []
     while words:
         word, *words = words
         flag, equals, value = word.partition("=")
