@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from common import files
-from common.frameworks import torch as backend
-from common.frameworks.torch import devices
+from common.frameworks.torch import State, devices
+from common.frameworks.torch.weights_files import load_fitting, portable, read, unwrap
 from common.report import log
 from common.storage import is_url, open_store
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
-BEST_FILE = backend.State.best_file
+BEST_FILE = State.best_file
 
 
 class Solver:
@@ -103,7 +103,7 @@ class Solver:
         """Write `state`, and if it is the best a copy named model_best.pth. Both are complete on return."""
         path = Path(save_path)
         with files.replacing(path) as temporary, temporary.open("wb") as file:
-            torch.save(backend.portable(state, lambda _, tensor: tensor.detach()), file)
+            torch.save(portable(state), file)
         if is_best and path.name != BEST_FILE:
             files.copy(path, path.with_name(BEST_FILE))
 
@@ -145,7 +145,7 @@ class Solver:
     def load_checkpoint(self, load_path: str | Path) -> nn.Module:
         """Load the file's `state_dict` entry into the model, and return the model."""
         path = Path(load_path)
-        backend.load_fitting(backend.unwrap(self.model), path, backend.read(path), partial=False)
+        load_fitting(unwrap(self.model), path, read(path), partial=False)
         return self.model
 
 

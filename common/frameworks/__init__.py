@@ -1,1 +1,6 @@
-"""One thin file per framework: set up the device, capture and restore state."""
+"""One package for each framework: it sets up the device, and has a State and the sources of batches.
+
+imagenet  pretrained encoders, for any of them
+in_use    the global generators and the tensors of whichever ones the script has imported
+plain     any state as plain data, which loads without running code
+"""

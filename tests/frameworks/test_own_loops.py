@@ -142,6 +142,28 @@ def test_a_distributed_sampler(tmp_path):
     assert sorted(map(int, loaded)) == sorted(3 * list(range(26)))
 
 
+@pytest.mark.long
+def test_ranks_that_train_on_the_same_samples_are_refused_in_a_new_run(tmp_path):
+    same, own, stored = (
+        Machine(tmp_path / name, SCRIPT, ["--program", "no_distributed_sampler"]) for name in "abc"
+    )
+    assert "give the loader a DistributedSampler" in run_two(same, status=2)[0]
+    assert not list(same.store.rglob("*.pth"))
+    run_two(own, *[["--variant"]] * 2)
+    stored.run("--stop_after_steps", 3)
+    run_two(stored)
+    assert own.result()["epoch"] == stored.result()["epoch"] == 3
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["FullyShardedDataParallel", "FSDPModule", "ZeroRedundancyOptimizer"])
+def test_sharded_state_is_refused_before_the_first_step(tmp_path, kind):
+    machine = Machine(tmp_path, SCRIPT, ["--program", "sharded"])
+    machine.env["SHARDING"] = kind
+    assert f"{kind} spreads the state" in run_two(machine, status=2)[0]
+    assert not (machine.folder / "loaded").exists()
+
+
 @pytest.mark.parametrize(("rank", "expected"), [(0, [0, 2]), (1, [1, 3])])
 def test_a_distributed_sampler_gets_each_epoch(rank, expected):
     def order(is_shuffled, epoch):
@@ -154,7 +176,8 @@ def test_a_distributed_sampler_gets_each_epoch(rank, expected):
 
 def test_own_flags_are_part_of_the_command(forked):
     machine = forked("machine", SCRIPT, ["--program", "shuffled", "--epochs", 1])
-    assert "--ema-decy may have been ignored" in machine.run("--ema-decy", 0.5, "--ckpt-save-name=checkpoint")
+    assert "there is no flag --ema-decy" in machine.run("--ema-decy", 0.5, status=2)
+    machine.run("--ckpt-save-name=checkpoint")
     assert "ema_decay: 0.9" in (machine.store / "checkpoint/config.yaml").read_text()
     assert "ema_decay was 0.9 and is now 0.99" in machine.run("--ema-decay", 0.99, status=2)
     assert "already finished" in machine.run("-j", 1) and machine.result()["epoch"] == 1

@@ -9,7 +9,8 @@ import torch
 import torchvision
 
 from common.errors import UserError
-from common.frameworks import imagenet, pth
+from common.frameworks import imagenet
+from common.frameworks.imagenet import pth
 
 
 @pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "legacy"])

@@ -24,7 +24,7 @@ from PIL import Image
 
 from common.args import parse
 from common.errors import UserError
-from common.frameworks import pth
+from common.frameworks.imagenet import pth
 from common.report import log
 from common.settings import Settings
 from common.storage import archives

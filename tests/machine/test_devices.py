@@ -9,12 +9,12 @@ from mindspore import nn
 import train_dbnet_ms
 import train_lenet_ms
 import train_torch_seg
+from common.frameworks import in_use
 from common.frameworks import mindspore as ms_backend
 from common.frameworks import torch as torch_backend
 from common.frameworks.mindspore import devices as mindspore_devices
 from common.frameworks.torch import devices as torch_devices
 from common.run import Run
-from common.run.progress import step_values
 from common.settings import Settings
 from common.solver import Solver
 from tests.helpers.support import Machine
@@ -113,7 +113,7 @@ def test_mindspores_loss_scale_skips_a_real_overflow_and_is_saved(tmp_path, monk
 def test_segmentation_in_mixed_precision_with_late_losses(tmp_path, monkeypatch, dtype):
     monkeypatch.setattr(torch_backend, "is_accelerator", lambda device: True)
     monkeypatch.setattr(torch_devices, "low_precision", lambda device: dtype)
-    monkeypatch.setattr(step_values, "is_on_device", torch.is_tensor)
+    monkeypatch.setattr(in_use, "is_on_device", torch.is_tensor)
     flags = (
         "--epoch_size 1 --batch_size 32 --crop_size 64 --decoder_channels 8 --num_workers 0 --deterministic"
     )
@@ -155,7 +155,7 @@ def test_pytorchs_skipped_step_is_not_divergence(tmp_path, monkeypatch, capsys):
 def test_losses_on_a_device_are_read_in_batches_with_the_same_result(tmp_path, monkeypatch):
     inputs = np.linspace(0, 1, 40).tolist()
     expected, reads, read = small_run(tmp_path / "at once", inputs), [], torch.Tensor.tolist
-    monkeypatch.setattr(step_values, "is_on_device", torch.is_tensor)
+    monkeypatch.setattr(in_use, "is_on_device", torch.is_tensor)
     monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.append(len(tensor)) or read(tensor))
     assert small_run(tmp_path / "later", inputs) == expected and reads == [16, 16, 8]
 

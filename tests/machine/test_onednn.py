@@ -15,8 +15,8 @@ from tests.helpers.support import ROOT
 # It caps at AVX, which every x86 machine has, so that the cap shows on one without AVX-512.
 CONVOLVE = """
 import pathlib, sys, numpy as np, mindspore as ms, torch
-from common.frameworks import mindspore_cpu
-from common.run import environment
+from common.frameworks.mindspore import cpu
+from common.run.machine import environment
 environment.CPU_INFO, cpu.AVX2 = pathlib.Path(sys.argv[1]), 0x3
 import common.frameworks.mindspore
 images = np.ones((4, 8, 64, 64), np.float32)

@@ -50,6 +50,13 @@ def test_layers():
             assert not [each for each in used if each.startswith(LAYERS[:4])], name
 
 
+def test_a_run_knows_no_framework():
+    for name, used in GRAPH.items():
+        if name.startswith("common.run"):
+            known = {each for each in used if each.startswith("common.frameworks")}
+            assert known <= {"common.frameworks.in_use", "common.frameworks.plain"}, name
+
+
 def test_imports_point_one_way():
     def depth(name):
         return next((place for place, layer in enumerate(LAYERS) if name.startswith(layer)), None)

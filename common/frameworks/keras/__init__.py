@@ -15,19 +15,18 @@ import tensorflow as tf
 
 from common import files
 from common.errors import UserError
+from common.frameworks.in_use import seed_globals
 from common.frameworks.keras import data
+from common.frameworks.keras.data import MakeBatch
 from common.frameworks.keras.state import Saved, State
 from common.report import log
 from common.run import Run
-from common.run.data.batches import derive_seed, seed_globals
-from common.run.data.sources import fast_forward
+from common.run.data.batches import derive_seed
 from common.run.machine.launch import find_launch
 from common.run.machine.ranks import Group
 from common.settings import Settings
 
 __all__ = ["Resumable", "Saved", "State", "dataset", "export", "load_timm", "setup", "strategy"]
-
-MakeBatch = Callable[[np.ndarray], Any]
 
 
 def setup(cfg: Settings, cpu_devices: int = 1) -> Group:
@@ -236,9 +235,7 @@ class Resumable(keras.callbacks.Callback):
                 yield next(source.batches(0))
                 return
             if (batches := streams.pop(first, None)) is None:
-                batches = source.batches(0 if is_endless else self._epoch)
-                for _ in fast_forward(batches, first) if first else ():
-                    pass
+                batches = source.batches_after(0 if is_endless else self._epoch, first)
             yield from islice(batches, steps_left - 1)
             last = next(batches)
             if is_endless:

@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from common.errors import UserError
-from common.run.data.batches import derive_seed, seed_globals
+from common.frameworks.in_use import seed_globals
+from common.run.data.batches import derive_seed
 from common.run.data.sources import Source
 
 MakeBatch = Callable[[np.ndarray], Any]

@@ -25,7 +25,7 @@ PATIENCE = ("wait", "cooldown_counter", "stopped_epoch")
 COUNTERS = ("best", "best_epoch", "_ema_weights_in_model", *PATIENCE)  # the third is SwapEMAWeights'
 
 
-class State:
+class State(state.State):
     """A compiled model. A callback of your own is kept if it has `state_dict` and `load_state_dict`."""
 
     weights_file = "weights.keras"
@@ -175,7 +175,7 @@ class State:
         return {f"{kind}.{kinds[:at].count(kind)}": self.callbacks[at] for at, kind in enumerate(kinds)}
 
 
-class Saved:
+class Saved(state.State):
     """For eval, predict and export: `Run.resume` fills `model` from the run's own file."""
 
     weights_file, best_file = State.weights_file, State.best_file

@@ -6,7 +6,6 @@ import importlib
 import importlib.util
 import itertools
 import os
-import random
 import secrets
 import sys
 from collections.abc import Callable
@@ -14,12 +13,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from packaging.version import Version
 
 from common import files
 from common.errors import JobError, StoreError, UserError
+from common.frameworks.in_use import seed_globals
 from common.frameworks.lightning.archive import CHECKPOINTS, LATEST, NAME, PREVIOUS, RUN, LogArchive, is_same
 from common.frameworks.lightning.writer import BackgroundWriter
 from common.frameworks.torch.data import generators_of, restart_workers
@@ -268,9 +267,8 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
     def _seed_epoch(self, trainer: Any) -> None:
         """The same on every rank, which must agree on a shuffle to share it out."""
         seed = int(stream(self.seed, "epoch", trainer.current_epoch).integers(2**63))
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        torch.manual_seed(seed)
+        seed_globals(seed)
+        torch.manual_seed(seed)  # the devices too
         for generator in generators_of(trainer.train_dataloader):
             generator.manual_seed(seed)
 

@@ -32,7 +32,7 @@ from common.frameworks.mindspore.devices import (
     with_precision,
 )
 from common.frameworks.mindspore.layers import Dropout, resize_nearest, sum_of_largest
-from common.frameworks.mindspore.state import NOT_RESTORED, OPTIMIZER_FILE, State, assign, read
+from common.frameworks.mindspore.state import State, assign, read
 from common.frameworks.mindspore.steps import FastTrainSteps
 from common.report import log
 from common.run.machine.launch import PER_DEVICE, Launch, find_launch
@@ -40,8 +40,6 @@ from common.run.machine.ranks import Group, join
 from common.settings import Settings
 
 __all__ = [
-    "NOT_RESTORED",
-    "OPTIMIZER_FILE",
     "Dropout",
     "FastTrainSteps",
     "LossScale",
@@ -51,7 +49,6 @@ __all__ = [
     "device",
     "loss_scale_if",
     "max_pool_3x3",
-    "one_step",
     "read",
     "resize_nearest",
     "setup",
@@ -143,20 +140,12 @@ def export(net: nn.Cell, example: np.ndarray, path: Path, free_axes: Sequence[in
 
 
 class TrainStep(nn.Cell):
-    """One optimizer step at a given learning rate. With a `loss_scale`, it skips steps that overflow.
+    """One optimizer step at a given learning rate. With a `loss_scale`, it skips steps that overflow."""
 
-    A LossScale adapts itself. A number is a fixed scale, which needs a GPU or an NPU.
-    """
-
-    def __init__(
-        self, loss: nn.Cell, optimizer: nn.Optimizer, loss_scale: LossScale | float | None = 0
-    ) -> None:
+    def __init__(self, loss: nn.Cell, optimizer: nn.Optimizer, loss_scale: LossScale | None = None) -> None:
         super().__init__(auto_prefix=False)
         self.rate = optimizer.learning_rate
-        if isinstance(loss_scale, LossScale) or not loss_scale:
-            self.step = one_step(loss, optimizer, loss_scale if isinstance(loss_scale, LossScale) else None)
-        else:
-            self.step = nn.TrainOneStepWithLossScaleCell(loss, optimizer, ms.Tensor(loss_scale, ms.float32))
+        self.step = one_step(loss, optimizer, loss_scale)
 
     def construct(self, rate: ms.Tensor, *batch: ms.Tensor) -> Any:
         ops.assign(self.rate, rate)  # in PyNative mode the optimizer would not notice set_data

@@ -16,7 +16,6 @@ from common.errors import UserError
 from common.frameworks.mindspore.data import PipelineSource
 from common.frameworks.mindspore.state import State
 from common.run import Run
-from common.run.data.sources import fast_forward
 
 
 class Resumable(ms.train.Callback):
@@ -165,10 +164,7 @@ class RemainingBatches:
     def __iter__(self) -> Iterator[tuple[np.ndarray, ...]]:
         first_epoch, finished = divmod(self.first, self.steps)
         for epoch in range(first_epoch, (self.first + self.count) // self.steps):
-            batches = self.source.batches(epoch)
-            for _ in fast_forward(batches, finished) if epoch == first_epoch and finished else ():
-                pass
-            for batch in batches:
+            for batch in self.source.batches_after(epoch, finished if epoch == first_epoch else 0):
                 yield tuple(column.asnumpy() for column in batch)
 
     def __deepcopy__(self, memo: object) -> RemainingBatches:

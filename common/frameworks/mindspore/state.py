@@ -28,7 +28,7 @@ AMP_WRAPPER = re.compile(r"(?<![^.])_backbone\.")  # mixed precision puts this i
 COPY_MARK = "#"  # tells apart the parameters that share a name
 
 
-class State:
+class State(state.State):
     """A network, and optionally its optimizers and any other cells or parameters to keep.
 
     The first network is published, unless `published` is a copy to publish in its place, such as an averaged one.
@@ -37,7 +37,6 @@ class State:
     weights_file = "weights.ckpt"
     best_file = "best.ckpt"
     restores_in_place = True
-    loads_in_threads = False
 
     def __init__(
         self, net: nn.Cell, *others: nn.Cell | ms.Parameter | None, published: nn.Cell | None = None

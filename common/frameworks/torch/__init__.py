@@ -17,36 +17,14 @@ from torch import distributed, nn
 
 from common.errors import UserError
 from common.frameworks.torch import devices
-from common.frameworks.torch.devices import (
-    BACKENDS,
-    DEVICE_TYPES,
-    can_fuse,
-    device,
-    has_fast_bfloat16,
-    is_accelerator,
-)
-from common.frameworks.torch.state import TRAINER_FILE, State, seed
-from common.frameworks.torch.weights_files import load_fitting, portable, read, unwrap
+from common.frameworks.torch.devices import can_fuse, device, has_fast_bfloat16, is_accelerator
+from common.frameworks.torch.state import State
+from common.frameworks.torch.weights_files import read
 from common.run.machine.launch import PER_NODE, Launch, devices_on_node, find_launch
 from common.run.machine.ranks import Group, join
 from common.settings import Settings
 
-__all__ = [
-    "BACKENDS",
-    "DEVICE_TYPES",
-    "TRAINER_FILE",
-    "State",
-    "can_fuse",
-    "device",
-    "has_fast_bfloat16",
-    "is_accelerator",
-    "load_fitting",
-    "portable",
-    "read",
-    "seed",
-    "setup",
-    "unwrap",
-]
+__all__ = ["State", "can_fuse", "device", "has_fast_bfloat16", "is_accelerator", "read", "setup"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -64,7 +42,8 @@ def setup(cfg: Settings) -> Group:
     group = join(launch, cfg, devices.name_of(own))  # first, since it can name a rank that is missing
     if launch.size > 1 and not distributed.is_initialized():
         address = "env://" if launch.launcher == "torchrun" else f"tcp://{launch.host}:{launch.port}"
-        distributed.init_process_group(BACKENDS[own.type], address, rank=launch.rank, world_size=launch.size)
+        backend = devices.BACKENDS[own.type]
+        distributed.init_process_group(backend, address, rank=launch.rank, world_size=launch.size)
         atexit.register(distributed.destroy_process_group)
     return group
 
@@ -97,9 +76,6 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
     """A group of parameters that has a "boost" gets that many times the learning rate."""
     for group in optimizer.param_groups:
         group["lr"] = rate * group.get("boost", 1)
-
-
-set_rate = set_learning_rate  # its earlier name
 
 
 def to_device(model: Model, cfg: Settings) -> Model:

@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from common.run.data.batches import derive_seed, seed_globals
-from common.run.data.loader import one_torch_thread
+from common.errors import UserError
+from common.frameworks.in_use import keeping_globals, one_thread, seed_globals
+from common.run.data.batches import derive_seed
 from common.run.data.sources import Source, digest_of
+from common.run.machine.ranks import Group
 
 DRAWN_AT_ONCE = 256  # batches of indices
 ORDER_CHECKED = 8  # of those, at a resume
@@ -80,6 +82,7 @@ class MapSource(Source):
         super().__init__(loader, seed, rank)
         self.batch_size = loader.batch_size or 1
         self.sampler_name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        self._first_drawn: list[Any] = []
 
     def samples(self) -> int:
         return len(self.loader.dataset) if hasattr(self.loader.dataset, "__len__") else 0
@@ -100,11 +103,28 @@ class MapSource(Source):
             yield from iterator
             return
         while True:
-            with one_torch_thread():
+            with one_thread():
                 batch = next(iterator, self)
             if batch is self:
                 return
             yield batch
+
+    def check_ranks_differ(self, group: Group) -> None:
+        def is_same_on_all_ranks(digest: str) -> bool:
+            return bool(group.gather([digest == group.share(digest)]).all())
+
+        if self.is_past_finished or not is_same_on_all_ranks(self.order_digest):
+            return
+        # Equal indices prove nothing yet, since each rank may have a data set of its own.
+        is_batched = self.loader.batch_sampler is not None
+        indices = itertools.chain.from_iterable(self._first_drawn) if is_batched else self._first_drawn
+        with keeping_globals():
+            seed_globals(self.seed)
+            samples = [self.loader.dataset[index] for index in itertools.islice(indices, ORDER_CHECKED)]
+        if is_same_on_all_ranks(digest_of(samples)):
+            raise UserError(
+                f"all {group.size} ranks train on the same samples: give the loader a DistributedSampler."
+            )
 
     def _draw(self, pass_number: int) -> Iterator[Any]:
         """The sampler's indices, the same on every rank. It draws in bulk, so that steps cannot disturb it."""
@@ -121,7 +141,8 @@ class MapSource(Source):
             # Copied, since a sampler may fill the same list again.
             drawn = [copy.copy(indices) for indices in itertools.islice(iterator, DRAWN_AT_ONCE)]
             if chunk == 0 and not self.is_past_finished:
-                self.order_digest = digest_of(drawn[:ORDER_CHECKED])
+                self._first_drawn = drawn[:ORDER_CHECKED]
+                self.order_digest = digest_of(self._first_drawn)
             if not drawn:
                 return
             yield from drawn

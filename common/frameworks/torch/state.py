@@ -23,20 +23,13 @@ from common.run.machine.environment import cores
 
 TRAINER_FILE = "trainer.pth"
 MAX_THREADS_A_CORE = 4  # more would make a resumed run crawl
+# By name, since importing these classes is slow, and not every version has them.
+SHARDED = ("FullyShardedDataParallel", "FSDPModule", "DTensor", "ZeroRedundancyOptimizer", "DeepSpeedEngine")
 
 Gradients = dict[int, tuple[Any, int]]
 
 
-def seed(random: np.random.Generator) -> None:
-    """Seed dropout and the like. A run does this before each step, which leaves nothing to store."""
-    number = int(random.integers(2**63))
-    if torch.cuda.is_initialized() or hasattr(torch, "npu") or torch.backends.mps.is_available():
-        torch.manual_seed(number)
-    else:  # for devices that are not in use, that would queue work and take a stack trace each time
-        torch.default_generator.manual_seed(number)
-
-
-class State:
+class State(state.State):
     """A model, and anything else with `state_dict` and `load_state_dict`: optimizer, Solver, scheduler.
 
     `published` is a copy of the model, such as an averaged one, that is published in its place.
@@ -45,9 +38,9 @@ class State:
     weights_file = "weights.pth"
     best_file = "model_best.pth"
     restores_in_place = True
-    seed = staticmethod(seed)
 
     def __init__(self, model: nn.Module, *others: Any, published: nn.Module | None = None) -> None:
+        _refuse_sharded(model, *others, published)
         self.model = self.published = unwrap(model)
         self.others = others
         if published is not None and unwrap(published) is not self.model:
@@ -76,6 +69,13 @@ class State:
 
     def shapes(self) -> dict[str, list[int]]:
         return shapes_of(self.published.state_dict())
+
+    def seed(self, random: np.random.Generator) -> None:
+        number = int(random.integers(2**63))
+        if torch.cuda.is_initialized() or hasattr(torch, "npu") or torch.backends.mps.is_available():
+            torch.manual_seed(number)
+        else:  # for devices that are not in use, that would queue work and take a stack trace each time
+            torch.default_generator.manual_seed(number)
 
     def environment(self) -> dict[str, Any]:
         own = next((p.device for p in self.model.parameters()), torch.device("cpu"))
@@ -275,6 +275,17 @@ class State:
         if tensor.layout != torch.strided or tensor.is_quantized:
             return tensor.detach().cpu().clone()
         return self._host.copy(place, tensor)
+
+
+def _refuse_sharded(*owners: Any) -> None:
+    modules = [owner for owner in owners if isinstance(owner, nn.Module)]
+    inner = [part for module in modules for part in (*module.modules(), *module.parameters())]
+    kinds = {kind.__name__ for each in (*owners, *inner) for kind in type(each).__mro__}
+    if found := next((name for name in SHARDED if name in kinds), None):
+        raise UserError(
+            f"{found} spreads the state over the ranks, and such state cannot be saved yet: "
+            "use DistributedDataParallel with an ordinary optimizer."
+        )
 
 
 def _load_into(owner: Any, stored: Any) -> None:

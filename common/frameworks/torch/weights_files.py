@@ -6,7 +6,7 @@ import pickle
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -31,19 +31,19 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model
 
 
-def portable(value: Any, copy: Callable[[str, torch.Tensor], torch.Tensor], name: str = "") -> Any:
-    """The same data in the types that `weights_only=True` loads, with each tensor put through `copy`."""
+def portable(value: Any, name: str = "") -> Any:
+    """The same data in the types that anyone's `torch.load(weights_only=True)` reads."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, np.ndarray):
         value = torch.from_numpy(value.astype(np.int64) if value.dtype == np.uint32 else value.copy())
     if isinstance(value, torch.Tensor):
-        return copy(name, value)
+        return value.detach()
     if isinstance(value, Mapping):
-        items = {portable(key, copy): portable(item, copy, f"{name}/{key}") for key, item in value.items()}
+        items = {portable(key): portable(item, f"{name}/{key}") for key, item in value.items()}
         return Counter(items) if isinstance(value, Counter) else items  # MultiStepLR needs its own type
     if isinstance(value, (list, tuple)):
-        parts = [portable(item, copy, f"{name}/{index}") for index, item in enumerate(value)]
+        parts = [portable(item, f"{name}/{index}") for index, item in enumerate(value)]
         return parts if isinstance(value, list) else tuple(parts)
     if isinstance(value, (str, Path)):
         return sys.intern(str(value))  # so that equal states pickle to equal bytes

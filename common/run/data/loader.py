@@ -8,7 +8,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from common.errors import JobError, UserError
-from common.run.data.batches import derive_seed, keeping_globals, seed_globals, stream
+from common.frameworks.in_use import keeping_globals, one_thread, seed_globals
+from common.run.data.batches import derive_seed, stream
 from common.storage.threads import in_background
 
 Batch = Any  # a tuple or a dict of arrays, like a sample
@@ -29,11 +30,11 @@ def load(make_sample: MakeSample, rows: np.ndarray, seed: int, epoch: int, worke
     make_batch = partial(_make_batch, make_sample, seed, epoch)
     if not workers or not hasattr(os, "fork"):
         for row in rows:
-            with keeping_globals(), one_torch_thread():
+            with keeping_globals(), one_thread():
                 batch = make_batch(row)
             yield batch
         return
-    # Each worker has a pipe of its own. A shared queue would hang if a worker died while writing to it.
+    # Each worker has a pipe of its own. Python's pools share one, and hang if a worker dies while writing to it.
     pipes: dict[int, Connection] = {}
     try:
         for number in range(workers):
@@ -57,20 +58,6 @@ def load(make_sample: MakeSample, rows: np.ndarray, seed: int, epoch: int, worke
             with suppress(ProcessLookupError, ChildProcessError):
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
-
-
-@contextmanager
-def one_torch_thread() -> Iterator[None]:
-    """Load as a worker does. With more threads, a transform's sums would be rounded differently."""
-    torch: Any = sys.modules.get("torch")
-    threads = torch.get_num_threads() if torch else 1
-    if threads > 1:
-        torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        if threads > 1:
-            torch.set_num_threads(threads)
 
 
 def _make_batch(make_sample: MakeSample, seed: int, epoch: int, row: np.ndarray) -> Batch:
@@ -100,7 +87,7 @@ def _start_worker(make_batch: MakeBatch, rows: np.ndarray) -> tuple[int, Connect
         writer.close()  # so that the pipe ends when the worker does
         return pid, reader
     try:
-        with one_torch_thread():  # its thread pool does not survive a fork
+        with one_thread():  # its thread pool does not survive a fork
             _work(make_batch, rows, writer, parent)
     finally:
         os._exit(0)

@@ -12,8 +12,9 @@ import numpy as np
 
 from common.checkpoint.record import Record
 from common.frameworks import plain
+from common.frameworks.in_use import seed_globals
 from common.report import log
-from common.run.data.batches import Order, derive_seed, seed_globals, stream
+from common.run.data.batches import Order, derive_seed, stream
 from common.run.data.reader import Reader
 from common.run.data.sources import source_of
 from common.run.machine.ranks import Group
@@ -120,6 +121,8 @@ class Position:
         record = self.record
         if not self._is_checked:
             self._check_is_known()
+        if self._reader and self.group.size > 1 and record.step == steps:  # only a new run is refused
+            self._reader.source.check_ranks_differ(self.group)
         if self.is_iterating and len(self._first_counts) < 2:
             self._check_reading_ahead()
         if self._reader and self._batches_read is not None:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from common.errors import UserError
 from common.frameworks import plain
-from common.run.data.sources import Source, digest_of, fast_forward
+from common.run.data.sources import Source, digest_of
 
 
 class Reader:
@@ -70,7 +69,7 @@ class Reader:
 
     def endless(self) -> Iterator[Any]:
         """Pass after pass, for a run that is counted in steps."""
-        for _ in itertools.count():
+        while True:
             yield from self.rest_of_pass()
             if not self.index:
                 raise UserError(
@@ -80,14 +79,14 @@ class Reader:
             self.begin_pass(self.pass_number + 1)
 
     def _open(self) -> Iterator[Any]:
-        if self.source.can_seek or self._is_restored or not self.index:
+        if self._is_restored:
             return self.source.batches(self.pass_number, self.index)
-        batches = self.source.batches(self.pass_number)
-        for number, batch in enumerate(fast_forward(batches, self.index)):
-            if number == 0:
-                self._check_first_batch(digest_of(batch))
-            self.on_skip()
-        return batches
+        return self.source.batches_after(self.pass_number, self.index, self._skip)
+
+    def _skip(self, number: int, batch: Any) -> None:
+        if number == 0:
+            self._check_first_batch(digest_of(batch))
+        self.on_skip()
 
     def _check_first_batch(self, digest: str) -> None:
         if self._first_batch not in ("", digest):

@@ -3,24 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-import importlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import closing, suppress
 from typing import Any
 
-import numpy as np
-
 from common.errors import UserError
+from common.frameworks.in_use import adapter_of, as_array, seed_globals
 from common.report import Progress, log
-from common.run.data.batches import derive_seed, seed_globals
-
-# A framework's loaders need its own code, which is imported only when one of them is given.
-ADAPTERS = {
-    "torch": "common.frameworks.torch.data",
-    "mindspore": "common.frameworks.mindspore.data",
-    "tensorflow": "common.frameworks.keras.data",
-}
+from common.run.data.batches import derive_seed
+from common.run.machine.ranks import Group
 
 
 class Source:
@@ -72,29 +64,33 @@ class Source:
                 return
             yield batch
 
+    def batches_after(
+        self, pass_number: int, finished: int, on_skip: Callable[[int, Any], None] | None = None
+    ) -> Iterator[Any]:
+        """The rest of a pass. Unless it can seek, the `finished` batches are read again and dropped."""
+        if self.can_seek or not finished:
+            return self.batches(pass_number, finished)
+        log.info(f"Fast-forwarding over {finished} finished batches.")
+        batches = self.batches(pass_number)
+        with closing(Progress("fast-forwarding", finished, "batch")) as progress:
+            for number, batch in enumerate(itertools.islice(batches, finished)):
+                progress.advance()
+                if on_skip:
+                    on_skip(number, batch)
+        if progress.done < finished:
+            raise UserError(
+                f"the data differs: {finished} batches were finished, but the loader now ends after "
+                f"{progress.done}. Restore the data, or start a new run."
+            )
+        return batches
+
+    def check_ranks_differ(self, group: Group) -> None:
+        """Refuse a loader that is known to give every rank the same samples. All ranks call this together."""
+
 
 def source_of(loader: Any, seed: int, rank: int) -> Source:
-    packages = [kind.__module__.partition(".")[0] for kind in type(loader).__mro__]
-    for package in packages:
-        if package in ADAPTERS:
-            return importlib.import_module(ADAPTERS[package]).source_of(loader, seed, rank)
-    return Source(loader, seed, rank)
-
-
-def fast_forward(batches: Iterator[Any], count: int) -> Iterator[Any]:
-    """Read the batches that were finished before the restart, with progress shown."""
-    log.info(f"Fast-forwarding over {count} finished batches.")
-    done = 0
-    with closing(Progress("fast-forwarding", count, "batch")) as progress:
-        for batch in itertools.islice(batches, count):
-            done += 1
-            progress.advance()
-            yield batch
-    if done < count:
-        raise UserError(
-            f"the data differs: {count} batches were finished, but the loader now ends after {done}. "
-            "Restore the data, or start a new run."
-        )
+    adapter = adapter_of(loader)
+    return adapter.source_of(loader, seed, rank) if adapter else Source(loader, seed, rank)
 
 
 def digest_of(batch: Any) -> str:
@@ -109,12 +105,8 @@ def digest_of(batch: Any) -> str:
             hashed.update(ascii(value).encode())
         elif hasattr(value, "shape"):
             with suppress(TypeError, RuntimeError, ValueError):
-                array = value.asnumpy() if hasattr(value, "asnumpy") else np.asarray(_detached(value))
+                array = as_array(value)
                 hashed.update(ascii(array.tolist()).encode() if array.dtype == object else array.tobytes())
 
     add(batch)
     return hashed.hexdigest()[:16]
-
-
-def _detached(value: Any) -> Any:
-    return value.detach().cpu() if hasattr(value, "detach") else value

@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from common.checkpoint.record import Record
 from common.errors import DivergedError
+from common.frameworks.in_use import keep_numbers, read_numbers
 from common.run.machine.ranks import Group
 
 READ_EVERY_STEPS = 16
 MAX_SKIPPED_IN_A_ROW = 50  # a loss scale that is halved this often is 0
-
-
-def is_on_device(value: Any) -> bool:
-    return getattr(getattr(value, "device", None), "type", "cpu") != "cpu"
 
 
 class StepValues:
@@ -36,14 +30,8 @@ class StepValues:
 
     def add(self, values: Mapping[str, Any]) -> int:
         """Returns the number of steps: 1, or the length of the values if they are arrays."""
-        kept: dict[str, Any] = {}
-        for name, value in values.items():
-            if is_on_device(value):
-                kept[name] = value.detach().float().clone().reshape(1)
-                self._has_device_values = True
-            else:
-                value = value.detach() if type(value).__module__.startswith("torch") else value
-                kept[name] = value.ravel().tolist() if isinstance(value, np.ndarray) else [float(value)]
+        kept = {name: keep_numbers(value) for name, value in values.items()}
+        self._has_device_values |= not all(isinstance(each, list) for each in kept.values())
         steps = max(map(len, kept.values()), default=1)
         self._unread.append(kept)
         self._unread_steps += steps
@@ -53,12 +41,8 @@ class StepValues:
         """Each step since the last call, with the ranks' mean of its values. Every rank must call this."""
         unread, self._unread = self._unread, []
         step, self._unread_steps = self.record.step - self._unread_steps, 0
-        columns = [column for values in unread for column in values.values()]
-        if on_device := [column for column in columns if not isinstance(column, list)]:
-            from_device = iter(sys.modules["torch"].cat(on_device).tolist())  # one wait for all of them
-            columns = [column if isinstance(column, list) else [next(from_device)] for column in columns]
+        numbers = read_numbers([column for values in unread for column in values.values()])
         self._has_device_values = False
-        numbers = [number for column in columns for number in column]
         if self.group.size > 1 and numbers:
             numbers = self.group.gather(numbers).mean(0).tolist()
         means = iter(numbers)

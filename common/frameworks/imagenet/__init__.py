@@ -8,7 +8,7 @@ import numpy as np
 
 from common import files
 from common.errors import UserError
-from common.frameworks import pth
+from common.frameworks.imagenet import pth
 from common.report import log
 from common.storage import inputs
 

@@ -1,0 +1,90 @@
+"""What a run needs from the frameworks that the script has imported. It imports none of them itself.
+
+This belongs to the process and not to a State: any script may load its data with PyTorch's transforms.
+"""
+
+from __future__ import annotations
+
+import importlib
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+ADAPTERS = {
+    "torch": "common.frameworks.torch.data",
+    "mindspore": "common.frameworks.mindspore.data",
+    "tensorflow": "common.frameworks.keras.data",
+}
+
+
+def adapter_of(loader: Any) -> ModuleType | None:
+    """The module that knows this kind of loader, if it is a framework's."""
+    packages = [kind.__module__.partition(".")[0] for kind in type(loader).__mro__]
+    return next((importlib.import_module(ADAPTERS[name]) for name in packages if name in ADAPTERS), None)
+
+
+def seed_globals(seed: int) -> None:
+    """Seed the generators that transforms draw from: those of Python, NumPy and PyTorch's CPU."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+
+
+@contextmanager
+def keeping_globals() -> Iterator[None]:
+    """Put those generators back afterwards, so that loading a batch does not change a step's dropout."""
+    torch = sys.modules.get("torch")
+    of_python, of_numpy, of_torch = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+        if torch:
+            torch.set_rng_state(of_torch)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Load as a worker does. With more threads, a transform's sums would be rounded differently."""
+    torch: Any = sys.modules.get("torch")
+    threads = torch.get_num_threads() if torch else 1
+    if threads > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)
+
+
+def as_array(tensor: Any) -> np.ndarray:
+    if hasattr(tensor, "asnumpy"):
+        return tensor.asnumpy()
+    return np.asarray(tensor.detach().cpu() if hasattr(tensor, "detach") else tensor)
+
+
+def is_on_device(value: Any) -> bool:
+    return getattr(getattr(value, "device", None), "type", "cpu") != "cpu"
+
+
+def keep_numbers(value: Any) -> Any:
+    """A list of floats, or for a value on a device a copy there, so that nothing waits for the device."""
+    if isinstance(value, np.ndarray):
+        return value.ravel().tolist()
+    if is_on_device(value):
+        return value.detach().float().clone().reshape(1)
+    return [float(value.detach() if type(value).__module__.startswith("torch") else value)]
+
+
+def read_numbers(kept: list[Any]) -> list[float]:
+    """All the numbers that `keep_numbers` has kept, with one wait for the device."""
+    on_device = [each for each in kept if not isinstance(each, list)]
+    read = iter(sys.modules["torch"].cat(on_device).tolist() if on_device else ())
+    return [number for each in kept for number in (each if isinstance(each, list) else [next(read)])]
