@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 if sys.version_info < (3, 9):  # noqa: UP036
     sys.stderr.write("error: these scripts need Python 3.9 or newer: choose a newer image.\n")
@@ -11,6 +12,7 @@ from common import _startup
 
 _startup.end_without_tracebacks()
 
+STARTED_NS = time.time_ns()  # a file that is newer was written by this process's script
 
 os.environ.setdefault("GLOG_v", "3")  # MindSpore: errors only
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

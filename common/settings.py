@@ -92,8 +92,8 @@ class Settings:
         "Which weights eval, predict and export use. To train on from the best ones, give --resume_from best.",
         modes=("eval", "predict", "export"),
     )
-    split: Literal["val", "test"] = _start(
-        "val", "Which split eval scores, if the data has both.", modes=("eval",)
+    split: Literal["val", "test", "all"] = _start(
+        "val", "Which split eval scores. Use all for data that has no splits.", modes=("eval",)
     )
     device_target: Literal["auto", "CPU", "GPU", "Ascend"] = _start("auto", "The kind of device to use.")
     deterministic: bool = _start(

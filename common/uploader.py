@@ -7,15 +7,16 @@ Nothing here deletes a file.
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import quote
 
 from common import files
-from common.errors import JobError, ReplacedError, StoreError, UserError
+from common.errors import JobError, ReplacedError, UserError
 from common.report import log
 from common.storage import Entry, FolderStore, Store, open_store
 from common.storage.threads import in_parallel
@@ -23,87 +24,66 @@ from common.storage.threads import in_parallel
 GRACE_SECONDS = 10  # a working upload may overrun the time limit by this, rather than lose the results
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 15
 WARN_EVERY_SECONDS = 60
-MAX_FAILURES = 16  # in one pass; more than this means that the store is down
 
 
 def upload(folder: str | Path, destination: str | Path) -> list[str]:
     """Send the files that the destination does not already hold, and return their names."""
     if not files.at(folder).is_dir():
         raise UserError(f"{folder} is not a folder: give the folder that holds the files to upload.")
-    diff = OutputDiff(FolderStore(files.at(folder)), open_store(destination))
-    return diff.send(diff.changed())
+    local, remote = FolderStore(files.at(folder)), open_store(destination)
+
+    def send(key: str) -> bool:
+        is_new = not holds(remote, remote_key(remote, key), local.root / key)
+        if is_new:
+            remote.put(local.root / key, remote_key(remote, key))
+        return is_new
+
+    keys = sorted(files_to_offer(local, remote.url))
+    return [key for key, is_sent in zip(keys, in_parallel(send, keys)) if is_sent]
 
 
-class OutputDiff:
-    """Remembers which local files the destination holds, so that a later pass sends only the changes."""
+def files_to_offer(
+    local: FolderStore, remote_url: str, folder: str = "", skip: Callable[[str], bool] = lambda key: False
+) -> dict[str, Entry]:
+    """The local files that may be sent. Hidden files never are, nor is anything that lies elsewhere."""
+    root = Path(os.path.realpath(local.root / folder))
+    destination = os.path.relpath(os.path.realpath(remote_url), os.path.realpath(local.root))
 
-    def __init__(self, local: FolderStore, remote: Store) -> None:
-        self.local, self.remote = local, remote
-        self.settled: dict[str, Entry] = {}  # local versions that need not be sent
-        self._failed: set[str] = set()
-        self._warnings: set[str] = set()
+    def is_left_out(key: str) -> bool:
+        path = local.root / key
+        if path.name.startswith(".") or path.name == "__pycache__" or key == destination or skip(key):
+            return True
+        if path.is_symlink():
+            return root not in Path(os.path.realpath(path)).parents
+        is_unreadable = not os.access(path, os.R_OK | os.X_OK) and path.is_dir()  # such as lost+found
+        if is_unreadable:
+            warn_once(f"cannot read the folder {path}, so it is not uploaded")
+        return is_unreadable
 
-    def changed(self, skip: Callable[[str], bool] = lambda key: False) -> dict[str, Entry]:
-        """The local files that may need sending. Hidden files never do."""
-        root = os.path.realpath(self.local.root)
-        inside = os.path.relpath(os.path.realpath(self.remote.url), root)  # a destination within the folder
+    return local.list(folder, is_left_out)
 
-        def is_left_out(key: str) -> bool:
-            if key.rpartition("/")[2].startswith(".") or key == inside or skip(key):
-                return True
-            path = self.local.root / key
-            is_unreadable = not os.access(path, os.R_OK | os.X_OK) and path.is_dir()  # such as lost+found
-            if is_unreadable:
-                self._warn_once(f"cannot read the folder {path}, so it is not uploaded")
-            return is_unreadable
 
-        entries = self.local.list(skip=is_left_out)
-        return {key: entry for key, entry in entries.items() if self.settled.get(key) != entry}
+def holds(remote: Store, key: str, path: Path) -> bool:
+    """Whether the destination has this very file."""
+    found = remote.stat(key)
+    return bool(found and found.size == path.stat().st_size and remote.digest(key) == files.digest(path))
 
-    def send(self, entries: Mapping[str, Entry]) -> list[str]:
-        """Send those that differ. A file that fails does not hold up the others; its error comes last."""
-        sent: list[str] = []
-        errors: list[StoreError] = []
 
-        def send_one(key: str) -> None:
-            if len(errors) >= MAX_FAILURES:
-                return
-            try:
-                if not self._is_there(key, entries[key]):
-                    self.remote.put(self.local.root / key, self.remote_key(key))
-                    sent.append(key)
-                self.settled[key] = entries[key]
-            except StoreError as error:
-                if self.local.stat(key):  # else the script has deleted it since
-                    self._failed.add(key)
-                    errors.append(error)
+def remote_key(remote: Store, key: str) -> str:
+    """A bucket takes only UTF-8 names, so the bytes of any other name are written as %XX."""
+    if isinstance(remote, FolderStore):
+        return key
+    raw = os.fsencode(key)
+    try:
+        return raw.decode("utf-8")
+    except UnicodeDecodeError:
+        warn_once(f"the name of {key} is not UTF-8: it is sent as {quote(raw)}")
+        return quote(raw)
 
-        in_parallel(send_one, sorted(entries, key=lambda key: key in self._failed))
-        if errors:
-            raise errors[0]
-        return sorted(sent)
 
-    def remote_key(self, key: str) -> str:
-        """A bucket takes only UTF-8 names, so the bytes of any other name are written as %XX."""
-        if isinstance(self.remote, FolderStore):
-            return key
-        raw = os.fsencode(key)
-        try:
-            return raw.decode("utf-8")
-        except UnicodeDecodeError:
-            self._warn_once(f"the name of {self.local.root / key} is not UTF-8: it is sent as {quote(raw)}")
-            return quote(raw)
-
-    def _warn_once(self, text: str) -> None:
-        if text not in self._warnings:
-            self._warnings.add(text)
-            log.warning(text)
-
-    def _is_there(self, key: str, entry: Entry) -> bool:
-        found = self.remote.stat(self.remote_key(key))
-        if not found or found.size != entry.size:
-            return False
-        return self.remote.digest(self.remote_key(key)) == self.local.digest(key)
+@functools.cache
+def warn_once(text: str) -> None:
+    log.warning(text)
 
 
 class BackgroundUpload:

@@ -25,7 +25,7 @@ from typing import Any
 def trace(package: str) -> None:
     """Wrap the methods of Run. The package may be a copy of common/ under another name."""
     run_class = importlib.import_module(f"{package}.run").Run
-    digest_of = importlib.import_module(f"{package}.run.sources").digest_of
+    digest_of = importlib.import_module(f"{package}.run.data.sources").digest_of
     step_done, epoch_done = run_class.step_done, run_class.epoch_done
     batches, iterate, load = run_class.batches, run_class.iterate, run_class.load
     path = Path(os.environ["TRACE_FILE"])
@@ -100,7 +100,7 @@ def main() -> None:
     del sys.argv[0]
     script = Path(sys.argv[0]).resolve()
     sys.path[0] = str(script.parent)
-    copies = sorted(path.parts[-3] for path in script.parent.glob("*/run/takeover.py"))
+    copies = sorted(path.parts[-3] for path in script.parent.glob("*/run/loop.py"))
     trace(copies[0] if copies else "common")
     runpy.run_path(sys.argv[0], run_name="__main__")
 

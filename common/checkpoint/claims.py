@@ -16,7 +16,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from common.checkpoint import delete
 from common.errors import ReplacedError, StoreError
 from common.storage import Store
 
@@ -26,6 +25,7 @@ HEARTBEAT_SECONDS = 30
 ALIVE_SECONDS = 4 * HEARTBEAT_SECONDS
 START_KEYS = ("generation", "started_at", "host", "first_step", "step", "state", "error")
 STARTS_KEPT = 1000
+CLAIMS_KEPT = 5
 
 
 def process_space() -> str:
@@ -133,7 +133,7 @@ class Claim:
 
     def withdraw(self) -> None:
         self.is_taken = False
-        delete.withdraw_claim(self.store, self.key)
+        self.store.delete(self.key)
 
     def write(self) -> None:
         self.status.updated_at = time.time()
@@ -155,8 +155,9 @@ class Claim:
     def delete_old_claims(self, resumed_generation: int) -> None:
         """The claim of the job that wrote the resumed checkpoint stays: it has the losses to check."""
         earlier = {key: each for key, each in self._list().items() if each < self.status.generation}
-        keep = [key for key, generation in earlier.items() if generation == resumed_generation]
-        delete.delete_old_claims(self.store, list(earlier), keep)
+        for key in list(earlier)[CLAIMS_KEPT - 1 :]:
+            if earlier[key] != resumed_generation:
+                self.store.delete(key)
 
     def _list(self) -> dict[str, int]:
         return claim_generations(self.store.list(f"{self.run_name}/{FOLDER}"))

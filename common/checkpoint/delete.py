@@ -1,15 +1,15 @@
-"""Everything that deletes a run's files: old checkpoints, an overwritten run's files, and old claims."""
+"""Which of a run's files are deleted: old checkpoints, and the files of a run that was overwritten."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection
 
-from common.checkpoint.manifest import MANIFEST, Manifest, age_order
+from common.checkpoint.manifest import MANIFEST, DamagedError, Manifest, age_order
 from common.checkpoint.record import Record
 from common.checkpoint.stored import StoredRun
+from common.files import PARTIAL
 from common.storage import Store
-
-CLAIMS_KEPT = 5
 
 
 def delete_old_checkpoints(place: StoredRun, store: Store, anchor: Manifest, keep: Collection[str]) -> None:
@@ -17,10 +17,26 @@ def delete_old_checkpoints(place: StoredRun, store: Store, anchor: Manifest, kee
 
     So a job never deletes a checkpoint of a later generation, even if it has been replaced.
     """
-    for name, sizes in place.sizes.items():
+    for name in place.sizes:
         if name not in keep and age_order(name) < age_order(anchor.name):
-            for file in sorted(sizes, key=lambda file: file != MANIFEST):  # the manifest goes first
+            for file in files_of(place, name, anchor):
                 store.delete(place.key(name, file))
+
+
+def files_of(place: StoredRun, name: str, anchor: Manifest) -> list[str]:
+    """A checkpoint's own files, with the manifest first. A file that the user has put among them stays."""
+    present = sorted(place.sizes[name], key=lambda file: file != MANIFEST)
+    try:
+        listed = {MANIFEST, *place.manifest(name).all_files}
+        return [file for file in present if file in listed or file.endswith(PARTIAL)]
+    except DamagedError:
+        # It was cut short. Its files are named as the anchor's, perhaps with a temporary ending.
+        stems = {_stem(file) for file in (MANIFEST, "best", *anchor.all_files)}
+        return [file for file in present if _stem(file) in stems or file.endswith(PARTIAL)]
+
+
+def _stem(file: str) -> str:
+    return re.sub(r"(?<=\w)\.[^/]*$", "", file)
 
 
 def overwritten_files(place: StoredRun, record: Record) -> list[str]:
@@ -32,27 +48,7 @@ def overwritten_files(place: StoredRun, record: Record) -> list[str]:
         if entry and entry.stamp in stamps:
             keys.append(key)
     best = f"{place.run_name}/{record.best_copy}"
-    if (
-        (record.replaces or record.rollbacks)
-        and not record.ranking
-        and best in place.entries
-        and best not in keys
-    ):
-        keys.append(best)  # it is from after the rollback's step, or the overwritten run's job wrote it late
+    has_lost_its_best = (record.replaces or record.rollbacks or record.monitor) and not record.ranking
+    if has_lost_its_best and best in place.entries and best not in keys:
+        keys.append(best)  # it is another run's, from after a rollback's step, or from an earlier ranking
     return sorted(keys, key=lambda key: key.endswith("/config.yaml"))  # it marks the rest as a run's
-
-
-def delete_overwritten_file(place: StoredRun, store: Store, key: str) -> None:
-    store.delete(key)
-    place.entries.pop(key, None)
-
-
-def delete_old_claims(store: Store, keys: Sequence[str], keep: Collection[str]) -> None:
-    """`keys` are the claims of earlier jobs, newest first."""
-    for key in keys[CLAIMS_KEPT - 1 :]:
-        if key not in keep:
-            store.delete(key)
-
-
-def withdraw_claim(store: Store, key: str) -> None:
-    store.delete(key)

@@ -16,6 +16,7 @@ from common.checkpoint.manifest import (
     MANIFEST,
     DamagedError,
     Manifest,
+    decode_manifest,
     encode_history,
     encode_manifest,
     facts_of,
@@ -26,7 +27,7 @@ from common.checkpoint.newest import FoundRun
 from common.checkpoint.publish import Publisher
 from common.checkpoint.record import Record
 from common.checkpoint.results import WantedFile, wanted_checkpoints, wanted_files, wanted_until_synced
-from common.errors import JobError, ReplacedError
+from common.errors import JobError, ReplacedError, UserError
 from common.storage import FolderStore
 
 Writer = Callable[[Path], None]
@@ -44,12 +45,21 @@ def write_checkpoint(
             key.removeprefix(f"{folder_key}/"): {"size": entry.size, "sha256": store.digest(key)}
             for key, entry in store.list(folder_key).items()
         }
+        if wrong := ({record.weights} - listed.keys()) | (listed.keys() & {MANIFEST, HISTORY}):
+            raise UserError(
+                f"the State must write {record.weights}, and neither {MANIFEST} nor {HISTORY}: "
+                f"check what it does with {min(wrong)}."
+            )
         for entry in record.ranking:
             if not entry["checkpoint"]:
                 entry.update(listed[entry["file"]], checkpoint=name)
         history = encode_history(record)
         store.write(f"{folder_key}/{HISTORY}", history)
         content = encode_manifest(listed, facts_of(history), record)
+        try:
+            decode_manifest(name, content, folder_key)  # a checkpoint that cannot be read back is none
+        except DamagedError as error:
+            raise UserError(f"cannot save this State, since {error}: give that file another name.") from None
         store.guarded(guard).write(f"{folder_key}/{MANIFEST}", content)
     return Manifest(name, listed, record, facts_of(history), content)
 
@@ -84,6 +94,7 @@ class CheckpointManager:
     def commit(self, record: Record, write: Writer) -> None:
         """Write a checkpoint, and publish it in the local folder."""
         record.generation, record.saved_at = self.claim.status.generation, time.time()
+        record.sequence = max(record.sequence, self.newest.record.sequence if self.newest else 0) + 1
         name = new_name(record.sequence, is_first=self.newest is None, generation=record.generation)
         folder_key = f"{self.found.name}/checkpoints/{name}"
         self.newest = write_checkpoint(self.folder, folder_key, write, record, self.local.check)
@@ -91,10 +102,13 @@ class CheckpointManager:
         self.publish_locally(is_ending=False)
 
     def copy_of_newest(self, folder: Path) -> None:
-        """A Writer that saves the resumed checkpoint once more."""
+        """A Writer that saves the newest checkpoint once more."""
         assert self.newest
-        for file in self.newest.files:
-            self.found.downloads.get(self.local.place.key(self.newest.name, file), folder / file)
+        for file, facts in self.newest.files.items():
+            source = self._source(WantedFile(facts, None, self.newest.name, file), may_download=True)
+            if not source:
+                raise JobError(f"the checkpoint {self.newest.name} was damaged or deleted during this job.")
+            self.folder.put(source, (folder / file).relative_to(self.folder.root).as_posix())
 
     def overwritten_at_destination(self, record: Record) -> list[str]:
         return delete.overwritten_files(self.found.places[-1], record)
@@ -124,7 +138,7 @@ class CheckpointManager:
     def upload(self, send_outputs: Callable[[bool], None], has_newer: Callable[[], bool]) -> None:
         """Make the destination match what was last published here.
 
-        `send_outputs` sends the script's own files, with the large ones if it is given True.
+        `send_outputs` sends the script's own files, or with True only the few that may go before the manifest.
         `has_newer` says that another upload is waiting.
         """
         assert self.remote
@@ -161,12 +175,12 @@ class CheckpointManager:
                     return
                 raise JobError(f"the checkpoint {newest.name} was damaged or deleted before its upload")
             if not is_overwriting:  # so that no checkpoint is ahead of the rows that a script has logged
-                send_outputs(False)
+                send_outputs(True)
             remote.put_manifest(newest)
             place.scan()
         self._has_uploaded = True
         remote.delete_overwritten(newest)
-        send_outputs(True)
+        send_outputs(False)
         wanted_there = wanted_checkpoints([*kept, *remote.usable(newest)], record.settings["keep_last"])
         older = [each for each in kept if each.name in wanted_there and each.name != newest.name]
         # Part of an older checkpoint may have arrived already, and the rest is about to follow.

@@ -6,16 +6,18 @@ import json
 import re
 import secrets
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from common import files
+from common.checkpoint import earlier_formats
 from common.checkpoint.record import Command, Record
 from common.errors import UserError
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 HISTORY = "run-history.json"
+HISTORY_KEYS = ("history", "times", "starts", "curve")  # the fields of a Record that lie in that file
 FIRST = "-first"
 # Format 1 has this pattern too, so older scripts see a newer checkpoint and refuse it by its version.
 NAME_PATTERN = rf"\d{{6,}}-[0-9a-f]{{8}}(?:{FIRST})?"
@@ -84,15 +86,14 @@ def facts_of(content: bytes) -> FileFacts:
 
 def encode_history(record: Record) -> bytes:
     rows = ",\n".join(record.history_lines())
-    lists = {"times": record.times, "starts": record.starts, "curve": record.curve}
-    head = "".join(f'"{key}": {json.dumps(values)},\n' for key, values in lists.items())
+    head = "".join(f'"{key}": {json.dumps(getattr(record, key))},\n' for key in HISTORY_KEYS[1:])
     return f'{{{head}"history": [\n{rows}\n]}}\n'.encode()
 
 
 def decode_history(content: bytes, record: Record) -> None:
     stored = json.loads(content)
-    record.history, record.times = stored["history"], stored["times"]
-    record.starts, record.curve = stored.get("starts", []), stored.get("curve", [])
+    for key in HISTORY_KEYS:
+        setattr(record, key, stored.get(key, []))
 
 
 def encode_manifest(listed: dict[str, FileFacts], history_file: FileFacts, record: Record) -> bytes:
@@ -121,105 +122,30 @@ def decode_manifest(name: str, content: bytes, url: str) -> Manifest:
     record = manifest.record
     named = [*manifest.files, record.weights, record.best_copy]
     named += [entry[key] for entry in record.ranking for key in ("checkpoint", "file")]
-    if not all(re.fullmatch(r"\w[\w.-]*", file) for file in named):
-        raise DamagedError("its manifest names a file outside the checkpoint")
+    if outside := [file for file in named if not is_inside(file)]:
+        raise DamagedError(f"its manifest names {outside[0]!r}, which is no file inside a checkpoint")
     return manifest
 
 
-# The two functions below spell out every stored key, so that renaming a field cannot change the format.
+def is_inside(key: str) -> bool:
+    """Whether a key stays within the folder that it is joined to, on any system."""
+    return not re.search(r"^\w:|\0", key) and {"", ".", ".."}.isdisjoint(re.split(r"[/\\]", key))
 
 
 def record_to_json(record: Record) -> dict[str, Any]:
-    """Everything but the history."""
-    command = record.command
-    return {
-        "command": {
-            "script": command.script,
-            "script_digest": command.script_digest,
-            "settings": command.settings,
-            "load_name": command.load_name,
-            "overwrite": command.overwrite,
-            "pretrained": command.pretrained,
-            "data": command.data,
-            "shapes": command.shapes,
-            "resume_from": command.resume_from,
-        },
-        "run_id": record.run_id,
-        "sequence": record.sequence,
-        "replaces": record.replaces,
-        "damaged": record.damaged,
-        "settings": record.settings,
-        "inherited": record.inherited,
-        "weights": record.weights,
-        "best_copy": record.best_copy,
-        "is_last_inside": record.is_last_inside,
-        "finished": record.finished,
-        "first_epoch": record.first_epoch,
-        "epoch": record.epoch,
-        "step": record.step,
-        "sample": record.sample,
-        "samples_per_step": record.samples_per_step,
-        "sums": record.sums,
-        "ranking": record.ranking,
-        "generation": record.generation,
-        "saved_at": record.saved_at,
-        "replaced_files": record.replaced_files,
-        "samples": record.samples,
-        "samples_vary": record.samples_vary,
-        "loader": record.loader,
-        "environment": record.environment,
-        "inexact": record.inexact,
-        "monitor": record.monitor,
-        "rollbacks": record.rollbacks,
-    }
+    """Everything but the history. The names of Record's fields are the stored keys, which a test pins."""
+    stored = {name: value for name, value in vars(record).items() if name not in (*HISTORY_KEYS, "_lines")}
+    return {**stored, "command": vars(record.command)}
 
 
 def record_from_json(stored: dict[str, Any]) -> Record:
-    command = stored["command"]
-    return Record(
-        command=Command(
-            script=command["script"],
-            script_digest=command["script_digest"],
-            settings=command["settings"],
-            load_name=command["load_name"],
-            overwrite=command["overwrite"],
-            pretrained=command["pretrained"],
-            data=command["data"],
-            shapes=command["shapes"],
-            resume_from=command.get("resume_from", ""),
-        ),
-        run_id=stored["run_id"],
-        sequence=stored["sequence"],
-        replaces=stored["replaces"],
-        damaged=stored["damaged"],
-        settings=stored["settings"],
-        inherited=stored["inherited"],
-        weights=stored["weights"],
-        best_copy=stored["best_copy"],
-        is_last_inside=stored["is_last_inside"],
-        finished=stored["finished"],
-        first_epoch=stored["first_epoch"],
-        epoch=stored["epoch"],
-        step=stored["step"],
-        sample=stored["sample"],
-        samples_per_step=stored["samples_per_step"],
-        sums=stored["sums"],
-        ranking=stored["ranking"],
-        # Only in format 1:
-        history=stored.get("history", []),
-        times=stored.get("times", []),
-        # Since format 2:
-        generation=stored.get("generation", 0),
-        saved_at=stored.get("saved_at", 0.0),
-        replaced_files=stored.get("replaced_files", {}),
-        samples=stored.get("samples", 0),
-        samples_vary=stored.get("samples_vary", False),
-        loader=stored.get("loader", {}),
-        environment=stored.get("environment", {"oneDNN capped": False}),  # format 1 never capped it
-        inexact=stored.get("inexact", ""),
-        monitor=stored.get("monitor", ""),
-        rollbacks=stored.get("rollbacks", []),
-    )
+    stored = earlier_formats.upgrade(stored)
+    command = Command(**_known_fields(Command, stored["command"]))
+    return Record(**{**_known_fields(Record, stored), "command": command})
+
+
+def _known_fields(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
+    return {each.name: stored[each.name] for each in fields(kind) if each.name in stored}
 
 
 def _checksum(content: dict[str, Any]) -> str:

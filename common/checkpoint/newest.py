@@ -103,18 +103,6 @@ class FoundRun:
                 f"{both} are unrelated runs under one name: move one away, or choose another name."
             )
 
-    def refuse_foreign(self, key: str, advice: str) -> None:
-        """Refuse to publish over a file in a place that holds nothing else of this run."""
-        for place in self.places:
-            is_ours = place.sizes or (self.newest and f"{self.name}/config.yaml" in place.other_files)
-            if is_ours or not place.entry(key):
-                continue
-            if not StoredRun(place.store, self.name).scan().sizes:  # else another job has just published it
-                raise UserError(
-                    f"{place.store.url}/{key} belongs to no run and is never replaced: choose another "
-                    f"--ckpt_save_name, move the file, or start from it with {advice}."
-                )
-
 
 def find_newest(name: str, stores: Sequence[Store], downloads: FolderStore) -> FoundRun:
     """Look a name up. A job that is still running may delete what this is reading: then it looks again."""

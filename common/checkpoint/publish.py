@@ -54,7 +54,8 @@ class Publisher:
 
     def delete_overwritten(self, newest: Manifest) -> None:
         for key in delete.overwritten_files(self.place, newest.record):
-            delete.delete_overwritten_file(self.place, self.store, key)
+            self.store.delete(key)
+            self.place.entries.pop(key, None)
             self.unconfirmed = key
 
     def put(self, key: str, wanted: WantedFile, may_download: bool = False) -> bool:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import json
+import math
 import secrets
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -91,6 +93,8 @@ class Record:
     environment: dict[str, Any] = field(default_factory=dict)
     inexact: str = ""  # the first known reason why the run differs from an unbroken one
     monitor: str = ""  # the metric that ranks the epochs
+    higher_is_better: bool | None = None  # of that metric; None while it is unknown
+    ended_early: bool = False  # the script left its loop in the middle of an epoch
     rollbacks: list[str] = field(default_factory=list)  # each checkpoint that the run has gone back to
     curve: list[dict[str, Any]] = field(default_factory=list)  # some steps' losses and learning rate
     starts: list[dict[str, Any]] = field(default_factory=list)  # the jobs that have trained the run
@@ -107,6 +111,10 @@ class Record:
         return self.first_epoch + int(self.settings["epoch_size"])
 
     @property
+    def is_at_epoch_end(self) -> bool:
+        return bool(self.history) and self.history[-1]["step"] == self.step
+
+    @property
     def is_milestone(self) -> bool:
         """Whether this is the end of an epoch that --keep_every_epochs keeps."""
         every = self.settings.get("keep_every_epochs")
@@ -119,7 +127,13 @@ class Record:
 
     @property
     def warning(self) -> str:
-        """Why the last epoch's result is no plain success, if it is not."""
+        """Why the result is no plain success, if it is not."""
+        return self.divergence or (
+            f"it ended early, inside epoch {self.epoch + 1}" if self.ended_early else ""
+        )
+
+    @property
+    def divergence(self) -> str:
         row = self.history[-1] if self.history else {}
         deciding = [name for name in row if "loss" in name.lower() or name == self.monitor]
         names = [name for name in deciding if row[name] is None]
@@ -134,18 +148,27 @@ class Record:
         self._lines += map(json.dumps, self.history[len(self._lines) :])
         return self._lines
 
+    def add_epoch(self, values: Mapping[str, float]) -> None:
+        self.epoch += 1
+        row: dict[str, Any] = {"epoch": self.epoch, "step": self.step}
+        for name, value in values.items():
+            row[f"logged_{name}" if name in ("epoch", "step") else name] = (
+                value if math.isfinite(value) else None
+            )
+        self.history.append(row)
+        self.times.append(time.time())
+
     def rank_epoch(self, score: float) -> None:
         """Enter the epoch that just ended among the best. Its checkpoint is named when it is committed."""
         self.ranking.append({"checkpoint": "", "file": self.weights, "score": score, "row": self.history[-1]})
         self.ranking.sort(key=lambda entry: -entry["score"])
         del self.ranking[self.settings["keep_best"] :]
 
-    def next_checkpoint(self) -> Record:
-        """Count a checkpoint, and return a copy that later steps do not change.
+    def frozen(self) -> Record:
+        """A copy for a checkpoint, which later steps do not change.
 
         The ranking's entries stay shared, so that this record learns where they were stored.
         """
-        self.sequence += 1
         del self.ranking[self.settings["keep_best"] :]
         return replace(
             self,

@@ -10,7 +10,7 @@ from common.args import to_yaml
 from common.checkpoint.manifest import FileFacts, Manifest, facts_of, newest_first
 from common.checkpoint.record import Record
 
-RESULT = "result.json"
+RESULT, CONFIG = "result.json", "config.yaml"
 PLATFORM_SYNC_SECONDS = 300
 MAX_UNSYNCED = 6
 
@@ -29,7 +29,7 @@ def wanted_files(run_name: str, newest: Manifest, is_ending: bool, has_result: b
     record = newest.record
     is_ending = is_ending or record.finished
     # First, since it shows that the weights beside it are this run's, and not someone else's.
-    wanted = {f"{run_name}/config.yaml": _text(to_yaml(record.settings))}
+    wanted = {f"{run_name}/{CONFIG}": _text(to_yaml(record.settings))}
     if record.ranking and "sha256" in (best := record.ranking[0]):
         wanted[f"{run_name}/{record.best_copy}"] = WantedFile(best, None, best["checkpoint"], best["file"])
     if is_ending:
@@ -44,15 +44,19 @@ def wanted_files(run_name: str, newest: Manifest, is_ending: bool, has_result: b
 
 def result_keys(run_name: str, record: Record) -> set[str]:
     """Every key that `wanted_files` can name."""
-    inside = (record.best_copy, "config.yaml", "metrics.jsonl", RESULT)
+    inside = (record.best_copy, CONFIG, "metrics.jsonl", RESULT)
     return {record.last_copy(run_name), *(f"{run_name}/{file}" for file in inside)}
 
 
 def wanted_checkpoints(manifests: Iterable[Manifest], keep_last: int) -> set[str]:
-    """The newest checkpoints and the milestones, with the best ones of each, since any may be resumed."""
+    """The newest checkpoints, the milestones and each finished one, with the best ones of each.
+
+    So training a finished run further in place never deletes its results.
+    """
     records = {manifest.name: manifest.record for manifest in manifests}
-    kept = newest_first(records)[:keep_last]
-    kept += [name for name, record in records.items() if record.is_milestone]
+    names = newest_first(records)
+    finished = {records[name].step: name for name in reversed(names) if records[name].finished}
+    kept = [*names[:keep_last], *finished.values(), *(name for name in names if records[name].is_milestone)]
     return {*kept, *(entry["checkpoint"] for name in kept for entry in records[name].ranking)}
 
 

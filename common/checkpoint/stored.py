@@ -21,10 +21,9 @@ from common.checkpoint.manifest import (
     newest_first,
 )
 from common.checkpoint.record import Record
-from common.storage import Entry, Store
+from common.storage import Entry, FolderStore, Store
 
 CHECKPOINT_KEY = re.compile(rf"[^/]+/checkpoints/({NAME_PATTERN})/(.+)")
-FORMAT_1_OVERWRITE_LIST = ".leftovers"
 
 
 class StoredRun:
@@ -42,6 +41,9 @@ class StoredRun:
 
     def scan(self) -> StoredRun:
         self.entries = self.store.list(self.run_name)
+        checkpoints = f"{self.run_name}/checkpoints"
+        if isinstance(self.store, FolderStore) and (self.store.root / checkpoints).is_symlink():
+            self.entries |= self.store.list(checkpoints)  # the user keeps them on a larger disk
         self.sizes, self.other_files = {}, {}
         for key, entry in self.entries.items():
             if match := CHECKPOINT_KEY.fullmatch(key):
@@ -53,6 +55,10 @@ class StoredRun:
             key: known for key, known in self._digests.items() if key in self.entries or "/" not in key
         }
         return self
+
+    @property
+    def has_claims(self) -> bool:
+        return any(key.startswith(f"{self.run_name}/.jobs/") for key in self.entries)
 
     def key(self, name: str, file: str) -> str:
         return f"{self.run_name}/checkpoints/{name}/{file}"
@@ -140,17 +146,3 @@ class StoredRun:
                 last = text.splitlines()[-1] if file == "metrics.jsonl" else text
                 shown = max(shown, 1, json.loads(last)["epoch"])
         return shown
-
-    def left_by_format_1_overwrite(self, run_id: str) -> list[str]:
-        """Format 1 listed an overwritten run's files in a file of their own, which a kill could leave."""
-        key = f"{self.run_name}/{FORMAT_1_OVERWRITE_LIST}"
-        if key not in self.entries:
-            return []
-        with suppress(ValueError, KeyError, TypeError, AttributeError):
-            stamps = json.loads(self.store.read(key))[run_id]
-            now = {each: self.entry(each) for each in stamps}
-            return [
-                key,
-                *(each for each, entry in now.items() if entry and entry.stamp.startswith(stamps[each])),
-            ]
-        return [key]

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from common import files
+from common.checkpoint import owned
 from common.errors import DivergedError, JobError, UserError
 from common.report import journal, log
 from common.run.machine import environment, launch
@@ -22,10 +23,14 @@ from common.run.machine.ranks import Group, join_without_setup
 from common.run.machine.stopping import Stopped, Stopper
 from common.run.machine.watchdog import Watchdog
 from common.run.progress import advice
-from common.run.saving import exactness
+from common.run.progress.best_epoch import BestEpoch
+from common.run.saving import exactness, exports
 from common.run.saving.output_files import OutputFiles
 from common.run.saving.saver import Saver
 from common.run.start import takeover
+from common.run.start.command import Script
+from common.run.start.inherited import inherited_settings
+from common.run.start.lookup import Lookup
 from common.run.start.plan import Model, Plan, Planner
 from common.run.start.scan_cache import ScanCache
 from common.run.state import State
@@ -39,12 +44,14 @@ NEWS_SECONDS = 1  # for word of a dead rank to arrive
 
 class Poll(NamedTuple):
     should_stop: bool
-    is_save_due: bool  # by rank 0's clock
+    answers: list[bool]  # rank 0's, since the ranks' clocks differ
 
 
 class Job:
-    def __init__(self, cfg: Settings, script: Path, setup: Callable[[Any], Group] | None) -> None:
-        self.cfg, self._script, self._setup = cfg, script, setup
+    def __init__(
+        self, cfg: Settings, script: Path, setup: Callable[[Any], Group] | None, best_epoch: BestEpoch
+    ) -> None:
+        self.cfg, self._script, self._setup, self._best_epoch = cfg, script, setup, best_epoch
         self.group = Group()
         self.stopper = Stopper(cfg.max_minutes)
         self.watchdog = Watchdog(cfg.stall_minutes, self.stopper, self._salvage)
@@ -55,6 +62,12 @@ class Job:
         self.check: exactness.ResumeCheck | None = None
         self.scan_cache: ScanCache | None = None
         self._outputs: OutputFiles | None = None
+
+    @property
+    def name(self) -> str:
+        if self.cfg.mode in ("train", "check"):
+            return self.cfg.ckpt_save_name
+        return self.cfg.ckpt_load_name or Path(self.cfg.pretrained).stem
 
     def open(self) -> None:
         cfg = self.cfg
@@ -69,11 +82,6 @@ class Job:
         if self.group.network:
             self._cleanup.callback(self.group.network.close)
         log.setLevel(logging.ERROR if self.group.rank else logging.INFO)
-        if cfg.mode == "train" and cfg.weights == "best" and "weights" in cfg.given and not cfg.resume_from:
-            log.warning(
-                "--weights is only for eval, predict and export. Training continues from the newest "
-                "checkpoint: to go back to the best one, use --resume_from best with --ckpt_load_name."
-            )
         launch.check_device(self.group.device, cfg)
         self.stopper.is_immediate = self.group.size == 1
         self.stopper.listen()
@@ -96,7 +104,7 @@ class Job:
         settings = cfg.of_kind("training", "model")
         takeover.check_ranks_agree(group, {"data": data, "model": model.shapes, "settings": settings})
 
-        if not group.device and hasattr(state, "environment"):  # the script has chosen the device by now
+        if not group.device and state.environment():  # the script has chosen the device by now
             launch.check_device(state.environment().get("device", "CPU"), cfg)
         plan = group.together(lambda: None if group.rank else self._plan(data, model))
         restored = takeover.restore_on_all_ranks(group, plan, state, self.scratch)
@@ -104,28 +112,27 @@ class Job:
             return restored
         record = restored.record
         is_new_schedule = record.epoch and record.epoch == record.first_epoch and not record.sample
-        if is_new_schedule and hasattr(state, "begin_new_schedule"):
+        if is_new_schedule:
             state.begin_new_schedule()
-        if hasattr(state, "restore_environment"):
-            state.restore_environment(record.environment)
+        state.restore_environment(record.environment)
         now = environment.describe(state, group.size)
         group.together(lambda: self._begin_saving(plan, now) if plan else None)
         self._seconds_to_save = sum(map(math.prod, model.shapes.values())) / ASSUMED_WEIGHTS_A_SECOND
         self.watchdog.start(group.network)
         return restored
 
-    def poll(self, is_save_due: bool = False) -> Poll:
-        """Ask every rank whether it has a reason to stop."""
+    def poll(self, *answers: bool) -> Poll:
+        """Ask every rank whether it has a reason to stop, and agree on some `answers`."""
         stopper, saver = self.stopper, self.saver
         if saver:
             saver.poll()
         seconds_to_save = max(self._seconds_to_save, saver.seconds_to_save if saver else 0)
         reasons = [stopper.signal, stopper.is_time_up(seconds_to_save), bool(saver and saver.failure)]
         if self.group.size == 1:
-            return Poll(any(reasons), is_save_due)
-        everyone = self.group.gather([*reasons, is_save_due])
+            return Poll(any(reasons), list(answers))
+        everyone = self.group.gather([*reasons, *answers])
         stopper.hear(int(everyone[:, 0].max()))
-        return Poll(bool(everyone[:, :3].any()), bool(everyone[0, 3]))
+        return Poll(bool(everyone[:, :3].any()), everyone[0, 3:].astype(bool).tolist())
 
     def close(self, error: BaseException | None) -> bool:
         """Deliver what there is. Exits unless the status is 0; False lets a script's bug through."""
@@ -158,25 +165,33 @@ class Job:
         if is_training:
             self._cleanup.enter_context(places.lock_local_folder())
         places.check_reachable()
-        if places.remote and cfg.mode != "eval":
-            self._outputs = OutputFiles(
-                places.local, places.remote, cfg.ckpt_save_name if is_training else ""
-            )
-        if cfg.mode == "check" and not cfg.ckpt_load_name:
-            return {}
-        self.planner = Planner(cfg, places, self._script, FolderStore(self.scratch / "downloads"))
-        newest = self.planner.own.newest
-        if is_training and not (newest and newest.record.finished):
-            places.check_writable()
+        self.lookup = lookup = Lookup(cfg, places, FolderStore(self.scratch / "downloads"), self._best_epoch)
+        lookup.require_source_name()
+        inherited = {}
+        script = Script(self._script)
+        if cfg.mode != "check" or cfg.ckpt_load_name:
+            inherited = inherited_settings(lookup, script)
+        self._planner = Planner(lookup, script, inherited)
+        if is_training:
+            newest = lookup.own.newest
+            if not (newest and newest.record.finished):
+                places.check_writable()
+            self._outputs = OutputFiles(places.local, places.remote, self.name, f"{self.name}/{owned.LIST}")
+        elif cfg.mode in exports.ENDINGS:
+            self._outputs = exports.Exports(places.local, places.remote, self.name, cfg.mode)
+        if self._outputs:
+            self._cleanup.callback(self._outputs.close)
         if cfg.mode in ("train", "eval"):
-            names = filter(None, [self.planner.own.name, cfg.ckpt_load_name])
+            names = filter(None, [lookup.own.name, cfg.ckpt_load_name])
             self.scan_cache = ScanCache(places.stores[-1], list(dict.fromkeys(names)))
-        return self.planner.inherited
+        return inherited
 
     def _plan(self, data: str, model: Model) -> Plan:
-        planner = self.planner
+        planner = self._planner
         if self.cfg.mode == "train":
-            plan, manager = takeover.take_over(planner, lambda: planner.decide(data, model))
+            assert self._outputs
+            plan, manager = takeover.take_over(self.lookup, lambda: planner.for_training(data, model))
+            self._best_epoch.is_script_edited = plan.is_script_edited
             self.saver = Saver(manager, plan, self._outputs, self.stopper, self.cfg)
             self._cleanup.callback(self.saver.close)
         else:
@@ -200,9 +215,8 @@ class Job:
             self.check.report()
         if self.saver:
             self.saver.finish()
-        elif self._outputs and self.cfg.mode != "train":
-            diff = self._outputs.diff
-            with closing(BackgroundUpload(self._outputs.send, diff.local.url, diff.remote.url)) as upload:
+        elif (outputs := self._outputs) and outputs.remote and self.cfg.mode != "train":
+            with closing(BackgroundUpload(outputs.send, outputs.local.url, outputs.remote.url)) as upload:
                 upload.request()
                 upload.wait(self.cfg.upload_wait_seconds, self.stopper.is_late)
 

@@ -13,7 +13,6 @@ from __future__ import annotations
 import argparse
 import math
 import sys
-import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
@@ -30,19 +29,19 @@ from common.errors import JobError, UserError
 from common.report import Progress, log, print_metrics
 from common.run.data import batches, loader
 from common.run.data.position import Position
+from common.run.data.splits import choose_split
 from common.run.job import Job
 from common.run.machine.ranks import Group
 from common.run.machine.stopping import Stopped
 from common.run.progress.best_epoch import BestEpoch
 from common.run.progress.step_values import StepValues
 from common.run.progress.training_log import TrainingLog
+from common.run.saving import parts
+from common.run.saving.boundaries import Boundaries
 from common.run.start import own_flags
-from common.run.start.plan import is_same_data
 from common.run.state import as_state
 from common.settings import Settings
 from common.storage import Store, archives, inputs
-
-SYNCED_SAVE_GAP_SECONDS = 60
 
 T = TypeVar("T")
 
@@ -55,7 +54,7 @@ class Run:
     the command line, and the other keywords are their `defaults`.
     `setup` is a framework's function that selects the device and joins the other ranks.
     `monitor` names the metric that chooses the best epoch, by default the first one given to `epoch_done`.
-    Without `higher_is_better`, lower is better for a loss, an error and the like.
+    `higher_is_better` is needed unless its name is a usual one, such as a loss or an accuracy.
     """
 
     record: Record  # the position and the history, from `resume` on
@@ -75,15 +74,12 @@ class Run:
         elif cfg and defaults:
             raise TypeError(f"set {', '.join(defaults)} in cfg: keywords are for a Run without one")
         cfg = cfg or parse(with_defaults(**defaults))
-        self.cfg, self.monitor = cfg, monitor
-        self._job = Job(cfg, Path(sys._getframe(1).f_code.co_filename), setup)
-        self._best_epoch = BestEpoch(higher_is_better)
+        self.cfg = cfg
+        self._best_epoch = BestEpoch(monitor, higher_is_better)
+        self._job = Job(cfg, Path(sys._getframe(1).f_code.co_filename), setup, self._best_epoch)
         self._checkpoint_to_rejoin: Path | None = None
         self._is_only_evaluating = False  # inside the one epoch of --mode eval
-        self._is_in_epochs = self._is_stop_pending = False
-        self._steps_here = 0
-        self._is_unsaved = self._is_save_due = False
-        self._saved_at = time.monotonic()
+        self._is_resumed = False
         self._progress = Progress("", 0, "step")
         self._progress.close()
 
@@ -98,16 +94,22 @@ class Run:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
         self._progress.close()
         self._job.watchdog.close()
-        if self.cfg.mode == "train" and (error is None or isinstance(error, Stopped)):
-            is_left_by_break = error is None and self._steps_here and not self.record.finished
-            if is_left_by_break:
-                self.record.finished = self._is_unsaved = True
+        if self._is_resumed:
             try:
-                if self._is_unsaved:
-                    self._save()
+                if error is None:
+                    self._boundaries.finish()
             except JobError as failure:  # a loss that was read only now, or a rank that has died
                 error = failure
+            self._boundaries.close()
         return self._job.close(error)
+
+    @property
+    def monitor(self) -> str:
+        return self._best_epoch.monitor
+
+    @monitor.setter
+    def monitor(self, name: str) -> None:
+        self._best_epoch.monitor = name
 
     @property
     def group(self) -> Group:
@@ -131,9 +133,7 @@ class Run:
 
     @property
     def name(self) -> str:
-        if self.cfg.mode in ("train", "check"):
-            return self.cfg.ckpt_save_name
-        return self.cfg.ckpt_load_name or Path(self.cfg.pretrained).stem
+        return self._job.name
 
     @property
     def best(self) -> dict[str, Any]:
@@ -153,7 +153,7 @@ class Run:
     @property
     def loaded_weights(self) -> Path | None:
         """Before `resume`, on rank 0: the weights file of the run that --ckpt_load_name continues."""
-        found = self._job.planner.continued()
+        found = self._job.lookup.continued()
         return found.path / found.newest.record.weights if found and found.newest else None
 
     @cached_property
@@ -191,7 +191,8 @@ class Run:
         self._log = TrainingLog(self.record, state)
         if self.record.sample and state.restores_in_place:
             self._checkpoint_to_rejoin = restored.checkpoint
-        self._saved_at = time.monotonic()
+        self._boundaries = Boundaries(self._job, self.record, state, self._position, self._read_values)
+        self._is_resumed = True
         return restored.has_loaded
 
     def epochs(self) -> Iterator[int]:
@@ -206,16 +207,13 @@ class Run:
             return
         if self.cfg.mode != "train":
             raise UserError(f"this script has no --mode {self.cfg.mode}: use --mode train or --mode eval.")
-        while not self.record.finished:
-            epoch = self.record.epoch
-            self._log.epoch_begins()
-            if self._is_stop_pending:
-                raise Stopped
-            self._is_in_epochs = True
-            self._position.begin_epoch()
-            yield epoch
-            if self.record.epoch == epoch:
-                raise RuntimeError("end each epoch with run.epoch_done()")
+        with closing(self._boundaries.epochs()) as epochs:
+            for epoch in epochs:
+                self._log.epoch_begins()
+                self._position.begin_epoch()
+                yield epoch
+                if self.record.epoch == epoch:
+                    raise RuntimeError("end each epoch with run.epoch_done()")
 
     def iterate(self, loader: Any, steps: int = 0, accumulate: int = 0) -> Iterator[Any]:
         """The rest of this epoch's batches from your own loader, or from a function that makes one.
@@ -225,14 +223,14 @@ class Run:
         """
         if self._is_only_evaluating:
             return iter(())
-        position, group_size = self._position, accumulate or 1
+        position, group_size, follow = self._position, accumulate or 1, self._boundaries.follow
         reader = position.reader_of(loader, is_stream=bool(steps), on_skip=self._stop_if_asked)
         if position.has_rows_as_sampler(loader):
-            return position.iterate(reader, steps, accumulate, self._before_item)
+            return follow(position.iterate(reader, steps, accumulate, self._rejoin_epoch))
         self._begin_data(reader.source.samples(), reader.source.batch_size * group_size * self.group.size)
-        items = position.iterate(reader, steps, accumulate, self._before_item)
+        items = position.iterate(reader, steps, accumulate, self._rejoin_epoch)
         self._show_progress(math.ceil(position.size / group_size), done=self.record.sample // group_size)
-        return items
+        return follow(items)
 
     def count_steps(self, samples: int, size: int = 0, max_steps: int = 0) -> int:
         """How many rows `batches` gives for a whole epoch."""
@@ -254,7 +252,7 @@ class Run:
         self.count_steps(samples, size)
         self._begin_data(samples, size * self.group.size)
         self._rejoin_epoch()
-        rows = self._position.rows(samples, size, max_steps)
+        rows = self._position.rows(samples, size, max_steps, self._boundaries.follow)
         done = self.record.sample // self.record.samples_per_step
         self._show_progress(done + len(rows), done)
         return rows
@@ -264,22 +262,15 @@ class Run:
 
         A block is full or a single row, so a compiler sees two shapes. None runs past a save or a stop.
         """
-        rows = self.batches(samples)
-        while len(rows):
-            every, limit = self.cfg.save_every_steps, self.cfg.stop_after_steps
-            room = min(
-                every - self.record.step % every if every else steps,
-                limit - self._steps_here if limit else steps,
-            )
-            block, rows = np.split(rows, [steps if min(room, len(rows)) >= steps else 1])
-            yield block
+        return self._boundaries.follow(self._blocks(np.asarray(self.batches(samples)), steps))
 
     def load(
         self, make_sample: loader.MakeSample, samples: int, size: int = 0, workers: int = 0
     ) -> Iterator[loader.Batch]:
         """As `batches`, but stacks `make_sample(index, random)` for each index, in worker processes."""
-        return loader.load(
-            make_sample, self.batches(samples, size), self.cfg.seed, self.record.epoch, workers
+        rows = np.asarray(self.batches(samples, size))
+        return self._boundaries.follow(
+            loader.load(make_sample, rows, self.cfg.seed, self.record.epoch, workers)
         )
 
     def fraction(self, ahead: int = 0) -> float:
@@ -294,38 +285,24 @@ class Run:
 
     def step_done(self, **values: Any) -> None:
         """Count a finished step, or a block if the values are arrays. May save, or leave the loop."""
-        record, position, cfg = self.record, self._position, self.cfg
+        position = self._position
         if self._is_only_evaluating:
             raise UserError("--mode eval must not train: take the loop's batches from run.iterate.")
+        self._boundaries.go_on()
         steps = self._values.add(values)
-        every, before = cfg.save_every_steps, record.step
-        record.step += steps
-        self._steps_here += steps
+        self.record.step += steps
         self._log.step_done(is_last=position.steps_left <= steps)
-        poll = self._job.poll(is_save_due=0 < cfg.save_every_seconds <= time.monotonic() - self._saved_at)
-        self._is_save_due |= poll.is_save_due or bool(every and record.step // every > before // every)
         if self._values.is_due:
             self._read_values()
         position.count_steps(steps)
         self._progress.advance(steps, **self._values.means())
-
-        self._is_unsaved = position.is_known
-        has_steps_left = position.is_known and position.steps_left > 0  # else the epoch's own save is next
-        should_stop = poll.should_stop or (has_steps_left and self._is_at_step_limit())
-        if (should_stop or (has_steps_left and self._is_save_due)) and not self._has_half_summed_gradients():
-            if not should_stop:
-                self._save()
-            elif position.is_iterating and position.steps_left > 0:
-                self._is_stop_pending = True  # the script may still leave the loop by itself
-            else:
-                raise Stopped
-        may_wait_for_rank_0 = self.group.size > 1 and not self._is_unsaved
-        self._job.watchdog.beat(is_step_next=position.steps_left > 0 and not may_wait_for_rank_0)
+        self._boundaries.step_done(steps)
+        self._job.watchdog.beat(is_step_next=position.steps_left > 0)
 
     def watch(self, items: Collection[T], title: str = "evaluating") -> Iterator[T]:
         """Iterate with progress, and let a signal or the time limit interrupt.
 
-        For work that is safe to repeat, such as evaluation before any state has been changed.
+        A restart repeats all that follows the last `step_done` or `epoch_done`.
         """
         self._progress.close()
         with closing(Progress(title, len(items), "batch")) as progress:
@@ -356,24 +333,18 @@ class Run:
         values = {**self._values.means(), **metrics}
         is_position_known = self._position.is_known
         self._position.end_epoch()
-        record.epoch += 1
+        record.add_epoch(values)
         record.finished = self.group.share(is_last) or record.epoch >= record.last_epoch
-        row = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        record.history.append({"epoch": record.epoch, "step": record.step, **row})
-        record.times.append(time.time())
-        self._best_epoch.rank(record, self.monitor, metrics)
+        self._best_epoch.rank(record, metrics)
         self._log.epoch_done(values)
-
-        should_stop = self._job.poll().should_stop or self._is_at_step_limit()
-        self._is_unsaved = True
-        if should_stop or not is_position_known or not self._is_too_soon_to_save():
-            self._save()
-        self._is_stop_pending = should_stop and not record.finished
-        if self._is_stop_pending and not self._is_in_epochs:  # else the script may still finish with `break`
-            raise Stopped
+        refusal = self._best_epoch.refusal(record, metrics)
+        self._boundaries.epoch_done(is_position_known, is_refused=bool(refusal))
+        if refusal:
+            raise refusal
 
     def load_best(self, state: Any) -> None:
         """After the last epoch, load the best weights into a state with no optimizer, on rank 0."""
+        self._boundaries.finish_if_left()
         if self._job.saver and (path := self._job.saver.best_weights()):
             state.load_weights(path, partial=False)
 
@@ -383,8 +354,9 @@ class Run:
         if self.group.size == 1:
             self._read_values()
         if self._job.saver:
+            self._boundaries.release()
             self._job.saver.wait()
-        self._job.watchdog.beat(is_step_next=bool(self._steps_here) and self._position.steps_left > 0)
+        self._job.watchdog.beat(is_step_next=self._has_stepped and self._position.steps_left > 0)
 
     def choose_split(self, splits: Collection[str], data: str = "") -> str:
         """The split for --mode eval: --split if the data has it, else the one that it has.
@@ -392,18 +364,7 @@ class Run:
         A data set with no splits has the key "all". That is chosen, unless the run was trained on this very
         data, as `resume` or else `data` identifies it.
         """
-        is_new = not is_same_data(self.record.command.data, data or self._data)
-        names = ["all"] * is_new + [self.cfg.split, "val", "test", "all"]
-        if not (name := next((name for name in names if name in splits), None)):
-            raise UserError("the data has no validation or test split: check --data_url.")
-        count = f": {len(splits[name])} items" if isinstance(splits, Mapping) else ""
-        if name == "all":
-            log.info(
-                f"This data has no splits, and the run was trained on other data. Scoring all of it{count}."
-            )
-        else:
-            log.info(f"Scoring the {name} split{count}.")
-        return name
+        return choose_split(splits, self.cfg, self.record, data or self._data)
 
     def report(self, metrics: Mapping[str, float]) -> None:
         """Print the outcome of --mode eval: one JSON object, on the last line."""
@@ -418,18 +379,28 @@ class Run:
         """The script has run the start of a resumed epoch again, perhaps with a scheduler's step in it."""
         if folder := self._checkpoint_to_rejoin:
             self._checkpoint_to_rejoin = None
-            self._state.restore(folder)
+            parts.restore(self._state, folder, self.group.rank)
 
-    def _before_item(self) -> None:
-        self._rejoin_epoch()
-        if self._is_stop_pending:
-            raise Stopped
+    @property
+    def _has_stepped(self) -> bool:
+        return bool(self._boundaries.steps_here)
+
+    def _blocks(self, rows: np.ndarray, steps: int) -> Iterator[np.ndarray]:
+        every, limit = self.cfg.save_every_steps, self.cfg.stop_after_steps
+        while len(rows):
+            room = min(
+                every - self.record.step % every if every else steps,
+                limit - self._boundaries.steps_here if limit else steps,
+            )
+            block, rows = np.split(rows, [steps if min(room, len(rows)) >= steps else 1])
+            yield block
 
     def _begin_data(self, samples: int, samples_per_step: int) -> None:
+        self._boundaries.go_on()
         if self._job.check:
             self._job.check.epoch_begins(samples, samples_per_step)
         self.record.samples_per_step = samples_per_step
-        self._job.watchdog.beat(is_step_next=bool(self._steps_here))  # a process's first step may compile
+        self._job.watchdog.beat(is_step_next=self._has_stepped)  # a process's first step may compile
 
     def _show_progress(self, steps: int, done: int) -> None:
         self._progress.close()
@@ -443,43 +414,12 @@ class Run:
             if self._job.check:
                 self._job.check.step_done(step, values)
 
-    def _is_too_soon_to_save(self) -> bool:
-        """In a folder that the platform syncs, each checkpoint may count against a quota for good."""
-        record = self.record
-        if (
-            not self._job.places.is_synced
-            or self.cfg.save_every_steps
-            or record.finished
-            or record.is_milestone
-        ):
-            return False
-        is_among_the_best = any(entry["row"] is record.history[-1] for entry in record.ranking)
-        is_recent = time.monotonic() - self._saved_at < SYNCED_SAVE_GAP_SECONDS
-        return bool(self.group.share(is_recent and not is_among_the_best))
-
-    def _is_at_step_limit(self) -> bool:
-        return 0 < self.cfg.stop_after_steps <= self._steps_here
-
-    def _has_half_summed_gradients(self) -> bool:
-        """Then a save or a stop waits for the optimizer's next step."""
-        if not self._is_unsaved:
-            return False
-        return bool(self.group.gather([bool(self._state.has_unused_gradients())]).any())
-
     def _pause(self) -> None:
         self._job.watchdog.beat(is_step_next=False)
 
     def _stop_if_asked(self) -> None:
         self._pause()
-        if self.group.size == 1 and self._job.poll().should_stop:
+        if self._is_resumed:
+            self._boundaries.stop_if_asked()
+        elif self.group.size == 1 and self._job.poll().should_stop:
             raise Stopped
-
-    def _save(self) -> None:
-        self._pause()
-        self._read_values()
-        self._position.add_loader_state()
-        if self._job.saver and self._job.check:
-            self._job.saver.save(self.record, self._state.capture)
-            self._job.check.saved()
-        self._is_unsaved = self._is_save_due = False
-        self._saved_at = time.monotonic()

@@ -26,9 +26,12 @@ class FolderStore(Store):
         self.url = str(root)
 
     def list(self, folder: str = "", skip: Callable[[str], bool] = lambda key: False) -> dict[str, Entry]:
-        """Follows symbolic links. `skip` leaves out a file, or a folder with all that is in it."""
+        """A link to a folder is not followed, unless it is `folder` itself or lies above it.
+
+        `skip` leaves out a file, or a folder with all that is in it.
+        """
         with self._failing_to("list", folder):
-            return dict(self._walk(folder, skip, ()))
+            return dict(self._walk(folder, skip))
 
     def stat(self, key: str) -> Entry | None:
         with self._failing_to("read", key), suppress(*ABSENT):
@@ -36,6 +39,14 @@ class FolderStore(Store):
             if stat.S_ISREG(found.st_mode):
                 return Entry(found.st_size, f"{found.st_mtime_ns}-{found.st_ino}")
         return None
+
+    def is_behind_link(self, key: str, folder: str = "") -> bool:
+        """Whether the way to a key leads through a link. Only `folder` may be one."""
+        return any(
+            (self.root / parent).is_symlink()
+            for parent in list(Path(key).parents)[:-1]
+            if str(parent) != folder
+        )
 
     def digest(self, key: str) -> str:
         with self._failing_to("read", key):
@@ -82,12 +93,7 @@ class FolderStore(Store):
         for path in (*folder.rglob("*"), folder, folder.parent):
             files.fsync(path)
 
-    def _walk(
-        self, folder: str, skip: Callable[[str], bool], parents: tuple[str, ...]
-    ) -> Iterator[tuple[str, Entry]]:
-        real_path = os.path.realpath(self.root / folder)
-        if real_path in parents:  # a link that leads back
-            return
+    def _walk(self, folder: str, skip: Callable[[str], bool]) -> Iterator[tuple[str, Entry]]:
         try:
             children = sorted(os.scandir(self.root / folder), key=lambda child: child.name)
         except ABSENT:  # other errors count: an unreadable folder is not an empty one
@@ -96,8 +102,8 @@ class FolderStore(Store):
             key = f"{folder}/{child.name}" if folder else child.name
             if skip(key):
                 continue
-            if os.path.isdir(child):
-                yield from self._walk(key, skip, (*parents, real_path))
+            if child.is_dir(follow_symlinks=False):
+                yield from self._walk(key, skip)
             elif os.path.exists(child) and (entry := self.stat(key)):
                 yield key, entry
 

@@ -14,8 +14,8 @@ import traceback
 from pathlib import Path
 
 from common import uploader
-from common.run import Run
 from common.run.saving import heartbeat
+from common.run.saving.saver import Saver
 from common.storage import FolderStore
 from tests.helpers import toy
 from tests.helpers.support import snapshot
@@ -46,7 +46,7 @@ def start(folder, flags, fault=None, at=0):
 def run_child(folder, flags, fault, at):
     sys.stdout = sys.stderr = (folder.parent / "said").open("w", buffering=1)
     signal.alarm(60)
-    counter, save = itertools.count(1), Run._save
+    counter, release = itertools.count(1), Saver.release
 
     def before(event, args):
         is_write = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
@@ -59,14 +59,14 @@ def run_child(folder, flags, fault, at):
                 os.kill(os.getpid(), signal.SIGKILL)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    def save_and_settle(run, *args, **options):
+    def release_and_settle(saver, *args):
         """One thing at a time, so that the operations come in the same order at each start."""
-        save(run, *args, **options)
-        run.wait_until_saved()
-        if not run._job.saver.failure:
-            print(f"safe {run.record.step}")
+        release(saver, *args)
+        saver.wait()
+        if saver.manager.newest and not saver.failure:
+            print(f"safe {saver.manager.newest.record.step}")
 
-    Run._save, uploader.FIRST_PAUSE_SECONDS = save_and_settle, 0.001
+    Saver.release, uploader.FIRST_PAUSE_SECONDS = release_and_settle, 0.001
     heartbeat.PAUSE_SECONDS = 0
     os.fsync = lambda _: None  # for speed: a killed process loses nothing that it has written
     sys.addaudithook(before)

@@ -33,7 +33,7 @@ from common.tasks.scan import Scan
 from config import DBNetConfig
 from tasks import labelme
 from tasks.captions import data
-from tasks.segmentation import class_list, masks
+from tasks.segmentation import class_list, color_table
 from tasks.segmentation import data as segmentation
 from tasks.text import labels, layout
 
@@ -165,7 +165,7 @@ SEEDS = {
         lambda path: (labels.is_paddle(path), list(labels.read_paddle(path))),
         b'a.jpg\t[{"transcription": "x", "points": [[1, 2], [9, 2], [9, 8], [1, 8]]}]\n',
     ),
-    "colors.csv": (masks.read_color_table, b"name,r,g,b\nsky,1,2,3\nvoid,0,0,0\n"),
+    "colors.csv": (color_table.read, b"name,r,g,b\nsky,1,2,3\nvoid,0,0,0\n"),
     "labels.txt": (class_list.read, b"__ignore__\n_background_\ncat\n"),
     "_classes.csv": (read_with_a_mask, b"Pixel Value, Class\n0, background\n1, cat\n"),
     "val.txt": (read_with_a_mask, b"a.jpg a_mask.png\n"),

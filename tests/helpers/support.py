@@ -105,6 +105,13 @@ class Machine:
         other.env = self.env | other.env | {"PYTHONPATH": self.env["PYTHONPATH"]}
         return other
 
+    def edit(self, old, new):
+        """From now on, run a copy of the script with this change."""
+        text = self.script.read_text()
+        assert old in text
+        self.script = self.folder / "mine.py"
+        self.script.write_text(text.replace(old, new))
+
     def wipe(self):
         shutil.rmtree(self.local, ignore_errors=True)
 

@@ -119,13 +119,6 @@ def test_a_file_that_grows_loses_no_row(toy, name):
     assert (toy.store / name).read_text() == f"{padding}0\n1\n2\n"
 
 
-def edit(toy, old, new):
-    text = toy.script.read_text()
-    assert old in text
-    toy.script = toy.folder / "mine.py"
-    toy.script.write_text(text.replace(old, new))
-
-
 @pytest.mark.parametrize(
     ("opening", "expected"),
     [
@@ -136,9 +129,9 @@ def edit(toy, old, new):
 )
 def test_a_file_that_was_opened_before_the_resume_grows_on(toy, opening, expected):
     opened = 'os.makedirs(cfg.output_dir); rows = open(cfg.output_dir + "/rows.csv", "a", buffering=1)'
-    edit(toy, "with Run(", f"{opened}\n    with Run(")
-    edit(toy, "run.resume(model)", f'rows.write(f"{opening}"); run.resume(model)')
-    edit(toy, "time.sleep(cfg.evaluation_pause)", "print(epoch, file=rows)")
+    toy.edit("with Run(", f"{opened}\n    with Run(")
+    toy.edit("run.resume(model)", f'rows.write(f"{opening}"); run.resume(model)')
+    toy.edit("time.sleep(cfg.evaluation_pause)", "print(epoch, file=rows)")
     toy.run("--stop_after_steps", 20)
     toy.wipe()
     toy.run()
@@ -146,9 +139,7 @@ def test_a_file_that_was_opened_before_the_resume_grows_on(toy, opening, expecte
 
 
 def test_a_file_that_each_start_writes_anew_is_not_fetched_back(toy):
-    edit(
-        toy, "run.resume(model)", '(run.output_dir / "args.json").write_text(str(cfg.lr)); run.resume(model)'
-    )
+    toy.edit("run.resume(model)", '(run.output_dir / "args.json").write_text(str(cfg.lr)); run.resume(model)')
     toy.run("--ckpt_save_name", "prev")
     toy.wipe()
     toy.run("--ckpt_load_name", "prev", "--lr", 0.02)
@@ -157,7 +148,6 @@ def test_a_file_that_each_start_writes_anew_is_not_fetched_back(toy):
 
 def test_a_rerun_sends_the_file_that_an_outage_kept_back(toy, bucket):
     toy.places[-1], store = bucket.url, open_store(bucket.url)
-    store.write("losses.csv", b"old")
     bucket.fault = lambda method, path: 403 if "/checkpoints/" in path else None
     toy.run("--note", "losses.csv", "--upload_wait_seconds", 0, status=1)
     bucket.fault = lambda method, path: None

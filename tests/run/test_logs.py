@@ -9,6 +9,7 @@ from PIL import Image
 
 from common.checkpoint.record import Command, Record
 from common.run.progress.training_log import TrainingLog
+from common.run.state import State
 from tests.helpers.support import ROOT, Machine
 
 
@@ -46,7 +47,7 @@ def test_tensorboard_has_each_step_once_and_the_curves_mark_restarts(toy, tmp_pa
 
 def test_the_curve_of_a_long_run_stays_small():
     record = Record(Command("", "", {}, "", False))
-    log = TrainingLog(record, None)
+    log = TrainingLog(record, State())
     for record.step in range(1, 200_001):
         log.step_done(is_last=False)
         log.values_read(record.step, {"loss": 1.0})

@@ -141,8 +141,8 @@ def test_the_direction_of_the_best_epoch(tmp_path, capsys, name, options, best):
 
 
 def test_a_monitor_that_never_appears_is_reported_once(tmp_path, capsys):
-    assert train(tmp_path, [{"accuracy": 1}] * 3, monitor="acuracy").best == {}
-    assert capsys.readouterr().err.count("no epoch has reported 'acuracy'") == 1
+    assert train(tmp_path, [{"accuracy": 1}] * 3, monitor="val_f1").best == {}
+    assert capsys.readouterr().err.count("no epoch has reported 'val_f1'") == 1
 
 
 def test_is_last_by_name_finishes_the_run(tmp_path):

@@ -9,7 +9,6 @@ from common import files
 from common.checkpoint.record import Record
 from common.errors import UserError
 from common.report import describe
-from common.run.progress import plots
 from tools.runs import text
 from tools.runs.listing import print_runs, spelled
 from tools.runs.summary import read_one
@@ -29,6 +28,8 @@ def compare(place: str, names: list[str], picture: str) -> None:
     _print_section("SETTINGS THAT DIFFER", records, differing or [("none", *[""] * len(records))])
     for title, key in (("BEST EPOCH", "best"), ("LAST EPOCH", "metrics")):
         _print_section(title, records, _side_by_side([_scores(record, key) for record in records.values()]))
+
+    from common.run.progress import plots  # only here, so that the other commands start without NumPy
 
     # The numbers tell the runs apart even where the font lacks the letters of their names.
     labelled = {f"{number}: {name}": record for number, (name, record) in enumerate(records.items(), 1)}

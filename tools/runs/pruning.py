@@ -20,7 +20,10 @@ def prune(place: str, name: str, is_confirmed: bool, only_newest: bool) -> None:
     if not (only_newest and newest.record.generation):  # format 1 keeps the best weights' checksum there
         keep |= {entry["checkpoint"] for entry in newest.record.ranking[:1]}
     older = [each for each in newest_first(stored.sizes) if age_order(each) < age_order(newest.name)]
-    sizes = {each: sum(stored.sizes[each].values()) for each in older if each not in keep}
+    own_files = {each: delete.files_of(stored, each, newest) for each in older if each not in keep}
+    sizes = {
+        each: sum(stored.sizes[each][file] for file in found) for each, found in own_files.items() if found
+    }
     if not sizes:
         print(text.printable(f"{stored.url} holds nothing that it does not need."))
         return

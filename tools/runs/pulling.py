@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from pathlib import Path
 
@@ -70,7 +71,8 @@ def _download(run: RunSummary, newest: Manifest, scratch: FolderStore) -> Path:
 def _copy_all(sources: dict[Path, Path], overwrite: bool) -> None:
     try:
         for path, source in sources.items():
-            if path.exists() and not overwrite and files.digest(path) != files.digest(source):
+            is_same = path.is_file() and files.digest(path) == files.digest(source)
+            if os.path.lexists(path) and not (is_same or overwrite):
                 raise UserError(
                     f"{path} exists and is another file: choose another folder, or add --overwrite."
                 )

@@ -16,6 +16,7 @@ from common.frameworks.in_use import seed_globals
 from common.report import log
 from common.run.data.batches import Order, derive_seed, stream
 from common.run.data.reader import Reader
+from common.run.data.rows import Follow, followed
 from common.run.data.sources import source_of
 from common.run.machine.ranks import Group
 from common.run.saving.exactness import mark_inexact
@@ -38,11 +39,13 @@ class Position:
         self._clear()
 
     def _clear(self) -> None:
-        self.is_known = False  # a restart can make the rest of this epoch's batches again
+        self.is_known: bool = (
+            self.state.keeps_position
+        )  # a restart can make the rest of this epoch's batches again
         self.size = 0  # of the epoch, in the unit of `record.sample`; 0 if unknown
-        self.steps_left: float = 0
+        self.steps_left: float = math.inf if self.is_known else 0
         self._was_resumed = bool(self.record.sample or self.record.sums)
-        self._is_checked = False
+        self._is_checked = self.is_known
         # With run.batches:
         self._rows: np.ndarray | None = None
         self._earlier_children: set[Any] = set()
@@ -57,12 +60,14 @@ class Position:
         seed = derive_seed(self.seed, "epoch", self.record.epoch)  # equal on all ranks, for a shared shuffle
         self._seed(seed, lambda: np.random.default_rng(seed))
 
-    def rows(self, samples: int, batch_size: int, max_steps: int) -> np.ndarray:
+    def rows(self, samples: int, batch_size: int, max_steps: int, follow: Follow) -> np.ndarray:
         """This rank's sample indices for the rest of the epoch."""
         record, group = self.record, self.group
         self.size = min(samples, max_steps * record.samples_per_step or samples)
         order = Order(self.seed, record.epoch, samples)
-        self._rows = order.batches(record.sample, self.size, batch_size, group.rank, group.size)
+        self._rows = followed(
+            order.batches(record.sample, self.size, batch_size, group.rank, group.size), follow
+        )
         self.is_known, self.steps_left = True, len(self._rows)
         self._earlier_children = set(multiprocessing.active_children())
         self._seed_step()
@@ -128,7 +133,7 @@ class Position:
         if self._reader and self._batches_read is not None:
             record.sample, record.loader = self._batches_read, self._reader.position()
         elif self.is_known:
-            record.sample += steps * record.samples_per_step
+            record.sample += steps * (record.samples_per_step or 1)
         self.steps_left -= max(steps, self._items_since_step)
         self._items_since_step = 0
         if not self.is_iterating:
@@ -178,6 +183,8 @@ class Position:
         )
 
     def _seed(self, of_globals: int, of_framework: Callable[[], np.random.Generator]) -> None:
+        if self.state.keeps_position:
+            return
         if not self.loads_in_threads:
             seed_globals(of_globals)
         self.state.seed(of_framework())

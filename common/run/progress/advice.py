@@ -31,9 +31,16 @@ def log_outcome(cfg: Settings, record: Record | None) -> None:
             log.info(f"{title}: {describe(metrics)}")
     if record.inexact:
         log.info(f"This run may differ from an unbroken one: {record.inexact}.")
-    if record.warning:
+    if record.divergence:
         log.warning(
-            f"{record.warning}, so training has probably diverged. {lower_learning_rate(cfg, record)}"
+            f"{record.divergence}, so training has probably diverged. {lower_learning_rate(cfg, record)}"
+        )
+    elif record.ended_early:
+        name = cfg.ckpt_save_name
+        log.warning(
+            f"the script left its loop inside epoch {record.epoch + 1} of {record.last_epoch}, so the run has ended "
+            "early. If a caught error did that, remove its cause. To train the epochs that are left, run:\n"
+            f"  {command(cfg, ckpt_load_name=name, ckpt_save_name=f'{name}-continued')}"
         )
 
 

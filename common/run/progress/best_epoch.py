@@ -1,53 +1,145 @@
-"""Which metric chooses the best epoch, and in which direction."""
+"""Which metric chooses the best epoch, and in which direction. Both are decided once, and stored."""
 
 from __future__ import annotations
 
+import difflib
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 
+from common.checkpoint.manifest import Manifest
 from common.checkpoint.record import Record
+from common.errors import UserError
 from common.report import log
 
-LOWER_IS_BETTER = {"loss", "error", "err", "mse", "rmse", "mae", "mape", "nll", "perplexity", "ppl"}
-LOWER_IS_BETTER |= {"fid", "kid", "lpips", "wer", "cer", "eer"}
+# A name counts by its words, so "val_loss", "mIoU" and "top1_acc" are known. A word of the first list wins.
+LOWER_IS_BETTER = (
+    *("loss", "losses", "error", "errors", "err", "cost", "mse", "rmse", "msle", "rmsle", "mae", "mape"),
+    *("smape", "l1", "l2", "nll", "crossentropy", "perplexity", "ppl", "bpc", "bpb", "fid", "kid", "lpips"),
+    *("wer", "cer", "eer", "ece", "brier", "hd", "hausdorff"),
+)
+HIGHER_IS_BETTER = (
+    *("accuracy", "acc", "top1", "top5", "precision", "recall", "f1", "fscore", "hmean", "auc", "auroc"),
+    *("ap", "map", "iou", "miou", "jaccard", "dice", "mcc", "r2", "kappa", "bleu", "rouge", "meteor"),
+    *("cider", "psnr", "ssim", "reward"),
+)
+# These describe the training and not the model, so they never become the default monitor.
+INCIDENTAL = (
+    *("seconds", "second", "sec", "secs", "minutes", "time", "duration", "elapsed", "runtime", "speed"),
+    *("throughput", "memory", "lr", "rate", "epoch", "step"),
+)
 
 
 class BestEpoch:
-    def __init__(self, higher_is_better: bool | None) -> None:
-        self.higher_is_better = higher_is_better
-        self._said: set[str] = set()
+    """`monitor` and `higher_is_better` are what the script says, if anything."""
 
-    def rank(self, record: Record, monitor: str, reported: Collection[str]) -> None:
+    def __init__(self, monitor: str, higher_is_better: bool | None) -> None:
+        self.monitor, self.higher_is_better = monitor, higher_is_better
+        self.is_script_edited = False  # then it may report other metrics than before
+        self._has_told = False
+
+    def correct(self, record: Record, kept: Callable[[], Iterable[Manifest]]) -> bool:
+        """Rank a stored run's `kept` checkpoints again if its direction was wrong. Returns whether it was."""
+        name, stored = record.monitor or self.monitor, record.higher_is_better
+        if not name or self.monitor not in ("", name) or (wanted := self._direction(record, name)) == stored:
+            return False
+        entries = {entry["row"]["epoch"]: entry for entry in record.ranking}
+        for each in kept():
+            row = next((row for row in record.history if row["epoch"] == each.record.epoch), {})
+            if row.get("step") == each.record.step:
+                place = {"checkpoint": each.name, "file": each.record.weights}
+                entries.setdefault(row["epoch"], {**place, **each.files[each.record.weights], "row": row})
+        record.ranking = [dict(entries[epoch]) for epoch in sorted(entries)]
+        self._rank_by(record, name, wanted)
+        if stored is not None and record.ranking:
+            log.warning(
+                f"this run took the {_extreme(stored)} {name} for the best, but the {_extreme(wanted)} is: "
+                f"among its kept checkpoints, the best is now epoch {record.ranking[0]['row']['epoch']}"
+            )
+        return stored is not None
+
+    def rank(self, record: Record, reported: Collection[str]) -> None:
         """Rank the epoch that just ended. `reported` are the names that the script gave to `epoch_done`."""
         row = record.history[-1]
-        name = monitor or next(iter(reported), "")
+        name = self.monitor or self._default_monitor(record, reported)
+        if name and record.finished and not any(name in each for each in record.history):
+            log.warning(
+                f"no epoch has reported {name!r}, so there are no best weights: check Run(monitor=...)"
+            )
         if name not in row:
-            if reported or record.finished:
-                self._warn_if_never_seen(record, name)
             return
-        record.monitor = name
-        sign = 1 if self._is_higher_better(name) else -1
-        if name not in self._said:
-            self._said.add(name)
-            log.info(f"The best epoch is the one with the {'highest' if sign > 0 else 'lowest'} {name}.")
-        for entry in record.ranking:  # they may have been ranked by another metric, or in the other direction
-            if entry["row"].get(name) is not None:
-                entry["score"] = sign * entry["row"][name]
+        self._rank_by(record, name, self._direction(record, name))
+        if record.higher_is_better is not None and not self._has_told:
+            self._has_told = True
+            log.info(f"The best epoch is the one with the {_extreme(record.higher_is_better)} {name}.")
         if row[name] is not None:
-            record.rank_epoch(sign * row[name])
+            record.rank_epoch(_score(record, row[name]))
 
-    def _is_higher_better(self, name: str) -> bool:
-        if self.higher_is_better is not None:
-            return self.higher_is_better
-        words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).lower())
-        return not (name.endswith("loss") or LOWER_IS_BETTER & set(words))
+    def refusal(self, record: Record, reported: Collection[str] = ()) -> UserError | None:
+        """Why the next epoch could not be ranked, if it could not."""
+        name = self.monitor or record.monitor
+        if record.finished or not record.settings["keep_best"] or not name:
+            return None
+        if name == record.monitor and self._direction(record, name) is None:
+            return UserError(
+                f"it is not known whether a higher {name} is better: give Run higher_is_better=True or "
+                "higher_is_better=False. Then run the same command, which goes on from this epoch."
+            )
+        scores = [each for each in reported if known_direction(each) is not None]
+        is_mistyped = self.monitor and difflib.get_close_matches(name, scores, cutoff=0.8)
+        if is_mistyped and not any(name in row for row in record.history):
+            return UserError(
+                f"no epoch has reported {name!r}: set Run(monitor=...) to one of {', '.join(reported)}. "
+                "Then run the same command, which goes on from this epoch."
+            )
+        return None
 
-    def _warn_if_never_seen(self, record: Record, name: str) -> None:
-        if not name or f"no {name}" in self._said or any(name in row for row in record.history):
-            return
-        self._said.add(f"no {name}")
-        names = ", ".join(each for each in record.history[-1] if each not in ("epoch", "step"))
-        log.warning(
-            f"no epoch has reported {name!r} so far, so no best weights are kept: "
-            f"set Run(monitor=...) to one of these: {names or 'the names given to epoch_done'}"
+    def _default_monitor(self, record: Record, reported: Collection[str]) -> str:
+        first = next((name for name in reported if not _is_incidental(name)), "")
+        is_gone = self.is_script_edited and record.monitor not in record.history[-1]
+        return first if not record.monitor or is_gone or _is_incidental(record.monitor) else record.monitor
+
+    def _direction(self, record: Record, name: str) -> bool | None:
+        stored = record.higher_is_better if name == record.monitor else None
+        return next(
+            (each for each in (self.higher_is_better, known_direction(name), stored) if each is not None),
+            None,
         )
+
+    def _rank_by(self, record: Record, name: str, higher_is_better: bool | None) -> None:
+        """A score of another metric is never compared with one of this."""
+        record.monitor, record.higher_is_better = name, higher_is_better
+        record.ranking = [entry for entry in record.ranking if entry["row"].get(name) is not None]
+        for entry in record.ranking:
+            entry["score"] = _score(record, entry["row"][name])
+        record.ranking.sort(key=lambda entry: -entry["score"])
+        del record.ranking[record.settings["keep_best"] :]
+
+
+def known_direction(name: str) -> bool | None:
+    """Whether a higher value of this metric is better. None if the name does not tell."""
+    words = _words(name)
+    if words & {"neg", "negative"}:
+        return None
+    if words.intersection(LOWER_IS_BETTER) or name.lower().endswith("loss"):
+        return False
+    return True if words.intersection(HIGHER_IS_BETTER) else None
+
+
+def _is_incidental(name: str) -> bool:
+    words = _words(name)
+    is_other_rate = "rate" in words and "learning" not in words
+    return known_direction(name) is None and bool(words.intersection(INCIDENTAL)) and not is_other_rate
+
+
+def _words(name: str) -> set[str]:
+    """Each word with and without its digits, so that "top1" and "hd95" both count."""
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).lower()
+    return {*re.findall(r"[a-z]+", spaced), *re.findall(r"[a-z]+\d+", spaced)}
+
+
+def _score(record: Record, value: float) -> float:
+    return -value if record.higher_is_better is False else value
+
+
+def _extreme(higher_is_better: bool | None) -> str:
+    return "highest" if higher_is_better else "lowest"

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from common import files
+from common.checkpoint.owned import CURVES, EVENTS
 from common.checkpoint.record import Record
 from common.report import optional
 
-EVENTS = "events.out.tfevents.0.run"
-CURVES = "curves.png"
 BY_STEP = "by_step/"  # the other tags count epochs
 CHINESE_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "Microsoft YaHei", "Heiti TC", "WenQuanYi Zen Hei")
 

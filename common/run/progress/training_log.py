@@ -11,6 +11,7 @@ from typing import Any
 from common.checkpoint.record import Record
 from common.report import describe, log
 from common.run.saving.exactness import losses_among
+from common.run.state import State
 
 # Each checkpoint holds the curve, so its points thin out: at step N, they are N / 250 steps apart.
 DENSE_STEPS = 250
@@ -19,9 +20,9 @@ DENSE_STEPS = 250
 class TrainingLog:
     """Reads the learning rate only at the steps that show it, since that may wait for a device."""
 
-    def __init__(self, record: Record, state: object) -> None:
+    def __init__(self, record: Record, state: State) -> None:
         self.record = record
-        self._read_learning_rate = getattr(state, "learning_rate", None)
+        self._read_learning_rate = state.learning_rate
         self._points_without_losses: dict[int, dict[str, Any]] = {}
         self._last_point_step = record.curve[-1]["step"] if record.curve else 0
         self._epoch_seconds: list[float] = []
@@ -36,7 +37,7 @@ class TrainingLog:
         step = self.record.step
         self._stepped_at = time.monotonic()
         is_point = step - self._last_point_step >= step // DENSE_STEPS
-        if (is_point or is_last) and callable(self._read_learning_rate):
+        if is_point or is_last:
             self._learning_rate = self._read_learning_rate()
         if is_point:
             self._last_point_step = step

@@ -1,140 +1,289 @@
-"""The script's own files in the output folder: which to upload, and which to fetch back at a restart."""
+"""The files that the script writes in the output folder: notice them, upload them, and fetch them back."""
 
 from __future__ import annotations
 
 import glob
-import json
+import itertools
+import mimetypes
+import os
 import shutil
+import sys
+import tempfile
 import threading
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from common import files
+from common import STARTED_NS, files
+from common.checkpoint import owned
 from common.checkpoint.manifest import MANIFEST
 from common.checkpoint.newest import FoundRun
+from common.checkpoint.owned import Written, WrittenFiles
+from common.checkpoint.record import Record
+from common.checkpoint.results import result_keys
+from common.errors import StoreError
 from common.settings import WEIGHT_SUFFIXES
 from common.storage import Entry, FolderStore, Store, downloaded
 from common.storage.threads import in_parallel
-from common.uploader import OutputDiff
+from common.uploader import files_to_offer, holds, remote_key, warn_once
 
-# At the destination, this lists the files that the run has written outside its own folder.
-# In the local folder, it has each of the run's files, with its stamp when it was last sent.
-LIST = ".outputs.json"
 ROW_SUFFIXES = (".csv", ".tsv", ".jsonl", ".log", ".out", ".txt")
 # Nobody appends to these, so a large one is not worth fetching back, and can wait for the checkpoint.
-BULK_SUFFIXES = (*WEIGHT_SUFFIXES, ".pt", ".safetensors", ".onnx", ".mindir", ".npz", ".zip", ".png", ".jpg")
+BULK_SUFFIXES = (
+    *WEIGHT_SUFFIXES,
+    *(".pt", ".bin", ".safetensors", ".onnx", ".mindir", ".npy", ".npz", ".pkl"),
+    *(".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar"),
+)
 SMALL_FILE_BYTES = 8 * files.MB
+FILES_BEFORE_CHECKPOINT = 8  # they travel side by side, so they cost about one upload
+FILES_AT_A_TIME = 64
 
 
 class OutputFiles:
-    """`run_name` is empty for a job that does not train."""
+    """A file is this job's if it differs from what the folder held when the job began."""
 
-    def __init__(self, local: FolderStore, remote: Store, run_name: str) -> None:
-        self.diff = OutputDiff(local, remote)
-        self.run_name = run_name
-        self.results: Collection[str] = ()  # these are published from the checkpoint instead
-        self._list_key = f"{run_name}/{LIST}"
-        self._sent_stamps = _read_list(local, self._list_key) if run_name else {}
-        self._stamps_on_disk = dict(self._sent_stamps)
-        self._listed_there: set[str] = set()
-        self._lock = threading.Lock()
-        # A file from before this job may be stale or someone else's, so it never replaces another.
-        self._before_job = self._changed()
+    _earlier_job_ended_ns = 0  # in this process
 
-    def note_changes(self) -> None:
-        """Record on this disk which files are the run's, in case the destination cannot be reached."""
+    def __init__(self, local: FolderStore, remote: Store | None, run_name: str, list_key: str) -> None:
+        self.local, self.remote, self.run_name, self.list_key = local, remote, run_name, list_key
+        self.run_id = ""
+        self.here: WrittenFiles = {}
+        self.there: WrittenFiles = {}
+        self._results: Collection[str] = ()  # these are published from the checkpoint instead
+        self._fixed_names: Collection[str] = ()  # these were found free at the start
+        self._stored_lists = {"here": b"", "there": b""}
+        self._left_unsent: set[str] = set()  # by the last job on this disk
+        self._other_history: set[str] = set()  # the destination's file has rows that the local one lacks
+        self._failed: set[str] = set()
+        self._lock = threading.RLock()
+        self._before_job = {
+            key: entry for key, entry in self._scan().items() if not self._is_just_written(key)
+        }
+
+    def begin_run(self, own: FoundRun, source: FoundRun | None, record: Record) -> None:
+        """Read the lists of the run. A fork goes on with its source's files outside the source's folder."""
+        self.run_id = record.run_id
+        self._results = result_keys(self.run_name, record)
+        self._fixed_names = owned.published_keys(self.run_name, record)
+        self.here = owned.written_in(own.places[0])
+        if self.remote:
+            self.there = owned.written_in(own.places[-1])
+        self._stored_lists = {"here": owned.encode_list(self.here), "there": owned.encode_list(self.there)}
+        if not own.newest:  # even an empty list tells a later job that nothing else is the run's
+            self._stored_lists = {"here": b"", "there": b""}
+        for key, each in list(self.there.items()):
+            if each.run_id != self.run_id and each.is_certain and key.startswith(f"{self.run_name}/"):
+                del self.there[key]  # it goes with the run that is being overwritten
+        if source and source.newest and source.name != self.run_name:
+            for place in source.places:
+                listed = {own.places[-1].store.url: self.there, self.local.url: self.here}
+                for key, each in owned.written_in(place).items() if place.store.url in listed else ():
+                    if each.run_id == source.newest.record.run_id and not key.startswith(f"{source.name}/"):
+                        listed[place.store.url][key] = replace(each, run_id=self.run_id)
+        if not source or source.is_newest_local:
+            self._left_unsent = {key for key, each in self.here.items() if self._is_ours(each)}
+
+    def note_changes(self) -> dict[str, Entry]:
+        """Record on this disk which files are the run's. Returns those that the destination still needs."""
         with self._lock:
-            for key, entry in self._changed().items():
+            found, unsent = self._scan(), {}
+            for key, entry in found.items():
+                earlier = self.here.get(key, Written())
                 if self._before_job.get(key) != entry:
-                    self._sent_stamps.setdefault(key, "")
-            for key, entry in dict(self.diff.settled).items():
-                if key in self._sent_stamps:
-                    self._sent_stamps[key] = entry.stamp
-            if self.run_name and self._sent_stamps != self._stamps_on_disk:
-                self.diff.local.write(self._list_key, json.dumps(self._sent_stamps).encode())
-                self._stamps_on_disk = dict(self._sent_stamps)
+                    self.here[key] = Written(self.run_id, entry.size, version=earlier.version)
+                elif key not in self._left_unsent:
+                    continue
+                if earlier.version != _version(entry) or key not in self.there:
+                    unsent[key] = entry
+            # A file that has gone is forgotten, or a user's new file of its name would count as the run's.
+            self.here = {key: each for key, each in self.here.items() if key in found}
+            self._store_local_list()
+            return unsent
 
-    def send(self, with_bulk: bool = True) -> None:
-        to_send = {}
-        for key, entry in self._changed().items():
-            if self._before_job.get(key) == entry and self.diff.remote.stat(self.diff.remote_key(key)):
-                self.diff.settled[key] = entry
-            elif with_bulk or not _is_bulk(key, entry):
-                to_send[key] = entry
+    def send(
+        self, is_before_checkpoint: bool = False, should_yield: Callable[[], bool] = lambda: False
+    ) -> None:
+        """Upload what has changed. A file that fails does not hold up the others; its error comes last."""
+        assert self.remote
+        unsent = self.note_changes()
+        keys = sorted(
+            unsent, key=lambda key: (key in self._failed, not _has_rows(key), key not in self.there)
+        )
+        if is_before_checkpoint:
+            keys = [key for key in keys if not _is_bulk(key, unsent[key].size)][:FILES_BEFORE_CHECKPOINT]
+        errors: list[StoreError] = []
+        for start in range(0, max(len(keys), 1), FILES_AT_A_TIME):
+            batch = keys[start : start + FILES_AT_A_TIME]
+            for key, target in zip(batch, in_parallel(self._choose_target, batch)):
+                size = self.there[key].size if key in self.there else unsent[key].size
+                self.there[key] = Written(self.run_id, size, sent_as=target)
+            self.store_list(
+                "there", self.remote, self.there
+            )  # first, so that no file of ours is ever unlisted
+            failures = in_parallel(lambda key: self._send_one(key, unsent[key]), batch)
+            errors += filter(None, failures)
+            if all(failures) or should_yield():
+                break
         with self._lock:
-            self._sent_stamps = dict.fromkeys(to_send, "") | self._sent_stamps
-            outside = {key for key in self._sent_stamps if not key.startswith(f"{self.run_name}/")}
-        if self.run_name and not outside <= self._listed_there:
-            listed = dict.fromkeys(sorted(outside | self._listed_there), "")
-            self.diff.remote.write(self._list_key, json.dumps(listed).encode())
-            self._listed_there = set(listed)
-        self.diff.send(to_send)
-        if to_send:
-            self.note_changes()
+            self._store_local_list()
+        if errors:
+            raise errors[0]
 
     def fetch_back(self, source: FoundRun, skip: Collection[str]) -> None:
         """Bring back the files of the run that is resumed, so that those which grow keep their rows."""
-        there = source.places[-1]
-        if there.store.url != self.diff.remote.url:
-            return
-        keys = set(_read_list(there.store, f"{source.name}/{LIST}"))
-        if source.name == self.run_name:
-            self._listed_there = set(keys)
-            keys |= {*there.other_files, *self._sent_stamps}
-        keys -= {*skip, *self.results}
-        keys = {key for key in keys if not key.startswith("/") and ".." not in key.split("/")}
-        self._sent_stamps = dict.fromkeys(keys, "") | self._sent_stamps
+        keys = [
+            key
+            for key, each in self.there.items()
+            if each.run_id == self.run_id
+            and not _is_bulk(key, each.size)
+            and key not in {*self._results, *skip}
+        ]
+        in_parallel(lambda key: self._fetch(key, source.is_newest_local), keys)
 
-        def fetch(key: str) -> None:
-            here, before = self.diff.local.stat(key), self._before_job.get(key)
-            if before and source.is_newest_local and before.stamp != self._sent_stamps[key]:
-                del self._before_job[key]  # the last job on this disk did not get to send it
-                return
-            entry = there.entries.get(key) or there.store.stat(self.diff.remote_key(key))
-            if not entry or _is_bulk(key, entry):
-                return
-            if here == before or key.lower().endswith(ROW_SUFFIXES) or not (here and here.size):
-                self._fetch(key, is_changed=here != before, earlier_size=before.size if before else 0)
+    def store_list(self, side: str, store: Store, listed: WrittenFiles) -> None:
+        content = owned.encode_list(listed)
+        if content != self._stored_lists[side]:
+            store.write(self.list_key, content)
+            self._stored_lists[side] = content
 
-        in_parallel(fetch, sorted(keys))
+    def close(self) -> None:
+        OutputFiles._earlier_job_ended_ns = time.time_ns()
 
-    def _fetch(self, key: str, is_changed: bool, earlier_size: int) -> None:
-        local, remote, path = self.diff.local, self.diff.remote, self.diff.local.root / key
-        new_rows = b""
-        if not local.stat(key):
-            remote.get(self.diff.remote_key(key), path)
-        else:
-            with downloaded(remote, self.diff.remote_key(key)) as fetched:
-                if is_changed:
-                    new_rows = _without_header(path.read_bytes()[earlier_size:], fetched)
-                shutil.copyfile(fetched, path)  # in place, since the script may have the file open
-            with path.open("ab") as file:
-                file.write(new_rows)
-        if not new_rows and (entry := local.stat(key)):
-            self.diff.settled[key] = entry
+    def _store_local_list(self) -> None:
+        self.store_list("here", self.local, self.here)
 
-    def _changed(self) -> dict[str, Entry]:
+    def _is_ours(self, written: Written) -> bool:
+        return written.is_certain and written.run_id == self.run_id
+
+    def _is_just_written(self, key: str) -> bool:
+        """A script may write before it opens its Run. In a notebook, that time is the user's."""
+        began = max(STARTED_NS, self._earlier_job_ended_ns)
+        with suppress(OSError):
+            is_recent = began <= (self.local.root / key).stat().st_mtime_ns <= time.time_ns()
+            return is_recent and hasattr(sys.modules["__main__"], "__file__")
+        return False
+
+    def _scan(self) -> dict[str, Entry]:
         """All but checkpoints, results and other runs' files."""
-        root = self.diff.local.root
-        runs = {
-            Path(path).parts[-4] for path in glob.glob(f"{glob.escape(str(root))}/*/checkpoints/*/{MANIFEST}")
-        }
+        root, name = self.local.root, self.run_name
+        manifests = glob.glob(f"{glob.escape(str(root))}/*/checkpoints/*/{MANIFEST}")
+        runs = {Path(path).parts[-4] for path in manifests}
         runs |= {path.name[1 : -len(".lock")] for path in root.glob(".*.lock")}
-        skipped = {name + suffix for name in runs - {self.run_name} for suffix in ("", *WEIGHT_SUFFIXES)}
-        skipped |= {f"{self.run_name}/checkpoints", *self.results}
-        return self.diff.changed(skip=skipped.__contains__)
+        skipped = {run + suffix for run in runs - {name} for suffix in ("", *WEIGHT_SUFFIXES)}
+        skipped |= {name, f"{name}/checkpoints", *self._results}
+        url = (self.remote or self.local).url
+        found = files_to_offer(self.local, url, skip=skipped.__contains__)
+        # Apart, since the run's own folder may be a link to a larger disk.
+        return found | files_to_offer(self.local, url, name, skipped.__contains__)
+
+    def _choose_target(self, key: str) -> str:
+        """The file's key at the destination. If someone else's file has that key, ours gets another."""
+        remote = self.remote
+        assert remote
+        plain = remote_key(remote, key)
+        if key in self._fixed_names:
+            return plain
+        if key in self.there and key not in self._other_history:
+            target = self.there[key].sent_as or plain
+            if target == plain or target.startswith(f"{self.run_name}/"):  # else a fork's source keeps it
+                return target
+        folders = (
+            f"{self.run_name}/files{f'-{number}' if number > 1 else ''}/" for number in itertools.count(1)
+        )
+        target = next(each + plain for each in itertools.chain([""], folders) if self._is_free(each + plain))
+        self._other_history.discard(key)
+        if target != plain:
+            warn_once(
+                f"{remote.url}/{plain} is another file and stays as it is: this run's is sent as {target}"
+            )
+        return target
+
+    def _is_free(self, key: str) -> bool:
+        remote = self.remote
+        assert remote
+        if isinstance(remote, FolderStore):
+            return not (os.path.lexists(remote.root / key) or remote.is_behind_link(key, self.run_name))
+        return not remote.stat(key)
+
+    def _send_one(self, key: str, entry: Entry) -> StoreError | None:
+        assert self.remote
+        path, target = self.local.root / key, self.there[key].sent_as
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                if not _is_bulk(key, entry.size):  # it may grow while it travels
+                    path = Path(shutil.copyfile(path, Path(folder, "snapshot")))
+                if not (key in self._left_unsent and holds(self.remote, target, path)):
+                    self.remote.put(path, target)
+        except (StoreError, OSError) as error:
+            if not self.local.stat(key):  # the script has deleted it since
+                return None
+            self._failed.add(key)
+            return error if isinstance(error, StoreError) else StoreError(f"cannot read {path} ({error})")
+        with self._lock:
+            self._left_unsent.discard(key)
+            self.here[key] = Written(self.run_id, entry.size, version=_version(entry))
+        return None
+
+    def _fetch(self, key: str, is_local_newest: bool) -> None:
+        path, own = self.local.root / key, self.here.get(key)
+        now, before = self.local.stat(key), self._before_job.get(key)
+        if path.is_symlink() or self.local.is_behind_link(key, self.run_name):
+            return
+        is_as_sent = bool(own and before and own.is_certain and own.version == _version(before))
+        if not now:
+            self._download(key)
+        elif own and is_local_newest and not (is_as_sent and _has_rows(key)):
+            return  # this disk has the latest
+        elif before and not (own and own.is_certain):
+            # Someone else's file is in its place. If the script appends to that, both are kept.
+            if _has_rows(key) and not holds(*self._source_of(key), path):
+                self._other_history.add(key)
+        elif _has_rows(key) or not now.size or (is_as_sent and now == before):
+            known_size = before.size if before else own.size if own else 0
+            self._download(key, new_rows=path.read_bytes()[known_size:] if now != before else b"")
+
+    def _source_of(self, key: str) -> tuple[Store, str]:
+        assert self.remote
+        return self.remote, self.there[key].sent_as or remote_key(self.remote, key)
+
+    def _download(self, key: str, new_rows: bytes = b"") -> None:
+        """`new_rows` is what this job has written to the file already."""
+        path, (remote, source) = self.local.root / key, self._source_of(key)
+        try:
+            if path.exists():
+                with downloaded(remote, source) as fetched:
+                    new_rows = _without_header(new_rows, fetched)
+                    shutil.copyfile(fetched, path)  # in place, since the script may have the file open
+                with path.open("ab") as file:
+                    file.write(new_rows)
+            else:
+                remote.get(source, path)
+        except StoreError:
+            if remote.stat(source):
+                raise
+            return  # a kill came between its listing and its upload
+        if (entry := self.local.stat(key)) and not new_rows:
+            with self._lock:
+                self._before_job[key] = entry
+                self._left_unsent.discard(key)
+                self.here[key] = replace(
+                    self.there[key], size=entry.size, sent_as="", version=_version(entry)
+                )
 
 
-def _read_list(store: Store, key: str) -> dict[str, str]:
-    with suppress(ValueError, TypeError):
-        if store.stat(key):
-            return dict(json.loads(store.read(key)))
-    return {}
+def _version(entry: Entry) -> str:
+    return f"{entry.size}-{entry.stamp}"
 
 
-def _is_bulk(key: str, entry: Entry) -> bool:
-    return entry.size > SMALL_FILE_BYTES and key.lower().endswith(BULK_SUFFIXES)
+def _has_rows(key: str) -> bool:
+    return key.lower().endswith(ROW_SUFFIXES)
+
+
+def _is_bulk(key: str, size: int) -> bool:
+    is_media = (mimetypes.guess_type(key)[0] or "").startswith(("image", "audio", "video"))
+    return size > SMALL_FILE_BYTES and (is_media or key.lower().endswith(BULK_SUFFIXES))
 
 
 def _without_header(rows: bytes, earlier: Path) -> bytes:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import re
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from common import files
-from common.checkpoint import embedded
+from common.checkpoint import embedded, owned
 from common.checkpoint.manager import CheckpointManager, Writer
 from common.checkpoint.record import Record
-from common.checkpoint.results import result_keys
 from common.errors import DivergedError, JobError, NonFiniteError, ReplacedError, StoreError
 from common.report import journal, log
 from common.run.machine.stopping import Stopper
@@ -27,6 +29,15 @@ from common.uploader import BackgroundUpload
 PLOT_EVERY_SECONDS = 60
 LAG_WARNING_SECONDS = 5
 LAST_STATUS_SECONDS = 3
+WRITE_FAILURE = re.compile(r"space|quota|too large|write failed|failed writing|unexpected pos|iostream", re.I)
+
+
+class Snapshot(NamedTuple):
+    """A checkpoint that is still in memory."""
+
+    record: Record
+    write: Writer
+    seconds_to_copy: float
 
 
 class Saver:
@@ -34,7 +45,7 @@ class Saver:
         self,
         manager: CheckpointManager,
         plan: Plan,
-        outputs: OutputFiles | None,
+        outputs: OutputFiles,
         stopper: Stopper,
         cfg: Settings,
     ) -> None:
@@ -48,6 +59,9 @@ class Saver:
             self.upload = BackgroundUpload(self._upload, manager.folder.url, manager.remote.store.url)
         self.failure: JobError | None = None
         self._saving: Future[None] | None = None
+        self._held: Snapshot | None = None
+        self._is_kept_back = False
+        self._lock = threading.RLock()  # a timer or the watchdog may release the snapshot too
         self._longest_save = 0.0
         self._plotted_at = time.monotonic()
         self._has_warned_of_lag = False
@@ -59,13 +73,15 @@ class Saver:
         with explaining_failure(record, self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             manager.publish_locally(is_ending=False)
-            if self.outputs and manager.remote:
-                self.outputs.diff.remote = manager.remote.store  # which checks the claim before each write
-                self.outputs.results = result_keys(self.name, record)
+            self.outputs.begin_run(manager.found, plan.source, record)
+            if manager.remote:
+                self.outputs.remote = manager.remote.store  # which checks the claim before each write
                 if plan.source:
                     self.outputs.fetch_back(plan.source, skip=manager.overwritten_at_destination(record))
         if not self._is_overwriting and not record.finished:
-            journal.write_to(self.folder / "train.log")
+            with explaining_failure(record, self.folder):
+                self.outputs.note_changes()  # the list comes first, and marks the log as a job's
+            journal.write_to(self.folder / owned.LOG)
         self._is_delivery_pending = True
         if self.upload and manager.newest:
             self.upload.request()  # what the last job did not get to send
@@ -88,14 +104,41 @@ class Saver:
                 "work since the last save: save less often, or use a faster destination"
             )
 
-    def save(self, record: Record, capture: Callable[[], Writer]) -> None:
-        """Begin a checkpoint. Waiting for the previous one first bounds memory to one extra copy."""
-        self._wait_for_commit()
-        if self.failure:
-            return
-        began = time.monotonic()
-        write, frozen = capture(), record.next_checkpoint()
-        self._saving = in_background(lambda: self._commit(frozen, write, began))
+    def make_room(self) -> None:
+        """Before the state is copied. There is never more than one copy, so its memory can be used again."""
+        with self._lock:
+            self._held = None
+            self._wait_for_commit()
+
+    def hold(self, record: Record, write: Writer, seconds_to_copy: float) -> None:
+        """Keep a copy of the state until it is released, or until a newer one takes its room."""
+        self._held = Snapshot(record.frozen(), write, seconds_to_copy)
+        self._is_kept_back = False
+
+    def keep_back(self) -> None:
+        self._is_kept_back = True
+
+    def release(self, only: Snapshot | None = None) -> None:
+        """Begin to write the copy that is held."""
+        with self._lock:
+            held = self._held
+            if held and not (self._is_kept_back or self.failure) and (only is None or only is held):
+                self._held = None
+                self._saving = in_background(lambda: self._commit(held))
+
+    def release_after(self, seconds: float) -> None:
+        timer = threading.Timer(seconds, self.release, [self._held])
+        timer.daemon = True
+        timer.start()
+
+    def save_as_finished(self, record: Record) -> None:
+        """Save the latest boundary's state under this record, whether it is still held or written already."""
+        with self._lock:
+            held = self._held
+            self.make_room()
+            if held or self.manager.newest:
+                self.hold(record, held.write if held else self.manager.copy_of_newest, 0)
+                self.release()
 
     def wait(self) -> None:
         """Wait until all that was saved has reached the destination."""
@@ -107,11 +150,18 @@ class Saver:
         self.heartbeat.wait(self.patience)
 
     def best_weights(self) -> Path | None:
-        self._wait_for_commit()
-        return self.manager.best_weights()
+        self.release()
+        record = self.newest_record()
+        path = self.manager.best_weights()
+        if record and record.ranking and not path:
+            raise JobError(
+                f"the best weights of {self.name!r} are lost: restore {record.best_copy}, or use the last weights."
+            )
+        return path
 
     def finish(self) -> None:
         """Publish the newest checkpoint as the outcome of this job, and wait for the destination."""
+        self.release()
         record = self.newest_record()
         self.poll()
         if self.failure:
@@ -120,8 +170,7 @@ class Saver:
             with explaining_failure(record, self.folder):
                 self.manager.publish_locally(is_ending=True)
                 self._plot(record)
-                if self.outputs:
-                    self.outputs.note_changes()
+                self.outputs.note_changes()
         advice.log_outcome(self.cfg, record)
         journal.write_to(None)  # the log must not grow after its upload
         self._deliver(is_ending=True, with_older=True)
@@ -136,8 +185,12 @@ class Saver:
 
     def salvage(self, reason: str, with_older: bool = False) -> None:
         """After a failure, still deliver the newest checkpoint. `with_older` adds those to go back to."""
+        self.release()
         self._wait_for_commit()
         try:
+            with suppress(StoreError):
+                if self._is_delivery_pending and not self._is_overwriting:
+                    self.outputs.note_changes()
             with suppress(ReplacedError):
                 if self._is_delivery_pending:
                     self._deliver(is_ending=False, with_older=with_older)
@@ -149,7 +202,7 @@ class Saver:
         """A job that is refused before its first save must not end the job that was training the run."""
         claim, newest = self.manager.claim, self.manager.newest
         if claim.is_taken and not (
-            self._saving or (newest and newest.record.generation == claim.status.generation)
+            self._held or self._saving or (newest and newest.record.generation == claim.status.generation)
         ):
             self.heartbeat.close("failed", "", seconds=LAST_STATUS_SECONDS)
             self._is_delivery_pending = False
@@ -157,6 +210,7 @@ class Saver:
                 claim.withdraw()
 
     def close(self) -> None:
+        self._held = None
         if self.upload:
             self.upload.close()
 
@@ -174,11 +228,15 @@ class Saver:
             finally:
                 self._saving = None
 
-    def _commit(self, record: Record, write: Writer, began: float) -> None:
+    def _commit(self, snapshot: Snapshot) -> None:
+        record, write, seconds_to_copy = snapshot
+        began = time.monotonic() - seconds_to_copy
         is_first = not self.manager.newest
 
         def write_all(folder: Path) -> None:
             write(folder)
+            if write == self.manager.copy_of_newest:
+                return
             settings = self.cfg.for_weights_file() | self.cfg.chosen_in(record.latest_metrics())
             embedded.add(folder / record.weights, settings)
             for file, source in self.plan.carried.items() if is_first else ():
@@ -187,9 +245,8 @@ class Saver:
         with explaining_failure(record, self.folder):
             self.manager.commit(record, write_all)
             if is_first:
-                journal.write_to(self.folder / "train.log")
-            if self.outputs:
-                self.outputs.note_changes()
+                journal.write_to(self.folder / owned.LOG)
+            self.outputs.note_changes()
             if self.upload:
                 self.upload.request()
             if time.monotonic() - self._plotted_at > PLOT_EVERY_SECONDS:
@@ -212,21 +269,24 @@ class Saver:
             self.manager.publish_locally(is_ending)  # deletes the checkpoints that the upload still needed
 
     def _upload(self) -> None:
-        outputs, upload = self.outputs, self.upload
-        assert outputs and upload
+        upload = self.upload
+        assert upload
         errors: list[StoreError] = []
 
-        def send_outputs(with_bulk: bool) -> None:
+        def has_newer() -> bool:
+            return upload.has_waiting_request
+
+        def send_outputs(is_before_checkpoint: bool) -> None:
             errors.clear()
             try:
-                outputs.send(with_bulk)
+                self.outputs.send(is_before_checkpoint, should_yield=has_newer)
             except StoreError as error:  # one bad file must not hold up the checkpoint
                 errors.append(error)
 
         if self.manager.newest:
-            self.manager.upload(send_outputs, has_newer=lambda: upload.has_waiting_request)
+            self.manager.upload(send_outputs, has_newer)
         else:
-            send_outputs(True)
+            send_outputs(False)
         if errors:
             raise errors[0]
 
@@ -237,13 +297,12 @@ def explaining_failure(record: Record, folder: Path) -> Iterator[None]:
         yield
     except NonFiniteError as error:
         raise DivergedError(f"training diverged by step {record.step}: {error} is not finite.") from None
-    except (
-        OSError,
-        RuntimeError,
-        StoreError,
-    ) as error:  # each framework has its own error for a failed write
+    except (OSError, RuntimeError, StoreError) as error:
         if isinstance(error, StoreError) and str(folder.parent) not in str(error):
             raise  # the destination's failure, not this disk's
+        # Each framework has its own RuntimeError for a failed write. Any other is a bug, and keeps its traceback.
+        if isinstance(error, RuntimeError) and not WRITE_FAILURE.search(str(error)):
+            raise
         reason = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
         raise JobError(
             f"cannot save step {record.step} in {folder} ({reason}). Earlier checkpoints are "

@@ -25,7 +25,9 @@ from common.checkpoint.newest import FoundRun
 from common.checkpoint.record import Record, changes
 from common.errors import JobError, StoreError, UserError
 from common.run.machine.ranks import Group
-from common.run.start.plan import Plan, Planner
+from common.run.saving import parts
+from common.run.start.lookup import Lookup
+from common.run.start.plan import Plan
 from common.run.state import State
 
 CLAIM_TRIES = 12
@@ -37,10 +39,10 @@ class Restored(NamedTuple):
     checkpoint: Path | None  # the folder that was restored, if no setting has changed since
 
 
-def take_over(planner: Planner, decide: Callable[[], Plan]) -> tuple[Plan, CheckpointManager]:
+def take_over(lookup: Lookup, decide: Callable[[], Plan]) -> tuple[Plan, CheckpointManager]:
     """Rank 0 becomes the run's owner, and finishes whatever an earlier job left half done here."""
-    plan, claim = _claim(planner, decide)
-    own, record = planner.own, plan.record
+    plan, claim = _claim(lookup, decide)
+    own, record = lookup.own, plan.record
     newest = None
     if plan.continues_own:
         assert own.newest
@@ -52,13 +54,13 @@ def take_over(planner: Planner, decide: Callable[[], Plan]) -> tuple[Plan, Check
             replaced_files=record.replaced_files,
         )
         newest = replace(own.newest, record=known)
-    manager = CheckpointManager(own, claim, newest, planner.places.is_synced)
+    manager = CheckpointManager(own, claim, newest, lookup.places.is_synced)
     if claim.is_taken:
         with suppress(StoreError):
             claim.delete_old_claims(record.generation)
     if claim.is_taken and record.finished:
-        # Another job has claimed the run since it finished. Its checkpoints, however late, must not win.
-        manager.commit(record.next_checkpoint(), manager.copy_of_newest)
+        # Its ranking was corrected, or another job has claimed it since, whose checkpoints must not win.
+        manager.commit(record.frozen(), manager.copy_of_newest)
     return plan, manager
 
 
@@ -72,13 +74,13 @@ def restore_on_all_ranks(group: Group, plan: Plan | None, state: State, scratch:
         told = [stored, source and source.name, bool(plan.source), plan.partial, plan.is_unchanged]
     stored, name, is_checkpoint, is_partial, is_unchanged = group.share(told)
     if name and group.size > 1:
-        paths = []
-        if source:
-            paths = sorted(source.iterdir()) if is_checkpoint else [source]
-        group.share_files(paths, scratch)
+        if is_checkpoint:
+            parts.share_folder(group, source, scratch)
+        else:
+            group.share_files([source] if source else [], scratch)
         source = source or (scratch if is_checkpoint else scratch / name)
     if source and is_checkpoint:
-        state.restore(source)
+        parts.restore(state, source, group.rank)
     elif source:
         state.load_weights(source, is_partial)
     record = plan.record if plan else record_from_json(stored)
@@ -97,19 +99,19 @@ def check_ranks_agree(group: Group, own: dict[str, Any]) -> None:
     group.together(check)
 
 
-def _claim(planner: Planner, decide: Callable[[], Plan]) -> tuple[Plan, Claim]:
+def _claim(lookup: Lookup, decide: Callable[[], Plan]) -> tuple[Plan, Claim]:
     for attempt in range(CLAIM_TRIES):
-        planner.refresh()
-        plan, own = decide(), planner.own
+        lookup.refresh()
+        plan, own = decide(), lookup.own
         destination = own.places[-1]
         highest = _highest_generation(own)
-        if plan.record.finished and highest <= plan.record.generation:
+        if plan.record.finished and highest <= plan.record.generation and not lookup.is_reranked:
             # There is nothing to train and nobody to outrank, so the destination stays untouched.
             return plan, Claim(destination.store, own.name, Status(plan.record.generation))
 
         earlier = read_statuses(destination.store, destination.entries)
         status = Status(highest + 1, process_space=process_space(), command=plan.record.command.summary())
-        if not planner.cfg.overwrite:
+        if not lookup.cfg.overwrite:
             _refuse_if_another_command_is_alive(destination.url, earlier, status)
         status.run_id, status.first_step = plan.record.run_id, plan.record.step
         claim = Claim(destination.store, own.name, status)
@@ -120,7 +122,7 @@ def _claim(planner: Planner, decide: Callable[[], Plan]) -> tuple[Plan, Claim]:
         except StoreError as error:
             raise StoreError(f"{error}: check --train_url, and that this job may write there.") from None
         try:
-            if planner.refresh():  # the earlier owner saved once more before it could see the claim
+            if lookup.refresh():  # the earlier owner saved once more before it could see the claim
                 plan = decide()
         except UserError:
             claim.withdraw()

@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common.errors import JobError, ReplacedError, StoreError, UserError
+from common.run.progress.best_epoch import BestEpoch
+from common.run.start.command import Script
+from common.run.start.inherited import inherited_settings
+from common.run.start.lookup import Lookup
 from common.run.start.plan import Model, Planner
 from common.run.start.takeover import take_over
 from common.settings import Settings
@@ -74,8 +78,9 @@ class Job:
         cfg = Settings(epoch_size=EPOCHS, keep_last=self.keep_last, **vars(self.command))
         places = Places([MemoryStore(self.disk, self), MemoryStore(world.destination, self)])
         downloads = MemoryStore(Disk(world, f"scratch-{self.name}"), self)
-        planner = Planner(cfg, places, Path("simulated.py"), downloads)
-        plan, manager = take_over(planner, lambda: planner.decide("data", MODEL))
+        lookup, script = Lookup(cfg, places, downloads, BestEpoch("", None)), Script(Path("simulated.py"))
+        planner = Planner(lookup, script, inherited_settings(lookup, script))
+        plan, manager = take_over(lookup, lambda: planner.for_training("data", MODEL))
         self.manager, self.generation = manager, manager.claim.status.generation
         record = plan.record
         weights = world.read_path(plan.source.path / MODEL.weights_file) if plan.source else b""
@@ -118,12 +123,12 @@ class Job:
         def write(folder):
             self.world.write_path(folder / MODEL.weights_file, weights)
 
-        self.manager.commit(record.next_checkpoint(), write)
+        self.manager.commit(record.frozen(), write)
 
     def _upload(self, tries):
         for _ in range(tries):
             try:
-                self.manager.upload(send_outputs=lambda with_bulk: None, has_newer=lambda: False)
+                self.manager.upload(send_outputs=lambda is_before_checkpoint: None, has_newer=lambda: False)
                 return True
             except StoreError:
                 continue

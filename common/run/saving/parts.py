@@ -1,0 +1,67 @@
+"""Collect every rank's parts of a checkpoint on rank 0, and hand them out again at a restart."""
+
+from __future__ import annotations
+
+import base64
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from common import files
+from common.run.machine.ranks import Group
+from common.run.state import Part, State, Writer
+
+RANKS_FOLDER = "ranks"
+
+
+def capture(state: State, group: Group) -> Writer:
+    """Copy the state on every rank. On rank 0, the result writes all of it into a checkpoint's folder."""
+    parts = state.parts(group.rank)
+    own = [part for part in parts if part.is_per_rank]
+    of_others: dict[str, bytes] = {}
+    if group.size > 1:
+        for rank in group.gather([bool(own)])[1:, 0].nonzero()[0] + 1:
+            packed = group.share(_packed(own) if rank == group.rank else {}, int(rank))
+            of_others |= {
+                f"{RANKS_FOLDER}/{rank}/{key}": base64.b64decode(text) for key, text in packed.items()
+            }
+
+    def write(folder: Path) -> None:
+        _write([part for part in parts if not part.is_per_rank], folder)
+        _write(own, folder / RANKS_FOLDER / "0")
+        for key, content in of_others.items():
+            files.write(folder / key, content)
+
+    return write
+
+
+def restore(state: State, folder: Path, rank: int) -> None:
+    state.restore(folder)
+    if (own := folder / RANKS_FOLDER / str(rank)).is_dir():
+        state.restore_rank(own)
+
+
+def share_folder(group: Group, source: Path | None, target: Path) -> None:
+    """Copy a folder of rank 0, with its subfolders, to `target` on each other rank."""
+    paths = sorted(path for path in source.rglob("*") if path.is_file()) if source else []
+    folders = sorted({path.parent.relative_to(source).as_posix() for path in paths}) if source else []
+    for folder in group.share(folders):
+        (target / folder).mkdir(parents=True, exist_ok=True)
+        group.share_files(
+            [path for path in paths if source and path.parent == source / folder], target / folder
+        )
+
+
+def _write(parts: Iterable[Part], root: Path) -> None:
+    for part in parts:
+        (root / part.folder).mkdir(parents=True, exist_ok=True)
+        part.write(root / part.folder)
+
+
+def _packed(parts: list[Part]) -> dict[str, str]:
+    with tempfile.TemporaryDirectory() as name:
+        _write(parts, Path(name))
+        paths = [path for path in Path(name).rglob("*") if path.is_file()]
+        return {
+            path.relative_to(name).as_posix(): base64.b64encode(path.read_bytes()).decode() for path in paths
+        }

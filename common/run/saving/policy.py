@@ -1,0 +1,58 @@
+"""The one decision to save or to stop. It is made at each boundary, from plain values, with no I/O."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import NamedTuple
+
+LONGEST_DELAY_STEPS = 256  # for which a save waits for the optimizer
+
+
+class Boundary(NamedTuple):
+    """How things stand at the end of a step or of an epoch. It is equal on every rank."""
+
+    is_epoch_end: bool = False
+    is_position_known: bool = True  # a restart could make the rest of this epoch's batches again
+    has_steps_left: bool = True  # in this epoch
+    is_stop_asked: bool = False  # by a signal, the time limit or a failure
+    is_at_step_limit: bool = False
+    is_save_due: bool = False  # by the clock or by --save_every_steps, now or at an earlier step
+    has_unused_gradients: bool = False
+    steps_delayed: int = 0  # for how many steps those have put a save off
+    may_evaluate_long: bool = False
+    is_throttled: bool = False  # the folder is synced, and was saved to a moment ago
+
+
+class Save(Enum):
+    NO = "no"
+    LATER = "later"  # it is due, but gradients are half summed
+    SPARE = "spare"  # copy the state, but write it only if no newer copy follows soon
+    NOW = "now"
+
+
+class Decision(NamedTuple):
+    save: Save
+    should_stop: bool = False
+
+
+def decide(at: Boundary) -> Decision:
+    if at.is_epoch_end:
+        should_stop = at.is_stop_asked or at.is_at_step_limit
+        may_skip = at.is_throttled and at.is_position_known and not should_stop
+        return Decision(Save.SPARE if may_skip else Save.NOW, should_stop)
+
+    if not at.is_position_known:  # the last epoch's checkpoint is all that a restart could use
+        return Decision(Save.NO, at.is_stop_asked)
+
+    # After an epoch's last step, its own save is next, unless the evaluation is in the way.
+    should_stop = at.is_stop_asked or (at.is_at_step_limit and at.has_steps_left)
+    if should_stop or (at.is_save_due and at.has_steps_left):
+        save = Save.NOW
+    elif at.may_evaluate_long and not at.has_steps_left:
+        save = Save.SPARE
+    else:
+        return Decision(Save.NO)
+
+    if at.has_unused_gradients and at.steps_delayed < LONGEST_DELAY_STEPS:
+        return Decision(Save.LATER)
+    return Decision(save, should_stop)

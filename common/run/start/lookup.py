@@ -1,0 +1,120 @@
+"""Find what the save name and the load name hold."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from common.checkpoint import rollback
+from common.checkpoint.newest import FoundRun, find_newest, has_changed, names_in
+from common.errors import UserError
+from common.run.machine.places import Places
+from common.run.progress.best_epoch import BestEpoch
+from common.settings import WEIGHT_SUFFIXES, Settings
+from common.storage import FolderStore, Store, inputs, is_url
+
+
+class Lookup:
+    """Each name is looked up when it is first needed. What is fetched goes into `downloads`."""
+
+    def __init__(self, cfg: Settings, places: Places, downloads: FolderStore, best_epoch: BestEpoch) -> None:
+        self.cfg, self.places, self.downloads, self.best_epoch = cfg, places, downloads, best_epoch
+        self.is_reranked = False  # the save name's run had a wrong best epoch
+        self._own: FoundRun | None = None
+        self._source: FoundRun | None = None
+        self._chosen: FoundRun | None = None
+
+    def require_source_name(self) -> None:
+        cfg = self.cfg
+        if cfg.mode == "check" and not cfg.ckpt_load_name:
+            return
+        if cfg.resume_from and not cfg.ckpt_load_name:
+            raise _no_such_name("--resume_from needs a run", self.places.stores)
+        if cfg.mode != "train" and not (cfg.ckpt_load_name or cfg.pretrained):
+            raise _no_such_name(f"--mode {cfg.mode} needs a run", self.places.stores)
+
+    @property
+    def own(self) -> FoundRun:
+        """What the save name holds. Outside training, that is the load name."""
+        if not self._own:
+            name = self.cfg.ckpt_save_name if self.cfg.mode == "train" else self.cfg.ckpt_load_name
+            self._own = find_newest(name, self.places.stores if name else [], self.downloads)
+            self.is_reranked = self._rerank(self._own)
+            if not self.cfg.overwrite:
+                self._own.refuse_unrelated()
+                self._own.refuse_lost()
+        return self._own
+
+    def refresh(self) -> bool:
+        """Forget the save name if another job has changed it. Returns whether one has."""
+        if not has_changed(self.own.places):
+            return False
+        if self._source is self._own:
+            self._source = self._chosen = None
+        self._own = None
+        return True
+
+    def source(self) -> FoundRun:
+        """What the load name holds: here or under --train_url, else among the job's models."""
+        if not self._source:
+            self._source = self._find_source()
+            if self._source is not self.own:
+                self._rerank(self._source)
+        return self._source
+
+    def chosen(self) -> FoundRun:
+        """The source, with the checkpoint that --resume_from asks for in place of its newest."""
+        if not self._chosen:
+            source, target = self.source(), self.cfg.resume_from
+            self._chosen = rollback.go_back(source, target) if target else source
+            if self._chosen is not source:
+                self._rerank(self._chosen)
+        return self._chosen
+
+    def continued(self) -> FoundRun | None:
+        """The run whose checkpoint a load name stands for. At a restart, that is the save name's own."""
+        if not self.cfg.ckpt_load_name:
+            return None
+        own = self.own.newest
+        is_restart = own and own.record.command.load_name == self.cfg.ckpt_load_name
+        found = self.own if is_restart else self.source()
+        return found if found.newest else None
+
+    def bare_file(self, suffix: str = "") -> Path:
+        """A local copy of the weights file that is used without a run. The `suffix` is the preferred one."""
+        if not self.cfg.ckpt_load_name:
+            return inputs.local_file(self.cfg.pretrained, "--pretrained")
+        found = self.source().bare_file([*filter(None, [suffix]), *WEIGHT_SUFFIXES])
+        assert found
+        store, key = found
+        if not is_url(store.url):
+            return Path(store.url, key)
+        if not self.downloads.stat(key):
+            store.get(key, self.downloads.root / key)
+        return self.downloads.root / key
+
+    def _find_source(self) -> FoundRun:
+        name, searched = self.cfg.ckpt_load_name, list(self.places.stores)
+        found = self.own if name == self.own.name else find_newest(name, searched, self.downloads)
+        models = iter(self.places.model_stores())
+        while True:
+            found.refuse_unrelated()
+            found.refuse_lost()
+            if found.newest or found.bare_file():
+                return found
+            if not (store := next(models, None)):
+                raise _no_such_name(f"there is no run or weights file named {name!r}", searched)
+            searched.append(store)
+            found = find_newest(name, [store], self.downloads)
+
+    def _rerank(self, found: FoundRun) -> bool:
+        if not (newest := found.newest):
+            return False
+        return self.best_epoch.correct(newest.record, lambda: rollback.kept_checkpoints(found.places, newest))
+
+
+def _no_such_name(problem: str, stores: Sequence[Store]) -> UserError:
+    return UserError(
+        f"{problem}: set --ckpt_load_name to a name in {' or '.join(store.url for store in stores)} "
+        f"({', '.join(names_in(stores)) or 'there are none'})."
+    )
