@@ -15,11 +15,24 @@ from typing import Any
 
 import numpy as np
 
+FRAMEWORKS = ("mindspore", "torch", "tensorflow", "keras")
 ADAPTERS = {
     "torch": "common.frameworks.torch.data",
     "mindspore": "common.frameworks.mindspore.data",
     "tensorflow": "common.frameworks.keras.data",
 }
+
+
+def versions(*modules: str) -> dict[str, str]:
+    """The version of each of these modules that is in use."""
+    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in modules}
+    return {name: str(version) for name, version in found.items() if version}
+
+
+def has_process_group() -> bool:
+    """Whether the script itself has connected its framework to the other ranks."""
+    torch, mindspore = sys.modules.get("torch.distributed"), sys.modules.get("mindspore.communication")
+    return bool((torch and torch.is_initialized()) or (mindspore and mindspore.GlobalComm.INITED))
 
 
 def adapter_of(loader: Any) -> ModuleType | None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from common import imported
+from common.frameworks import in_use
 from common.run.state import State
 
 CPU_INFO = Path("/proc/cpuinfo")
@@ -20,9 +20,9 @@ CPU_ONLY = ("processor", "threads")
 
 def describe(state: State, ranks: int) -> dict[str, Any]:
     """The State has the last word, since only it knows its device."""
-    frameworks = imported.versions(*imported.FRAMEWORKS)
+    frameworks = in_use.versions(*in_use.FRAMEWORKS)
     found: dict[str, Any] = {"python": platform.python_version()}
-    found |= frameworks | imported.versions(*LIBRARIES)
+    found |= frameworks | in_use.versions(*LIBRARIES)
     found |= {"device": "CPU", "processor": _processor(), "cores": cores(), "ranks": ranks}
     if frameworks:
         found["threads"] = cores()

@@ -15,8 +15,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from common import files, imported
+from common import files
 from common.errors import JobError, UserError, error_with_status
+from common.frameworks import in_use
 from common.run.machine.launch import Launch, find_launch
 from common.run.machine.network import JOIN_SECONDS, Network
 from common.settings import Settings
@@ -104,7 +105,7 @@ def join(launch: Launch, cfg: Settings, device: str = "") -> Group:
 def join_without_setup(cfg: Settings) -> Group:
     """For a script that starts its framework itself. Its processes must not each act as rank 0."""
     launch = find_launch(cfg)
-    if launch.size > 1 and not imported.has_process_group():
+    if launch.size > 1 and not in_use.has_process_group():
         raise UserError(
             f"this is one of {launch.size} processes, and nothing averages their gradients: give Run the "
             "framework's setup, or start the framework's process group before Run."
