@@ -114,6 +114,24 @@ def test_a_mistyped_monitor_is_refused_and_its_epoch_is_kept(tmp_path, straight)
     assert train(tmp_path / "second", tmp_path / "store")[0] == straight
 
 
+def test_the_direction_of_a_metric_is_known_or_asked_for(tmp_path):
+    def best(monitor, **options):
+        saver = train(tmp_path / monitor, None, 3, scores=[monitor], monitor=monitor, **options)[1]
+        return torch.load(saver.best_model_path)["epoch"]
+
+    with pytest.raises(UserError, match='mode="max" or mode="min"'):
+        best("distance")
+    assert (best("val_acc"), best("hd95"), best("distance", mode="min")) == (0, 1, 1)
+
+
+def test_a_run_that_took_the_lowest_accuracy_for_the_best_is_ranked_again(tmp_path, straight):
+    options = {"scores": ["val_acc"], "monitor": "val_acc"}
+    train(tmp_path / "first", tmp_path / "store", 3, mode="min", **options)
+    weights, saver = train(tmp_path / "second", tmp_path / "store", **options)
+    assert weights == straight and torch.load(saver.best_model_path)["epoch"] == 0
+    assert [torch.load(path)["epoch"] for path in sorted(saver.best_k_models)] == [0, 5, 7]
+
+
 def test_another_monitor_does_not_change_the_training(tmp_path, straight):
     train(
         tmp_path / "first", tmp_path / "store", 3

@@ -57,6 +57,7 @@ def kill_at(machine, *steps, flags=()):
         "stateful_made_anew",
         "nested_scheduler_and_eval_mode",
         "two_optimizers",
+        "own_position",
         "one_cycle_and_average",
     ],
 )
@@ -88,10 +89,12 @@ def test_each_epoch_has_another_order_and_a_stream_goes_on(pair):
 
 
 def test_a_loader_with_a_state_is_not_fast_forwarded(forked):
-    for program, is_fast_forwarded in (("stateful", False), ("stream", True)):
-        machine = forked(program, SCRIPT, ["--program", program])
+    for program, samples_read_again in (("stateful", 0), ("stream", 12)):
+        machine = forked(program, SCRIPT, ["--program", program, "--epochs", 1])
         kill_at(machine, 4)
-        assert ("Fast-forwarding over 3" in machine.run()) == is_fast_forwarded
+        (machine.folder / "loaded").unlink()
+        machine.run()
+        assert len((machine.folder / "loaded").read_text().split()) == 26 - 12 + samples_read_again
 
 
 @pytest.mark.parametrize("program", ["no_iterate", "rows_as_sampler", "prefetched"])

@@ -19,6 +19,7 @@ def train(
     package="lightning.pytorch",
     workers=0,
     loader=(),
+    scores=(),
     trainer=(),
     start="latest",
     **options,
@@ -40,6 +41,8 @@ def train(
 
         def validation_step(self, batch, _):
             self.log("val_loss", LOSSES[self.current_epoch], batch_size=1, sync_dist=True)
+            for name in scores:
+                self.log(name, LOSSES[self.current_epoch], batch_size=1)
 
         def configure_optimizers(self):
             optimizer = torch.optim.Adam(self.parameters(), 0.01)

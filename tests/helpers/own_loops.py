@@ -154,6 +154,23 @@ class Unusual(nn.Module):
         return nn.functional.pad(self.lazy(x * float(extra["scale"][0]) + shift / 10), (0, 1)) + self.mask
 
 
+class Trainer:
+    """It keeps its own position, and the generator that its dropout draws from."""
+
+    done = 0
+
+    def state_dict(self):
+        return {"done": self.done, "generator": torch.get_rng_state()}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+        torch.set_rng_state(state["generator"])
+
+
+class TrainerState(State):
+    keeps_position = True
+
+
 class Program:
     def __init__(self, run, args):
         self.run, self.args = run, args
@@ -338,6 +355,20 @@ class Program:
                     optimizer.step()
                     optimizer.zero_grad()
                 self.done(loss.item())
+            self.run.epoch_done()
+
+    def own_position(self):
+        trainer = Trainer()
+        self.run.resume(TrainerState(self.net, self.optimizer, trainer))
+        for epoch in self.run.epochs():
+            while trainer.done < 7 * (epoch + 1):
+                self.optimizer.zero_grad()
+                (loss := self.net(torch.randn(4, 48)).square().mean()).backward()
+                self.optimizer.step()
+                trainer.done += 1
+                generator = torch.get_rng_state()
+                self.done(loss.item())
+                assert torch.equal(generator, torch.get_rng_state())
             self.run.epoch_done()
 
     def breaks(self):

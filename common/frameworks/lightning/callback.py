@@ -24,6 +24,7 @@ from common.frameworks.lightning.writer import BackgroundWriter
 from common.frameworks.torch.data import generators_of, restart_workers
 from common.report import log
 from common.run.data.batches import stream
+from common.run.progress.best_epoch import known_direction
 
 OLDEST_EXACT = Version("2.5.6")  # 2.2 to 2.5.2 resume with other results
 UNRANKED = "unranked.ckpt"
@@ -63,7 +64,7 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         monitor: str | None = None,
         save_top_k: int | None = None,
         verbose: bool = False,
-        mode: str = "min",
+        mode: str | None = None,
         no_save_before_epoch: int = 0,
         *,
         save_last: bool = False,
@@ -71,12 +72,14 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
     ) -> None:
         if more.get("every_n_train_steps") or more.get("train_time_interval"):
             raise ValueError("SaveCheckpoint saves at an epoch's end: use every_n_epochs")
+        higher_is_better = known_direction(monitor) if monitor else False
+        self._is_direction_known = bool(mode) or higher_is_better is not None
         self._writer = BackgroundWriter()
         super().__init__(
             monitor=monitor,
             verbose=verbose,
             save_top_k=1 if save_top_k is None else save_top_k,
-            mode=mode,
+            mode=mode or ("max" if higher_is_better else "min"),
             every_n_epochs=every_n_epochs,
             save_on_train_epoch_end=True,
             **more,
@@ -146,6 +149,11 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         self._restored = stored = states.get(self.state_key, ours[0] if ours else {})
         self._run, self.seed = stored.get("run", self._run), stored.get("seed", self.seed)
         self._is_strict = stored.get("is_strict", not stored)
+        if stored and stored["monitor"] == self.monitor and self.state_key not in states:
+            log.warning(
+                f"this run ranked {self.monitor} the other way, so its kept checkpoints are ranked again"
+            )
+            self.load_state_dict(stored)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.strategy.restore_checkpoint_after_setup:
@@ -295,6 +303,11 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         if Version(PACKAGES[0].__version__) < OLDEST_EXACT:
             self._refuse(
                 f"this version of Lightning does not resume exactly: install {OLDEST_EXACT} or newer."
+            )
+        if not self._is_direction_known:
+            self._refuse(
+                f"it is not known whether a higher {self.monitor} is better: give SaveCheckpoint "
+                'mode="max" or mode="min".'
             )
         first_epoch = trainer.current_epoch if self._resumed_epoch is None else self._resumed_epoch + 1
         resumed = None if self._resumed_epoch is None else Path(trainer.ckpt_path).resolve()
