@@ -10,17 +10,25 @@ The settings that all scripts share are in common/settings.py. Naming one of the
     "local"     It belongs to this process alone, and is not stored.
 
 `earlier` is the value that describes a run which was stored before the setting existed.
+`modes` are the only modes that use it, and the others refuse its flag. `for_training` and `for_data` fill that in.
 """
 
 from __future__ import annotations
 
 import glob
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 from common.errors import UserError
 from common.settings import Settings, setting
+
+# The mode check takes every flag of training, since it says whether that command would start.
+for_training = partial(setting, modes=("train", "check"))
+for_data = partial(setting, modes=("train", "check", "eval"))
+for_boxes = partial(setting, modes=("train", "check", "eval", "predict"))
 
 ORIENTATION_HELP = (
     "Whether the labels fit a rotated photo as a viewer shows it, or its pixels as they are stored."
@@ -39,28 +47,34 @@ class LeNetConfig(Settings):
     epoch_size: int = 5
     batch_size: int = 32
     lr: float = 0.01
-    momentum: float = setting(0.9, "The optimizer's momentum.", low=0, high=1)
-    hold: float = setting(
+    momentum: float = for_training(0.9, "The optimizer's momentum.", low=0, high=1)
+    hold: float = for_training(
         0.7, "The share of the steps at the full learning rate, before it falls to zero.", low=0, high=1
     )
-    steps_per_call: int = setting(
+    steps_per_call: int = for_training(
         10, "How many steps are compiled into one graph. It changes only the speed.", "free", low=1, high=100
     )
-    distortion: float = setting(
+    distortion: float = for_training(
         0.0,
         "How strongly training digits are shifted, rotated and bent, such as 0.7.",
         low=0,
         high=5,
         earlier=0.0,
     )
-    label_smoothing: float = setting(0.0, "The loss's label smoothing.", low=0, high=1, earlier=0.0)
-    val_share: float = setting(
-        0.0,
+    label_smoothing: float = for_training(0.0, "The loss's label smoothing.", low=0, high=1, earlier=0.0)
+    val_share: float = for_training(
+        0.1,
         "The share of the training digits that is held out for validation. With 0, the test digits are used.",
         low=0,
         high=0.9,
         earlier=0.0,
     )
+
+    @classmethod
+    def earlier_values(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """The default of val_share was 0, and a run that began with it keeps it."""
+        kept = {"val_share": 0.0} if stored.get("val_share") == 0 else {}
+        return super().earlier_values(stored) | kept
 
 
 @dataclass
@@ -72,32 +86,34 @@ class SegmentationConfig(Settings):
     epoch_size: int = 60
     batch_size: int = 8
     lr: float = 0.001
-    encoder_lr_factor: float = setting(
+    encoder_lr_factor: float = for_training(
         1.0, "The encoder's learning rate is --lr times this.", low=0, earlier=1.0
     )
-    weight_decay: float = setting(0.01, "AdamW's weight decay.", low=0)
-    warmup: float = setting(0.05, "The share of the steps over which the learning rate rises.", low=0, high=1)
-    accumulate: int = setting(1, "Add up the gradients of this many batches for each step.", low=1)
-    clip_norm: float = setting(0.0, "Clip the gradients to this norm. 0 turns it off.", low=0)
-    mix_precision: bool = setting(True, "Use mixed precision on a GPU or NPU.")
-    cpu_bfloat16: bool = setting(
+    weight_decay: float = for_training(0.01, "AdamW's weight decay.", low=0)
+    warmup: float = for_training(
+        0.05, "The share of the steps over which the learning rate rises.", low=0, high=1
+    )
+    accumulate: int = for_training(1, "Add up the gradients of this many batches for each step.", low=1)
+    clip_norm: float = for_training(0.0, "Clip the gradients to this norm. 0 turns it off.", low=0)
+    mix_precision: bool = for_training(True, "Use mixed precision on a GPU or NPU.")
+    cpu_bfloat16: bool = for_training(
         False, "Train in bfloat16 on a CPU that has instructions for it. Others use float32.", earlier=False
     )
-    ema_decay: float = setting(0.0, EMA_HELP, low=0, high=0.99999, earlier=0.0)
+    ema_decay: float = for_training(0.0, EMA_HELP, low=0, high=0.99999, earlier=0.0)
 
     # The files
-    image_dir: str = setting(
+    image_dir: str = for_data(
         "", "The images: a folder, or a pattern with *. Default: they are found by their names.", "free"
     )
-    mask_dir: str = setting("", "Their masks or LabelMe files, in the same way, or a COCO file.", "free")
-    val_image_dir: str = setting("", "The validation images, as in --image_dir.", "free")
-    val_mask_dir: str = setting("", "Their masks, as in --mask_dir.", "free")
-    binary_masks: bool = setting(False, "Read every mask value except 0 as the same class.", earlier=False)
-    soft_edges: bool = setting(False, "The masks have anti-aliased edges.", earlier=False)
-    label_orientation: Literal["auto", "upright", "stored"] = setting(
+    mask_dir: str = for_data("", "Their masks or LabelMe files, in the same way, or a COCO file.", "free")
+    val_image_dir: str = for_data("", "The validation images, as in --image_dir.", "free")
+    val_mask_dir: str = for_data("", "Their masks, as in --mask_dir.", "free")
+    binary_masks: bool = for_data(False, "Read every mask value except 0 as the same class.", earlier=False)
+    soft_edges: bool = for_data(False, "The masks have anti-aliased edges.", earlier=False)
+    label_orientation: Literal["auto", "upright", "stored"] = for_data(
         "auto", ORIENTATION_HELP, earlier="upright"
     )
-    keep_contrast: bool = setting(True, "Infer --pixel_range from the training images.", earlier=False)
+    keep_contrast: bool = for_training(True, "Infer --pixel_range from the training images.", earlier=False)
     pixel_range: tuple[float, ...] = setting(
         (), "The values that mean black and white in 16-bit or float images.", earlier=[]
     )
@@ -106,7 +122,7 @@ class SegmentationConfig(Settings):
     num_classes: int = setting(
         0, "The number of classes. With 0, it is inferred from the masks.", "model", low=0, high=255
     )
-    ignore_index: int = setting(
+    ignore_index: int = for_data(
         -1, "The mask value of unlabelled pixels. With -1, it is inferred.", low=-1, high=255
     )
     class_names: tuple[str, ...] = setting(
@@ -115,8 +131,8 @@ class SegmentationConfig(Settings):
         "free",
         in_weights=True,
     )
-    color_table: str = setting("", "A file of class names and R,G,B values, for masks in colour.", "free")
-    val_share: float = setting(0.1, VAL_SHARE_HELP, low=0, high=1)
+    color_table: str = for_data("", "A file of class names and R,G,B values, for masks in colour.", "free")
+    val_share: float = for_data(0.1, VAL_SHARE_HELP, low=0, high=1)
 
     # The network
     encoder: str = setting(
@@ -131,30 +147,36 @@ class SegmentationConfig(Settings):
         "model",
         low=1,
     )
-    imagenet: bool = setting(True, "Start the encoder from pretrained weights.")
-    imagenet_file: str = setting("", IMAGENET_FILE_HELP, "free")
-    imagenet_tag: Literal["a1_in1k", "tv_in1k"] = setting("a1_in1k", IMAGENET_TAG_HELP, earlier="a1_in1k")
+    imagenet: bool = for_training(True, "Start the encoder from pretrained weights.")
+    imagenet_file: str = for_training("", IMAGENET_FILE_HELP, "free")
+    imagenet_tag: Literal["a1_in1k", "tv_in1k"] = for_training(
+        "a1_in1k", IMAGENET_TAG_HELP, earlier="a1_in1k"
+    )
 
     # The augmentation and the loss
     scale: float = setting(1.0, "The network sees each image scaled by this factor.", low=0.01, high=8)
-    scale_jitter: float = setting(1.5, "Training also scales up or down by at most this factor.", low=1)
-    crop_size: int = setting(320, "The side of a training crop, after scaling.", low=64, high=4096)
-    class_crops: float = setting(
+    scale_jitter: float = for_training(1.5, "Training also scales up or down by at most this factor.", low=1)
+    crop_size: int = for_training(320, "The side of a training crop, after scaling.", low=64, high=4096)
+    class_crops: float = for_training(
         0.5, "The share of crops that are placed on a class, with every class as likely.", low=0, high=1
     )
-    flip: bool = setting(True, "Mirror half of the crops.")
-    color_jitter: float = setting(0.3, "How much brightness, contrast and saturation vary.", low=0, high=1)
-    cutmix: float = setting(0.0, "The share of batches that get CutMix.", low=0, high=1)
-    class_balance: float = setting(
+    flip: bool = for_training(True, "Mirror half of the crops.")
+    color_jitter: float = for_training(
+        0.3, "How much brightness, contrast and saturation vary.", low=0, high=1
+    )
+    cutmix: float = for_training(0.0, "The share of batches that get CutMix.", low=0, high=1)
+    class_balance: float = for_training(
         0.25, "A class's weight in the loss is its share of the pixels to minus this power.", low=0, high=1
     )
-    dice: float = setting(0.0, "The weight of the Dice loss, which is added to the cross-entropy.", low=0)
+    dice: float = for_training(
+        0.0, "The weight of the Dice loss, which is added to the cross-entropy.", low=0
+    )
 
     # The evaluation
-    eval_every: int = setting(1, EVAL_EVERY_HELP, low=1)
+    eval_every: int = for_training(1, EVAL_EVERY_HELP, low=1)
     flip_eval: bool = setting(False, FLIP_EVAL_HELP, earlier=False)
-    num_workers: int = setting(2, WORKERS_HELP, "free", low=0, high=256)
-    deliver_package: bool = setting(False, "Write the ModelArts model package at each new best.", "free")
+    num_workers: int = for_training(2, WORKERS_HELP, "free", low=0, high=256)
+    deliver_package: bool = for_training(False, "Write the ModelArts model package at each new best.", "free")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -263,71 +285,77 @@ class DBNetConfig(Settings):
     }
 
     # The files
-    img_dir: str = setting(
+    img_dir: str = for_data(
         "", "The training images, if they are not in ICDAR's folders under --data_url.", "free"
     )
-    gt_dir: str = setting("", "The folder of their label files, or a PaddleOCR file.", "free")
-    test_img_dir: str = setting("", "The test images, as in --img_dir.", "free")
-    test_gt_dir: str = setting("", "Their labels, as in --gt_dir.", "free")
-    val_share: float = setting(0.1, f"{VAL_SHARE_HELP} With 0, the test split is used.", low=0, high=1)
-    label_orientation: Literal["auto", "upright", "stored"] = setting(
+    gt_dir: str = for_data("", "The folder of their label files, or a PaddleOCR file.", "free")
+    test_img_dir: str = for_data("", "The test images, as in --img_dir.", "free")
+    test_gt_dir: str = for_data("", "Their labels, as in --gt_dir.", "free")
+    val_share: float = for_data(0.1, f"{VAL_SHARE_HELP} With 0, the test split is used.", low=0, high=1)
+    label_orientation: Literal["auto", "upright", "stored"] = for_data(
         "auto", ORIENTATION_HELP, earlier="upright"
     )
-    detections: str = setting("", "Score these res_*.txt files. It needs --mode eval and --gt_dir.", "local")
+    detections: str = setting("", "Score these res_*.txt files. It needs --gt_dir.", "local", modes=("eval",))
 
     # The network and the loss
     net: Literal["DBnet", "DBnetPP"] = setting("DBnet", "DBnetPP adds adaptive scale fusion.", "model")
     backbone: Literal["resnet18", "resnet50", "deformable_resnet18", "deformable_resnet50"] = setting(
         "resnet18", "The backbone. The deformable ones are slow on a CPU.", "model"
     )
-    imagenet: bool = setting(True, "Start the backbone from ImageNet weights.")
-    imagenet_file: str = setting("", IMAGENET_FILE_HELP, "free")
-    imagenet_tag: Literal["a1_in1k", "tv_in1k"] = setting("a1_in1k", IMAGENET_TAG_HELP, earlier="a1_in1k")
+    imagenet: bool = for_training(True, "Start the backbone from ImageNet weights.")
+    imagenet_file: str = for_training("", IMAGENET_FILE_HELP, "free")
+    imagenet_tag: Literal["a1_in1k", "tv_in1k"] = for_training(
+        "a1_in1k", IMAGENET_TAG_HELP, earlier="a1_in1k"
+    )
     inner_channels: int = setting(256, "The channels of the feature pyramid.", "model", low=16)
     bias: bool = setting(False, "Give the pyramid's convolutions a bias.", "model")
-    k: float = setting(50.0, "The steepness of the differentiable binarisation.", low=0)
-    bce_scale: float = setting(5.0, "The weight of the shrink map's loss.", low=0)
-    l1_scale: float = setting(10.0, "The weight of the threshold map's loss.", low=0)
-    eps: float = setting(1e-6, "This is added to each divisor in the loss.", low=1e-12)
+    k: float = for_training(50.0, "The steepness of the differentiable binarisation.", low=0)
+    bce_scale: float = for_training(5.0, "The weight of the shrink map's loss.", low=0)
+    l1_scale: float = for_training(10.0, "The weight of the threshold map's loss.", low=0)
+    eps: float = for_training(1e-6, "This is added to each divisor in the loss.", low=1e-12)
 
     # The optimizer
     epoch_size: int = 1200
     batch_size: int = 16
     lr: float = 0.007
-    optimizer: Literal["momentum", "sgd", "adam"] = setting("momentum", "The optimizer. sgd means momentum.")
-    momentum: float = setting(0.9, "The momentum of that optimizer.", low=0, high=1)
-    weight_decay: float = setting(1e-4, "The weight decay. Biases and BatchNorm get none.", low=0)
-    warmup_epochs: float = setting(3.0, "The learning rate rises over this many epochs.", low=0)
-    lr_power: float = setting(0.9, "The power of the learning rate's polynomial decay.", low=0)
-    target_lr: float = setting(0.0, "The learning rate decays towards this value.", low=0)
-    ema_decay: float = setting(0.0, EMA_HELP, low=0, high=0.99999, earlier=0.0)
+    optimizer: Literal["momentum", "sgd", "adam"] = for_training(
+        "momentum", "The optimizer. sgd means momentum."
+    )
+    momentum: float = for_training(0.9, "The momentum of that optimizer.", low=0, high=1)
+    weight_decay: float = for_training(1e-4, "The weight decay. Biases and BatchNorm get none.", low=0)
+    warmup_epochs: float = for_training(3.0, "The learning rate rises over this many epochs.", low=0)
+    lr_power: float = for_training(0.9, "The power of the learning rate's polynomial decay.", low=0)
+    target_lr: float = for_training(0.0, "The learning rate decays towards this value.", low=0)
+    ema_decay: float = for_training(0.0, EMA_HELP, low=0, high=0.99999, earlier=0.0)
 
     # The augmentation and the targets
-    augment: bool = setting(True, "Flip, rotate, scale and recolour an image before it is cropped.")
-    angle_range: tuple[float, ...] = setting(
+    augment: bool = for_training(True, "Flip, rotate, scale and recolour an image before it is cropped.")
+    angle_range: tuple[float, ...] = for_training(
         (-10.0, 10.0), "The range of the rotation, in degrees.", low=-180, high=180
     )
-    scale_range: tuple[float, ...] = setting((0.5, 3.0), "The range of the scaling.", low=0.05, high=10)
-    color_jitter: float = setting(0.2, "How much brightness and contrast vary.", low=0, high=1)
-    crop_size: int = setting(640, "The side of a training crop.", low=64, high=4096)
-    text_crops: float = setting(0.875, "The share of crops that are placed on a word.", low=0, high=1)
-    shrink_ratio: float = setting(
+    scale_range: tuple[float, ...] = for_training((0.5, 3.0), "The range of the scaling.", low=0.05, high=10)
+    color_jitter: float = for_training(0.2, "How much brightness and contrast vary.", low=0, high=1)
+    crop_size: int = for_training(640, "The side of a training crop.", low=64, high=4096)
+    text_crops: float = for_training(0.875, "The share of crops that are placed on a word.", low=0, high=1)
+    shrink_ratio: float = for_training(
         0.4, "The shrink ratio, which turns a word into its core.", low=0.01, high=0.99
     )
-    min_text_size: float = setting(
+    min_text_size: float = for_training(
         8.0, "Training ignores words that are thinner than this, in pixels.", low=0
     )
-    thresh_min: float = setting(0.3, "The threshold map's value far from a word's border.", low=0, high=1)
-    thresh_max: float = setting(0.7, "The threshold map's value on a word's border.", low=0, high=1)
+    thresh_min: float = for_training(
+        0.3, "The threshold map's value far from a word's border.", low=0, high=1
+    )
+    thresh_max: float = for_training(0.7, "The threshold map's value on a word's border.", low=0, high=1)
 
     # The evaluation
-    run_eval: bool = setting(True, "Validate during training, and keep the best weights.")
-    eval_every: int = setting(20, EVAL_EVERY_HELP, low=1)
+    run_eval: bool = for_training(True, "Validate during training, and keep the best weights.")
+    eval_every: int = for_training(20, EVAL_EVERY_HELP, low=1)
     eval_size: tuple[int, ...] = setting(
         (736, 1280), "An image is scaled to fit this height and width.", low=32, high=8192
     )
     flip_eval: bool = setting(False, FLIP_EVAL_HELP, earlier=False)
-    tune_thresholds: bool = setting(
+    tune_thresholds: bool = for_training(
         True,
         "Choose --thresh and --box_thresh on the validation split. Giving either turns it off.",
         earlier=False,
@@ -337,20 +365,20 @@ class DBNetConfig(Settings):
         0.55, "A box needs at least this mean probability.", low=0, high=1, from_metrics=True
     )
     unclip_ratio: float = setting(1.5, "How far a word's core is grown to make its box.", low=0)
-    max_candidates: int = setting(1000, "The most boxes that an image can have.", low=1)
-    polygon: bool = setting(False, "Find polygons instead of rotated rectangles.")
+    max_candidates: int = for_boxes(1000, "The most boxes that an image can have.", low=1)
+    polygon: bool = for_boxes(False, "Find polygons instead of rotated rectangles.")
 
     # The devices
     context_mode: Literal["graph", "pynative"] = setting("graph", "MindSpore's execution mode.")
-    mix_precision: bool = setting(True, "Use mixed precision with a dynamic loss scale on a GPU or NPU.")
-    num_workers: int = setting(4, WORKERS_HELP, "free", low=0, high=256)
+    mix_precision: bool = for_training(True, "Use mixed precision with a dynamic loss scale on a GPU or NPU.")
+    num_workers: int = for_training(4, WORKERS_HELP, "free", low=0, high=256)
     device_id: int = setting(
         -1, "The device of a job that uses only one. With -1, the platform chooses.", "local", low=-1
     )
     device_num: int = setting(
         0, "The number of devices that the job must have. 0 allows any.", "local", low=0
     )
-    all_reduce_fusion_config: tuple[int, ...] = setting(
+    all_reduce_fusion_config: tuple[int, ...] = for_training(
         (), "Where the exchange of gradients between devices is split.", "local"
     )
 
@@ -384,8 +412,8 @@ class CaptionConfig(Settings):
     }
 
     # The captions
-    captions: str = setting("", "A caption file's name, or a part of it, if the data has several.", "free")
-    val_share: float = setting(0.1, VAL_SHARE_HELP, low=0, high=1)
+    captions: str = for_data("", "A caption file's name, or a part of it, if the data has several.", "free")
+    val_share: float = for_data(0.1, VAL_SHARE_HELP, low=0, high=1)
     min_count: int = setting(3, "A word that is rarer in the training split becomes unknown.", "model", low=1)
     max_vocabulary: int = setting(10000, "The largest number of words to know.", "model", low=5)
     max_words: int = setting(20, "A caption is cut after this many words.", low=1, high=1000)
@@ -411,20 +439,22 @@ class CaptionConfig(Settings):
         256, "The size of the vectors for a word and for the image.", "model", low=1
     )
     hidden_size: int = setting(512, "The number of units in the LSTM.", "model", low=1)
-    dropout: float = setting(0.3, "The dropout of the features and around the LSTM.", low=0, high=0.99)
+    dropout: float = for_training(0.3, "The dropout of the features and around the LSTM.", low=0, high=0.99)
 
     # The training
     epoch_size: int = 50
     batch_size: int = 64
     lr: float = 0.001
-    ema_decay: float = setting(0.0, EMA_HELP, low=0, high=0.99999, earlier=0.0)
-    patience: int = setting(
+    ema_decay: float = for_training(0.0, EMA_HELP, low=0, high=0.99999, earlier=0.0)
+    patience: int = for_training(
         10,
         "Stop after this many epochs with no better val_loss. After a fifth of them, the learning rate is cut.",
         low=1,
     )
-    steps_per_epoch: int = setting(0, "Shorten each epoch to this many steps. 0 uses all of them.", low=0)
-    validation_steps: int = setting(0, "Compute val_loss on this many batches. 0 uses all of them.", low=0)
+    steps_per_epoch: int = for_training(
+        0, "Shorten each epoch to this many steps. 0 uses all of them.", low=0
+    )
+    validation_steps: int = for_data(0, "Compute val_loss on this many batches. 0 uses all of them.", low=0)
     cpu_devices: int = setting(
         1, "Split the CPU into this many devices, to try several without a GPU.", "local", low=1, high=64
     )

@@ -410,7 +410,7 @@ def score_files(cfg: DBNetConfig) -> None:
         raise UserError("--detections scores result files: give it with --mode eval and --gt_dir.")
     detections = inputs.local_folder(cfg.detections, "--detections")
     truths = inputs.local_folder(cfg.gt_dir, "--gt_dir")
-    counts = scores.count_files(detections, truths)
+    counts = scores.count_files(detections, truths, cfg.text_encoding)
     print_metrics(scores.summary(np.sum(list(counts.values()), axis=0)))
 
 
@@ -481,8 +481,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         else:
             export(run, cfg, net)
 
-
-enlarge = upsample  # its earlier name, for programs that import it
 
 if __name__ == "__main__":
     main()

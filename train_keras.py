@@ -453,8 +453,5 @@ def main(argv: Sequence[str] | None = None) -> None:
             export(run, cfg, model)
 
 
-# The earlier names of these functions, for programs that import them.
-extract, prepare, through, validation = extract_features, compile_model, apply_layers, validation_batches
-
 if __name__ == "__main__":
     main()

@@ -37,16 +37,21 @@ EVAL_BATCH = 500
 # ---- Data ----
 
 
-def load_data(run: Run, scan: Scan) -> tuple[mnist.Digits, mnist.Digits]:
+def load_data(run: Run, cfg: LeNetConfig, scan: Scan) -> tuple[mnist.Digits, mnist.Digits]:
     """The digits to train on, and those to validate on: pixels of (count, 32, 32), and their labels."""
     folder = run.data_dir or mnist.SAMPLE  # `data_dir` is --data_url as a local folder
-    return mnist.load(folder, "train", scan), mnist.load(folder, "t10k", scan)
+    digits = mnist.load(folder, "train", scan)
+    if not cfg.val_share:
+        return digits, mnist.load(folder, "t10k", scan)
+    if digits.is_sorted():
+        scan.doubt(f"the training digits in {folder} are sorted, and the last are held out: shuffle them.")
+    return digits.split_off(cfg.val_share)
 
 
-def check(run: Run, scan: Scan) -> None:
+def check(run: Run, cfg: LeNetConfig, scan: Scan) -> None:
     """For --mode check: count the digits, and draw some with their labels."""
-    train_set, val_set = load_data(run, scan)
-    log.info(f"Digits: {len(train_set)} train, {len(val_set)} test.")
+    train_set, val_set = load_data(run, cfg, scan)
+    log.info(f"Digits: {len(train_set)} train, {len(val_set)} val.")
     counts = np.bincount(train_set.labels, minlength=10)
     splits.log_shares(list("0123456789"), counts.tolist(), "digits")
     path = run.output_dir / f"{run.name}-check.png"
@@ -98,9 +103,7 @@ def learning_rate(cfg: LeNetConfig, fraction: float) -> float:
 
 
 def train(run: Run, cfg: LeNetConfig, net: nn.Cell) -> None:
-    train_set, val_set = load_data(run, Scan(cfg))
-    if cfg.val_share:
-        train_set, val_set = train_set.split_off(cfg.val_share)
+    train_set, val_set = load_data(run, cfg, Scan(cfg))
     optimizer = nn.Momentum(net.trainable_params(), cfg.lr, cfg.momentum)
     loss_scale = backend.loss_scale_if(backend.device() == "Ascend")  # for mixed precision; None elsewhere
 
@@ -184,7 +187,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # Run finds the newest checkpoint, fills in the settings that are inherited, and uploads the results.
     with Run(cfg, backend.setup) as run:
         if cfg.mode == "check":
-            check(run, Scan(cfg))
+            check(run, cfg, Scan(cfg))
             return
 
         ms.set_seed(cfg.seed)

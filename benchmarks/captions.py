@@ -57,7 +57,7 @@ def speed() -> None:
     captions = [caption for photo in photos for caption in photo.captions]
     vocabulary = words.vocabulary(captions, cfg.min_count, cfg.max_vocabulary)
     model, decoder = train_keras.networks(cfg, vocabulary)
-    train_keras.prepare(cfg, decoder)
+    train_keras.compile_model(cfg, decoder)
     chosen = np.random.default_rng(0).permutation(len(captions))[:CAPTIONS]
     features: Any = RandomFeatures()
     rows = list(chosen.reshape(-1, cfg.batch_size))

@@ -67,7 +67,8 @@ def parse(config: type[S], argv: Sequence[str] | None = None, description: str |
         flags = vars(known)
         texts = {name: (f"--{name}", text) for name, text in flags.items() if name in names}
         if flags.get("config_path"):
-            texts = {**_read_yaml(files.at(flags["config_path"]), names, config.YAML_KEYS), **texts}
+            encoding = flags.get("text_encoding", "")
+            texts = {**_read_yaml(files.at(flags["config_path"]), names, config.YAML_KEYS, encoding), **texts}
         hints = get_type_hints(config)
         values = {
             name: _convert(config, name, hints[name], text, where)
@@ -199,7 +200,9 @@ def _check_mode(cfg: Settings, flags: Iterable[str]) -> None:
             )
 
 
-def _read_yaml(path: Path, names: Sequence[str], other_keys: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
+def _read_yaml(
+    path: Path, names: Sequence[str], other_keys: Mapping[str, Any], encoding: str
+) -> dict[str, tuple[str, str]]:
     """Each setting's place in the file and its text, to be converted just as a flag is."""
     try:
         import yaml
@@ -207,7 +210,7 @@ def _read_yaml(path: Path, names: Sequence[str], other_keys: Mapping[str, Any]) 
         raise UserError(f"reading {path} needs PyYAML: pip install PyYAML, or use flags.") from None
     try:
         # Nodes, since BaseLoader's dict would hide a key that is set twice, and mistake "null" for null.
-        root = yaml.compose(files.read_text(path, limit_mb=1), yaml.SafeLoader)
+        root = yaml.compose(files.read_text(path, limit_mb=1, encoding=encoding), yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path

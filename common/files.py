@@ -1,4 +1,4 @@
-"""Local files: writes that survive a kill, checksums, locks and text in any usual encoding."""
+"""Local files: writes that survive a kill, checksums, locks and text."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import os
 import shutil
 import socket
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -25,8 +25,13 @@ MB = 1 << 20
 PARTIAL = ".partial"
 FULLY_READ_BYTES = 2048 * MB  # the fingerprint of larger data covers up to this much of it
 BLOCK_BYTES = 64 * 1024
+LABEL_SUFFIXES = (".csv", ".json", ".jsonl", ".mat", ".token", ".tsv", ".txt", ".xml", ".yaml", ".yml")
 
 _folders_with_dangling_links: set[Path] = set()  # each gets one warning
+
+
+class EncodingError(UserError):
+    """A file is not text in the expected encoding."""
 
 
 def at(location: str | Path) -> Path:
@@ -117,6 +122,12 @@ def content_fingerprint(paths: Sequence[Path]) -> str:
     return f"<{covered} of {len(paths)} files, {total} bytes: {hashed.hexdigest()[:32]}>"
 
 
+def label_fingerprint(paths: Iterable[Path]) -> str:
+    """Label files get the size limit to themselves, so that many images never cause them to be sampled."""
+    large = [path for path in paths if path.stat().st_size > BLOCK_BYTES]  # a sample has all of the others
+    return f"<labels: {digest(content_fingerprint(large).encode())[:32]}>" if large else ""
+
+
 @functools.cache
 def _digest_of_blocks(path: str, size: int, stride: int, changed_at: int) -> bytes:
     """A start fingerprints its files for the scan and for the run, and reads each only once."""
@@ -128,10 +139,10 @@ def _digest_of_blocks(path: str, size: int, stride: int, changed_at: int) -> byt
     return hashed.digest()
 
 
-def visible_files(folder: Path) -> Iterator[Path]:
+def visible_files(folder: Path, on_dead_link: Callable[[Path], None] | None = None) -> Iterator[Path]:
     """Files at any depth, sorted, without hidden ones and archivers' litter.
 
-    It follows links, and a link to nothing is no file.
+    It follows links, and a link to nothing is no file. Such a link gets a warning, or goes to `on_dead_link`.
     """
     seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
@@ -145,6 +156,8 @@ def visible_files(folder: Path) -> Iterator[Path]:
         for path in (parent_path / name for name in sorted(names) if not name.startswith(".")):
             if os.path.exists(path):
                 yield path
+            elif on_dead_link and path.is_symlink():
+                on_dead_link(path)
             elif folder not in _folders_with_dangling_links and path.is_symlink():
                 _folders_with_dangling_links.add(folder)
                 log.warning(f"leaving out each link that leads to no file, such as {path}")
@@ -176,8 +189,8 @@ def read_up_to(file: io.BufferedIOBase, limit: int) -> bytes:
     return bytes(content)
 
 
-def read_text(path: Path, limit_mb: int) -> str:
-    """Read UTF-8, UTF-16, UTF-32 or GBK, with or without a BOM, with line ends as newlines."""
+def read_text(path: Path, limit_mb: int, encoding: str = "") -> str:
+    """Read UTF-8, with line ends as newlines. `encoding` is --text_encoding, for a file that is not UTF-8."""
     try:
         with path.open("rb") as file:
             raw = read_up_to(file, limit_mb * MB + 1)
@@ -185,23 +198,35 @@ def read_text(path: Path, limit_mb: int) -> str:
         raise UserError(f"cannot read {path} ({error.strerror}): check the path.") from None
     if len(raw) > limit_mb * MB:
         raise UserError(f"{path} is over the limit of {limit_mb} MB: check that it is the right file.")
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    else:
-        encodings = ["utf-8-sig", "gb18030"]
-    for encoding in encodings:
-        with suppress(UnicodeDecodeError):
-            text = raw.decode(encoding)
-            if "\0" not in text:
-                return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    raise UserError(f"{path} is not text in a known encoding: save it as UTF-8.")
-
-
-def read_json(path: Path, limit_mb: int) -> Any:
     try:
-        return json.loads(read_text(path, limit_mb))
+        text = _decoded(path, raw, "utf-8-sig")
+    except EncodingError:
+        if not encoding:
+            raise
+        is_marked = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
+        text = _decoded(path, raw, json.detect_encoding(raw) if is_marked else encoding)
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decoded(path: Path, raw: bytes, encoding: str) -> str:
+    try:
+        readable, nul, _ = raw.decode(encoding).partition("\0")  # UTF-16 with no mark has NULs
+        if not nul:
+            return readable
+    except UnicodeDecodeError as error:
+        readable = error.object[: error.start].decode(encoding, "replace")
+    except (LookupError, UnicodeError):
+        raise UserError(f"--text_encoding {encoding!r} is no encoding: name one such as gbk.") from None
+    line = readable.count("\n") + 1
+    raise EncodingError(
+        f"{path}, line {line} is not {encoding.removesuffix('-sig').upper()} text: save the file as UTF-8, or "
+        "name its encoding, as in --text_encoding gbk for Chinese Windows, cp1252 for Western Windows, or utf-16."
+    )
+
+
+def read_json(path: Path, limit_mb: int, encoding: str = "") -> Any:
+    try:
+        return json.loads(read_text(path, limit_mb, encoding))
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON ({error}): fix it, or save it again.") from None
 

@@ -137,6 +137,13 @@ class Settings:
         group="data and results",
         earlier="gb18030",
     )
+    strict_data: bool = setting(
+        True,
+        "Refuse data whose meaning is unclear. It is off in runs from earlier releases, which guessed.",
+        "free",
+        group="data and results",
+        earlier=False,
+    )
 
     def __post_init__(self) -> None:
         # What the user chose, which beats a stored run, and what a platform passed besides.

@@ -67,7 +67,7 @@ def make_dataset(folder: Path, batch_size: int, is_training: bool) -> ds.Dataset
 
 
 def main() -> None:
-    with Run(setup=setup, epoch_size=3, lr=0.03) as run:  # new
+    with Run(setup=setup, monitor="loss", epoch_size=3, lr=0.03) as run:  # new
         cfg = run.cfg  # new
         folder = run.data_dir or unpack_sample(run.scratch)  # new
         train_set = make_dataset(next(folder.rglob("train")), cfg.batch_size, is_training=True)

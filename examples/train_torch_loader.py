@@ -40,9 +40,9 @@ def parse_flags() -> argparse.Namespace:
 
 def write_sample(folder: Path) -> Path:
     """Some of the built-in digits, as one folder of pictures for each class."""
-    for split, name, count in (("train", "train", 1000), ("val", "t10k", 300)):
-        digits = mnist.load(mnist.SAMPLE, name)
-        for index in range(count):
+    digits = mnist.load(mnist.SAMPLE, "train")
+    for split, indices in (("train", range(1000)), ("val", range(1000, 1300))):
+        for index in indices:
             class_folder = folder / split / str(digits.labels[index])
             class_folder.mkdir(parents=True, exist_ok=True)
             Image.fromarray(digits.pixels[index]).save(class_folder / f"{index}.png")

@@ -54,8 +54,8 @@ def find_files(paths: Sequence[Path], pictures: Sequence[Path]) -> list[Path]:
     return [path for path in candidates if path.stem in stems or is_labelme(path)]
 
 
-def read(path: Path) -> Annotation:
-    content = files.read_json(path, LIMIT_MB)
+def read(path: Path, encoding: str) -> Annotation:
+    content = files.read_json(path, LIMIT_MB, encoding)
     if not isinstance(content, dict) or not isinstance(content.get("shapes"), list):
         raise UserError(f"{path} has no list of shapes: save it again in LabelMe.")
     shapes = [_shape(each, f"{path}, shape {number}") for number, each in enumerate(content["shapes"], 1)]
@@ -73,7 +73,7 @@ def pair_with_images(
             found = album.find((path.parent / path.stem).as_posix())
             if len(found) != 1:
                 has_namesake = album.find(path.stem)
-                name = path.stem if has_namesake else read(path).image_name or path.stem
+                name = path.stem if has_namesake else read(path, scan.encoding).image_name or path.stem
                 found = [album.find_one(name, path, str(path))]
             if owners.setdefault(found[0], path) != path:
                 raise UserError(f"{owners[found[0]]} and {path} both label {found[0]}: remove one.")

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from common.report import log
+from common.tasks.scan import Scan
 
 UPRIGHT, STORED = "upright", "stored"
 # From the stored pixels to upright ones: first swap x and y, then mirror x, then mirror y.
@@ -45,16 +46,20 @@ def told_by_size(label_size: Sequence[int], upright_size: Sequence[int], turn: i
     return sizes.get(tuple(label_size), "") if len(sizes) == 2 else ""
 
 
-def choose(photos: Sequence[Photo], setting: str) -> dict[Path, int]:
+def choose(photos: Sequence[Photo], setting: str, scan: Scan) -> dict[Path, int]:
     """The turn that each photo's labels need, if they need one. `setting` is --label_orientation."""
     rotated = [photo for photo in photos if photo.turn != 1]
     unclear = [photo for photo in rotated if not photo.drawn_on]
     told = {photo.drawn_on for photo in rotated} - {""}
     chosen = setting
     if setting == "auto":
-        chosen = STORED if told == {STORED} else UPRIGHT  # one tool has probably labelled them all
         if unclear:
-            _say_what_was_chosen(unclear, chosen, is_like_the_others=len(told) == 1)
+            scan.doubt(
+                f"{len(unclear)} photos have an EXIF rotation, such as {unclear[0].path}, and their files do not "
+                "tell which way up they were labelled. Give --label_orientation upright if it was as a viewer "
+                "shows them, or --label_orientation stored if not. With either, --mode check draws the labels."
+            )
+        chosen = STORED if told == {STORED} else UPRIGHT  # what earlier releases guessed
     turns = {photo.path: photo.turn for photo in rotated if (photo.drawn_on or chosen) == STORED}
     if turns:
         log.info(f"The labels of {len(turns)} photos are turned with them, by their EXIF rotation.")
@@ -71,14 +76,3 @@ def turn_points(points: np.ndarray, turn: int, upright_size: Sequence[int]) -> n
     swaps, *mirrors = STEPS[turn]
     points = points[:, ::-1] if swaps else points
     return np.where(mirrors, np.subtract(upright_size, 1) - points, points).astype(points.dtype)
-
-
-def _say_what_was_chosen(unclear: list[Photo], chosen: str, is_like_the_others: bool) -> None:
-    frames = {UPRIGHT: "the photo as a viewer shows it", STORED: "the pixels as they are stored"}
-    other = STORED if chosen == UPRIGHT else UPRIGHT
-    log.warning(
-        f"{len(unclear)} photos have an EXIF rotation, such as {unclear[0].path}, and their files do not tell "
-        f"which way up they were labelled. The labels are taken to fit {frames[chosen]}"
-        f"{', like those of the other rotated photos' if is_like_the_others else ''}. Look with --mode check. "
-        f"If they are misplaced, give --label_orientation {other}."
-    )

@@ -27,8 +27,9 @@ def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_same_data(then: str, now: str) -> bool:
-    """A run that was stored without a fingerprint of the content is compared as it was then."""
-    return then in (now, CONTENT_FINGERPRINT.sub("", now))
+    """A run that was stored without a fingerprint of the labels or the content is compared as it was then."""
+    without_labels = re.sub(r"<labels: [0-9a-f]+>", "", now)
+    return then in (now, without_labels, CONTENT_FINGERPRINT.sub("", without_labels))
 
 
 def listed_outputs(store: Store, run_name: str, entries: Mapping[str, object]) -> list[str]:

@@ -7,18 +7,19 @@ from common import files
 # For each shipped script, the SHA-256 of every text that it was released with, and of today's.
 SHIPPED_TEXTS = [
     {
-        "2fdd7977c15c80cbd8a8d12fca2c1adc6275d2d847bf57061f03769a4cf1d0dc",
-        "58a2d83ea67801e4ee68525db0508014de304443d7a2d8f6c581ba344bd87824",
-    },
-    {
         "93cffb065515329d1955e2308b9be5f389903fb7e8344d0e1b9cccd4cf1cd61a",
         "47e3b675c73021c4593dcec2035d4dbbb2f31876bf5f9c90ad5374288b73b3fb",
-        "12f9c23e7386d8026e9ded513cf3bfbfd97c1294a527407cd6191a2c538a3571",
+        "bdd5fe0271735f88bf0b4286f8de52c26626cb7bbe6b16cfcb9048e23d516e8a",
     },
     {
         "4908ee64e54c5561cf2a1fe96f56cb8d7199cb07a597e9f03515879145c9bd4d",
         "d6d772f72eed17faad70336cb0b40f8b35429699936e95827d2a37b92dd35dc7",
-        "3a75dc19a162c7592c3d221cd68ee58344a7c8f9825fad193698d533fab7b156",
+        "c1b226a64fd7a99114111b33e9212c8c938687f9a1737f361848b41eddf6a637",
+    },
+    {
+        "2fdd7977c15c80cbd8a8d12fca2c1adc6275d2d847bf57061f03769a4cf1d0dc",
+        "58a2d83ea67801e4ee68525db0508014de304443d7a2d8f6c581ba344bd87824",
+        "9b04cac5983806438ab33ea7f286431426bd05ffa02b556950c9855a7d6a2f56",
     },
     {
         "704a867d9d08db358b55d998005701868589ec7ed242a07abe4faaa700973353",
@@ -26,8 +27,16 @@ SHIPPED_TEXTS = [
         "12c0a5ea9e1a662b7e6d0cc16243d54e8c110b71c8e1389039f05522fbab9396",
     },
     {
+        "2e2e34804567283b429635442aa35ba011c4b602260d3304d5365bfa5beb999f",
+        "d920a351faed02655a54772bd2a586cc664f0a1e33c1ed7b0cbd5c90e8e2e6bf",
+    },
+    {
         "0d9d1001f1c0a266462fafb3aa9215d08eac2f6284c26726ac1d788963ad071e",
         "ef448fafcbc9cbfd56396d87c75f70c3422340076b4c02b274c1209d592010ce",
+    },
+    {
+        "0a773c5fda7a8b1663d528b91a1c5284bcefe299869ff248b811911dbf9912c5",
+        "db5bb4587452e632c5f19d22491d1ed84bda1ec59c4dda264047894c75349312",
     },
 ]
 # What the changelog's command writes into a copied script, and what stood there. The longer texts come first.

@@ -127,6 +127,8 @@ def fingerprint(paths: Iterable[Path]) -> str:
     """Identify data files by their names, sizes and content, wherever they lie."""
     paths = list(paths)
     of_content = files.content_fingerprint(paths)
+    if of_content.startswith("<samples"):
+        of_content += files.label_fingerprint(p for p in paths if p.suffix.lower() in files.LABEL_SUFFIXES)
     # Runs in checkpoint format 1 stored only this part: the names, the sizes and both ends.
     hashed = hashlib.sha256()
     for path in paths:

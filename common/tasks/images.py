@@ -116,12 +116,6 @@ def load(path: Path) -> Image.Image:
         return image
 
 
-def check(path: Path) -> None:
-    """Read the header alone."""
-    with _opened(path):
-        pass
-
-
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
@@ -136,13 +130,17 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def inspect(path: Path) -> dict[str, Any]:
-    """Decode an image, and say its upright "size", its EXIF "turn", and the "range" of values above 8 bits."""
+    """Decode an image, and say its upright "size", its EXIF "turn", and the "range" of values above 8 bits.
+
+    Such an image "is_dark" if it is almost black when no range scales it.
+    """
     with _opened(path) as image:
         is_deep = pixels.is_deep(image)
         facts: dict[str, Any] = {"turn": exif_turn(image)}
         image.load()
         # Pillow has turned a TIFF by now, and has dropped its tag.
         facts["size"] = image.size[::-1] if exif_turn(image) > 4 else image.size
+        facts["is_dark"] = is_deep and bool(np.asarray(pixels.to_rgb(image, "black")).max() < DARK)
         values = pixels.deep_values(io.BytesIO(path.read_bytes())) if is_deep else None
     if values is not None and (finite := values[np.isfinite(values)]).size:
         low, high = np.percentile(finite, [OUTLIER_PERCENT, 100 - OUTLIER_PERCENT]).tolist()

@@ -41,6 +41,11 @@ class Digits:
         """Normalised images and their labels. Indices of any shape give batches of that shape."""
         return normalise(self.pixels[indices]), self.labels[indices]
 
+    def is_sorted(self) -> bool:
+        """Whether the digits of each class lie together, so that `split_off` would take one class away."""
+        classes = len(np.unique(self.labels))
+        return 1 < classes < len(self) and np.count_nonzero(np.diff(self.labels)) == classes - 1
+
     def split_off(self, share: float) -> tuple[Digits, Digits]:
         """The first digits, and the last `share` of them."""
         cut = len(self) - max(1, round(share * len(self)))

@@ -31,6 +31,8 @@ class Scan:
     def __init__(self, cfg: Settings | None = None, remember: Remember | None = None) -> None:
         cfg = cfg or Settings()
         self.mode, self.skip_bad = cfg.mode, cfg.skip_bad
+        self.encoding, self.is_strict = cfg.text_encoding, cfg.strict_data
+        self._has_pixel_range = bool(getattr(cfg, "pixel_range", ()))  # only some scripts have it
         self._run_names = {cfg.ckpt_save_name, cfg.ckpt_load_name, Settings.ckpt_save_name} - {""}
         self._remember = remember
         self._unreported: list[str] = []
@@ -38,7 +40,7 @@ class Scan:
 
     def data_files(self, folder: Path) -> list[Path]:
         """The files under a folder, without the runs and pictures that our own jobs have written there."""
-        paths = list(files.visible_files(folder))
+        paths = list(files.visible_files(folder, self._dead_link if self.is_strict else None))
         manifests = (path for path in paths if path.name == "manifest.json")
         runs = {path.parents[2] for path in manifests if path.parent.parent.name == "checkpoints"} - {folder}
         run_names = self._run_names | {run.name for run in runs}
@@ -56,6 +58,32 @@ class Scan:
     def problem(self, text: str) -> None:
         """The caller leaves the item out, and goes on."""
         self._unreported.append(text)
+
+    def doubt(self, text: str) -> None:
+        """The data's meaning is unclear, so refuse it. A run that began with a guess goes on with that guess."""
+        if self.is_strict:
+            raise UserError(text)
+        log.warning(f"this run goes on reading its data as it began, but {text}")
+
+    def is_too_dark(self, path: Path, facts: dict[str, Any]) -> bool:
+        """Note the problem if the network would get this image almost black. `facts` are `images.inspect`'s."""
+        is_problem = self.is_strict and facts.get("is_dark", False)
+        if is_problem:
+            self.problem(
+                f"{path} has 16-bit or float values, and would be read as almost black: save it with 8 bits, "
+                "or give --pixel_range LOW,HIGH if this script has that flag."
+            )
+        return is_problem
+
+    @contextmanager
+    def trying_a_file(self) -> Iterator[None]:
+        """For a file that may be no part of the data. In an unknown encoding, nothing tells whether it is."""
+        try:
+            yield
+        except files.EncodingError as error:
+            self.doubt(str(error))
+        except UserError:
+            pass
 
     @contextmanager
     def noting_problems(self) -> Iterator[None]:
@@ -76,7 +104,8 @@ class Scan:
             return _inspect_all(items, inspect)
 
         if self._remember:
-            results = self._remember(paths, [options, len(items), _readers_digest()], inspect_all)
+            key = [options, len(items), self.encoding, _readers_digest()]
+            results = self._remember(paths, key, inspect_all)
         else:
             results = inspect_all()
         good = []
@@ -87,8 +116,11 @@ class Scan:
         return good
 
     def readable_images(self, paths: Sequence[Path]) -> list[Path]:
-        """The images that decode to their last pixel."""
-        return [path for path, _ in self.examine(paths, lambda path: images.load(path).size, paths)]
+        """The images that decode to their last pixel, and can be seen as 8 bits."""
+        examined = self.examine(paths, images.inspect, paths)
+        return [
+            path for path, facts in examined if self._has_pixel_range or not self.is_too_dark(path, facts)
+        ]
 
     def images_at(self, location: Path) -> dict[str, Path]:
         """As `images.find`, without our own pictures."""
@@ -123,6 +155,9 @@ class Scan:
         if self._problem_count and not self.skip_bad:
             raise UserError(_refusal(self._problem_count) + " The list is above.")
         log.info("The data is ready for training.")
+
+    def _dead_link(self, path: Path) -> None:
+        self.problem(f"{path} is a link to {os.readlink(path)}, which does not exist: repair or remove it.")
 
 
 def _inspect_all(items: Sequence[T], inspect: Callable[[T], Any]) -> list[Any]:

@@ -6,7 +6,6 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from itertools import islice
@@ -15,7 +14,6 @@ from pathlib import Path
 from common import files
 from common.errors import UserError
 from common.report import log
-from common.settings import Settings
 from common.tasks import images
 from common.tasks.scan import Scan
 from common.tasks.splits import SPLIT_WORD, SPLITS, log_sizes, split_of, with_validation
@@ -33,16 +31,16 @@ class Photo:
 Splits = dict[str, list[Photo]]
 
 
-def load(
-    folder: Path, chosen: str = "", val_share: float = 0.1, skip_bad: bool = False, scan: Scan | None = None
-) -> Splits:
+def load(folder: Path, chosen: str = "", val_share: float = 0.1, scan: Scan | None = None) -> Splits:
     """The photos of each split. `chosen` is --captions. All that is wrong is reported at once."""
-    scan = scan or Scan(Settings(skip_bad=skip_bad))
+    scan = scan or Scan()
     paths = scan.data_files(folder)
     sources, album = _choose(folder, paths, chosen), Album(folder, paths)
     log.info(f"Captions: {', '.join(path.name for path in sources)}")
     lists = [
-        path for path in paths if path.suffix == ".txt" and split_of(path, folder) and _is_list(path, album)
+        path
+        for path in paths
+        if path.suffix == ".txt" and split_of(path, folder) and _is_list(path, album, scan)
     ]
     found: dict[str, dict[Path, Photo]] = defaultdict(dict)
     owners: dict[Path, str] = {}
@@ -118,10 +116,14 @@ def _choose(folder: Path, paths: list[Path], chosen: str) -> list[Path]:
     )
 
 
-def _is_list(path: Path, album: Album) -> bool:
+def _lines(path: Path, scan: Scan) -> Iterator[tuple[str, str]]:
+    return formats.lines_of(path, files.read_text(path, formats.LIMIT_MB, scan.encoding))
+
+
+def _is_list(path: Path, album: Album, scan: Scan) -> bool:
     """Whether a text file is a list of these images."""
-    with suppress(UserError):
-        return any(album.find(_stem(line)) for _, line in islice(formats.lines_of(path), 100))
+    with scan.trying_a_file():
+        return any(album.find(_stem(line)) for _, line in islice(_lines(path, scan), 100))
     return False
 
 
@@ -132,7 +134,7 @@ def _captions(
     listed: dict[str, str] = {}
     uncaptioned: dict[str, str] = {}
     for path in lists:
-        for place, line in formats.lines_of(path):
+        for place, line in _lines(path, scan):
             name, meant = _stem(line), split_of(path, folder)
             if listed.setdefault(name, meant) != meant:
                 scan.problem(f"{place}: {name} is in both the {listed[name]} and the {meant} split")
@@ -141,7 +143,7 @@ def _captions(
 
     for source in sources:
         own = split_of(source, folder)
-        for place, image, text, said in formats.read(source):
+        for place, image, text, said in formats.read(source, scan.encoding):
             uncaptioned.pop(_stem(image), None)
             split = SPLITS.get(said.lower()) if said else listed.get(_stem(image), own)
             if not image:

@@ -46,17 +46,17 @@ def has_captions(path: Path) -> bool:
     )
 
 
-def read(path: Path) -> Iterator[Row]:
+def read(path: Path, encoding: str) -> Iterator[Row]:
     if path.suffix.lower() == ".json":
-        return _json_rows(path, files.read_json(path, LIMIT_MB))
-    text = files.read_text(path, LIMIT_MB)
+        return _json_rows(path, files.read_json(path, LIMIT_MB, encoding))
+    text = files.read_text(path, LIMIT_MB, encoding)
     is_token_file = re.search(rf'^[^,\n]*{IMAGE_SUFFIX}(#[a-z]+)?#\d+"?\s', text[:PEEK_BYTES], re.MULTILINE)
     return _token_rows(path, text) if is_token_file else _csv_rows(path, text)
 
 
-def lines_of(path: Path, text: str = "") -> Iterator[tuple[str, str]]:
+def lines_of(path: Path, text: str) -> Iterator[tuple[str, str]]:
     """The place and the text of each line that is not blank."""
-    for number, line in enumerate((text or files.read_text(path, LIMIT_MB)).split("\n"), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         if line := line.strip().lstrip("\ufeff"):  # files that were joined have a BOM inside
             yield f"{path}, line {number}", line
 

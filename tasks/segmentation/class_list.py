@@ -22,16 +22,16 @@ MAX_LINE = 1000
 Lines = list[tuple[int, str]]  # each with its number
 
 
-def find(paths: Iterable[Path], file_names: tuple[str, ...] = ALL_LISTS) -> dict[int, str]:
+def find(paths: Iterable[Path], encoding: str, file_names: tuple[str, ...] = ALL_LISTS) -> dict[int, str]:
     """The classes of the list that lies nearest to the top. Each split may have its own copy."""
     lists = [path for path in paths if path.name.lower() in file_names]
     if not lists:
         return {}
     nearest = min(lists, key=lambda path: len(path.parts))
-    names = read(nearest)
+    names = read(nearest, encoding)
     for path in lists:
         if path != nearest and path.name == nearest.name and len(path.parts) == len(nearest.parts):
-            for number, name in read(path).items():
+            for number, name in read(path, encoding).items():
                 if names.setdefault(number, name) != name:
                     raise UserError(
                         f"class {number} is {names[number]!r} in {nearest}, but {name!r} in {path}: "
@@ -40,10 +40,10 @@ def find(paths: Iterable[Path], file_names: tuple[str, ...] = ALL_LISTS) -> dict
     return dict(sorted(names.items()))
 
 
-def read(path: Path) -> dict[int, str]:
+def read(path: Path, encoding: str = "") -> dict[int, str]:
     """Each name by its value in the masks."""
     lines = []
-    for number, line in enumerate(files.read_text(path, limit_mb=1).split("\n"), 1):
+    for number, line in enumerate(files.read_text(path, limit_mb=1, encoding=encoding).split("\n"), 1):
         line = images.plain(line).strip("\ufeff\x1a").strip()
         if len(line) > MAX_LINE:
             raise UserError(f"{path}, line {number} is too long for a name: write one class on each line.")

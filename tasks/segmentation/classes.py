@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from common.errors import UserError
-from common.report import log
+from common.tasks.scan import Scan
 from tasks.segmentation import voc
 from tasks.segmentation.color_table import IGNORE
 from tasks.segmentation.pairs import BACKGROUND_NAMES
@@ -54,7 +54,9 @@ def total_counts(masks: Sequence[Census], field: str = "counts") -> np.ndarray:
     return np.bincount(np.array(values, np.int64), np.array(counts, np.float64), 256)
 
 
-def settle(masks: Sequence[Census], names: list[str], count: int, ignore_index: int, format: str) -> Classes:
+def settle(
+    masks: Sequence[Census], names: list[str], count: int, ignore_index: int, format: str, scan: Scan
+) -> Classes:
     """A `count` of 0 and an `ignore_index` of -1 are inferred, where the masks leave no doubt."""
     values = np.flatnonzero(total_counts(masks)).tolist()
     is_black_and_white = (
@@ -73,13 +75,13 @@ def settle(masks: Sequence[Census], names: list[str], count: int, ignore_index: 
         of_value[ignore_index] = IGNORE
 
     if names[:1] == ["0"] and names[1:2] != ["1"] and 0 in values and ignore_index != 0:
-        log.warning(
-            "the list of classes does not name the value 0, which is trained as a class. "
-            "If it means unlabelled, as in ADE20K, give --ignore_index 0."
+        scan.doubt(
+            f"{_holder(masks, 0)} holds the value 0, which the list of classes does not name. "
+            "If it means unlabelled, as in ADE20K, give --ignore_index 0. If it is a class, add it to the list."
         )
     if not (count or names):
         count = _count_classes(masks, values, of_value, ignore_index, format == voc.FORMAT)
-        _warn_of_numbered_objects(masks, count)
+        _doubt_numbered_objects(masks, count, scan)
     count = count or len(names)
     names = names if len(set(names)) == count else [str(number) for number in range(count)]
     return Classes(names, ignore_index, of_value)
@@ -109,10 +111,14 @@ def renumber(settled: Classes, wanted: Sequence[str], masks: Sequence[Census]) -
     return Classes(list(wanted), settled.ignore_index, of_value)
 
 
-def warn_of_renaming(names: Sequence[str], wanted: Sequence[str]) -> None:
+def doubt_renaming(names: Sequence[str], wanted: Sequence[str], scan: Scan) -> None:
+    """`wanted` are the names of a loaded run, which the user has not given for this data."""
     for number, (own, other) in enumerate(zip(names, wanted)):
         if _key(own) != _key(other) and str(number) not in (own, other):
-            log.warning(f"the data calls class {number} {own!r}, and it is taken to be {other!r}")
+            scan.doubt(
+                f"the data calls class {number} {own!r}, and the loaded run calls it {other!r}. If they are the "
+                "same, list all classes in --class_names. If not, start a new run with --pretrained."
+            )
             return
 
 
@@ -169,13 +175,13 @@ def _refuse_soft_edges(masks: Sequence[Census]) -> None:
         )
 
 
-def _warn_of_numbered_objects(masks: Sequence[Census], count: int) -> None:
+def _doubt_numbered_objects(masks: Sequence[Census], count: int, scan: Scan) -> None:
     """Each mask of classes has its own selection. Numbered objects always run from 1 up, with no gap."""
     numbered = [[value for value in mask.values if 0 < value < IGNORE] for mask in masks]
     tops = {len(values) for values in numbered} - {0}
     if count > 2 and len(tops) > 1 and all(values[-1] == len(values) for values in numbered if values):
-        log.warning(
+        scan.doubt(
             f"the masks seem to number objects, not classes: each holds 1, 2, 3 and so on without a gap, up to "
             f"{count - 1} in {_holder(masks, count - 1)}. If the objects are of one kind, give --binary_masks "
-            f"true. Otherwise {count} classes are trained, and --num_classes {count} ends this warning."
+            f"true. If the values are classes, give --num_classes {count}."
         )

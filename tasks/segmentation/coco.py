@@ -51,7 +51,7 @@ def find(folder: Path, pictures: list[Path], sources: list[Path], scan: Scan) ->
     names: dict[str, Any] = {}
     labels = Labels("COCO", {}, partial(_draw, entries))
     for source in sources:
-        for name, entry in _read(source, names):
+        for name, entry in _read(source, scan.encoding, names):
             try:
                 image = album.find_one(name, source, entry.where)
             except UserError as error:
@@ -73,9 +73,9 @@ def find(folder: Path, pictures: list[Path], sources: list[Path], scan: Scan) ->
     return labels
 
 
-def _read(path: Path, used_names: dict[str, Any]) -> Iterator[tuple[str, Entry]]:
+def _read(path: Path, encoding: str, used_names: dict[str, Any]) -> Iterator[tuple[str, Entry]]:
     """Each image's name and entry. It adds the categories that have objects, with their ids, to `used_names`."""
-    content = files.read_json(path, LIMIT_MB)
+    content = files.read_json(path, LIMIT_MB, encoding)
     try:
         categories = {int(each["id"]): _name_of(each) for each in content["categories"]}
         objects = defaultdict(list)

@@ -38,11 +38,11 @@ class ColorTable:
         return all(code == (code >> 16) * 0x010101 for code in self.classes)
 
 
-def read(path: Path) -> ColorTable:
+def read(path: Path, encoding: str = "") -> ColorTable:
     """One class on each line: its name and R, G, B, in either order or in the columns that a header names."""
     table = ColorTable(path, [], {})
     header: list[str] = []
-    for number, line in enumerate(files.read_text(path, limit_mb=1).split("\n"), 1):
+    for number, line in enumerate(files.read_text(path, limit_mb=1, encoding=encoding).split("\n"), 1):
         line = line.strip().lstrip("\ufeff")
         if not line.strip('",; \t\x1a'):
             continue

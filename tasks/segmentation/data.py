@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from common import files
+from common import files, platforms
 from common.errors import UserError
 from common.report import log
+from common.settings import Settings
 from common.tasks import images, splits
 from common.tasks.scan import Scan
 from tasks import orientation
@@ -43,10 +44,13 @@ class Options:
     keep_contrast: bool = False
     pixel_range: tuple[float, ...] = ()
     label_orientation: str = "upright"
+    has_names_of_other_data: bool = False  # no setting: `class_names` came from a run, and the data did not
 
     @classmethod
-    def of(cls, cfg: object) -> Options:
-        return cls(**{each.name: getattr(cfg, each.name) for each in fields(cls)})
+    def of(cls, cfg: Settings) -> Options:
+        values = {each.name: getattr(cfg, each.name) for each in fields(cls) if hasattr(cfg, each.name)}
+        is_data_chosen = "data_url" in cfg.given or bool(platforms.current())
+        return cls(**values, has_names_of_other_data=is_data_chosen and "class_names" not in cfg.given)
 
 
 @dataclass
@@ -87,14 +91,19 @@ def load(
     named = (options.image_dir, options.mask_dir), (options.val_image_dir, options.val_mask_dir)
     is_named = any(named[0] + named[1])
     labels = layout.from_flags(folder, *named, scan) if is_named else layout.detect(folder, paths, scan)
-    table = None if labels.draw or options.binary_masks else _find_table(folder, paths, color_table)
-    names = _class_names(labels, table, options)
+    table = (
+        None
+        if labels.draw or options.binary_masks
+        else _find_table(folder, paths, color_table, scan.encoding)
+    )
+    names = _class_names(labels, table, options, scan)
     read_values = partial(_read_values, labels, table, names, options, ignore_index)
 
     pairs = [pair for each in labels.splits.values() for pair in each]
     used = list(dict.fromkeys(path for pair in pairs for path in pair))
     mask_options = options.binary_masks, options.soft_edges, options.binary_masks and ignore_index
-    reader = [labels.format, names, table and table.classes, mask_options]
+    of_labels = files.label_fingerprint(dict.fromkeys(pair.mask for pair in pairs))
+    reader = [labels.format, names, table and table.classes, mask_options, of_labels]
     facts = dict(scan.examine(pairs, partial(_inspect, read_values), used, reader))
     turns = _choose_turns(facts, labels, options.label_orientation, scan)
     scan.report()
@@ -110,47 +119,53 @@ def load(
     else:
         format = "colour table" if table else labels.format
         is_renumbered = classes.moves_a_class(names, options.class_names)
-        settled = classes.settle(all_masks, names, 0 if is_renumbered else num_classes, ignore_index, format)
+        settled = classes.settle(
+            all_masks, names, 0 if is_renumbered else num_classes, ignore_index, format, scan
+        )
         if is_renumbered:
             settled = classes.renumber(settled, options.class_names, all_masks)
             _check_class_count(num_classes, settled.names)
-        else:
-            classes.warn_of_renaming(names, options.class_names)
+        elif options.has_names_of_other_data:
+            classes.doubt_renaming(names, options.class_names, scan)
     if scan.mode != "eval":
         classes.refuse_a_single_class(all_masks, settled)
     usable = _usable_splits(labels, census, settled, scan)
     found = splits.with_validation(usable, val_share, lambda pair: pair.image.name, scan.mode)
+    pixel_range = _pixel_range(options, [facts[pair] for pair in found.get("train", [])], scan.mode)
+    if not pixel_range:
+        found = _without_dark_images(found, facts, scan)
+    if not found:
+        raise UserError(f"{folder} has no usable pair of an image and a mask: check --data_url.")
     if scan.mode != "eval" and not ("train" in found and "val" in found):
         raise UserError(f"{folder} has too few training images: give it at least two.")
 
     training = found.get("train", [])
     counts = classes.total_counts([census[pair] for pair in training])
     pixels = np.bincount(settled.of_value, counts, 256)[: len(settled.names)]
-    pixel_range = _pixel_range(options, [facts[pair] for pair in training], scan.mode)
     _log_summary(labels, found, settled, pixel_range)
     order = settled.names if labels.draw or is_renumbered else []
-    reading = _reading(folder, labels, table, order, used if is_named else [])
+    reading = _reading(folder, labels, table, order, used if is_named else []) + of_labels
     return Data(found, table, *settled, pixels, pixel_range, read_values, turns, reading)
 
 
-def _find_table(folder: Path, paths: list[Path], chosen: str) -> ColorTable | None:
+def _find_table(folder: Path, paths: list[Path], chosen: str, encoding: str) -> ColorTable | None:
     if chosen:
-        return color_table.read(Path(chosen) if Path(chosen).exists() else folder / chosen)
+        return color_table.read(Path(chosen) if Path(chosen).exists() else folder / chosen, encoding)
     tables = [path for path in paths if path.name.lower() in color_table.TABLE_NAMES]
     if not tables:
         return None
-    table = color_table.read(tables[0])
+    table = color_table.read(tables[0], encoding)
     for path in tables[1:]:
         if path.name == table.path.name:
-            color_table.check_agreement(table, color_table.read(path))
+            color_table.check_agreement(table, color_table.read(path, encoding))
     return table
 
 
-def _class_names(labels: Labels, table: ColorTable | None, options: Options) -> list[str]:
+def _class_names(labels: Labels, table: ColorTable | None, options: Options, scan: Scan) -> list[str]:
     if options.binary_masks:
         return BINARY_NAMES
     if labels.format in ("LabelMe", "COCO"):
-        return class_order(labels.names, options.class_names)
+        return class_order(labels.names, options.class_names, scan)
     return table.names if table else labels.names
 
 
@@ -196,7 +211,7 @@ def _choose_turns(facts: Facts, labels: Labels, setting: str, scan: Scan) -> dic
             drawn_on = orientation.told_by_size(each["mask_size"], size, turn)
             by_tool = orientation.UPRIGHT if labels.is_upright and setting == "auto" else ""
             photos.append(orientation.Photo(pair.image, turn, drawn_on or by_tool))
-    turns = orientation.choose(photos, setting) | own_turns
+    turns = orientation.choose(photos, setting, scan) | own_turns
     for pair, each in list(facts.items()):
         mask_size = orientation.turned_size(each["mask_size"], turns.get(pair.image, 1))
         if mask_size != tuple(each["size"]):
@@ -239,6 +254,16 @@ def _usable_splits(
         log.info("Leaving out the test split, since its masks have no labelled pixel.")
         del usable["test"]
     return usable
+
+
+def _without_dark_images(found: dict[str, list[Pair]], facts: Facts, scan: Scan) -> dict[str, list[Pair]]:
+    kept: dict[str, list[Pair]] = {}
+    for split, pairs in found.items():
+        for pair in pairs:
+            if not scan.is_too_dark(pair.image, facts[pair]):
+                kept.setdefault(split, []).append(pair)
+    scan.report()
+    return kept
 
 
 def _pixel_range(options: Options, training: list[dict[str, Any]], mode: str) -> tuple[float, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,11 +21,11 @@ from tasks.segmentation.pairs import Labels, Pair, class_number
 def find(folder: Path, pictures: list[Path], label_files: list[Path], scan: Scan) -> Labels | None:
     if not (found := labelme.find_files(label_files, pictures)):
         return None
-    used = dict(scan.examine(found, _labels_in, found))
-    listed = list(class_list.find(label_files).values())
+    used = dict(scan.examine(found, partial(_labels_in, scan.encoding), found))
+    listed = list(class_list.find(label_files, scan.encoding).values())
     names = listed or sorted({name for names in used.values() for name in names})
 
-    labels = Labels("LabelMe", {}, _draw, names, is_upright=True)
+    labels = Labels("LabelMe", {}, partial(_draw, scan.encoding), names, is_upright=True)
     pairs = sorted(Pair(*pair) for pair in labelme.pair_with_images(found, pictures, folder, scan))
     top = Path(os.path.commonpath([pair.image.parent for pair in pairs] or [folder]))
     for pair in (pair for pair in pairs if pair.mask in used):
@@ -32,15 +33,15 @@ def find(folder: Path, pictures: list[Path], label_files: list[Path], scan: Scan
     return labels
 
 
-def _labels_in(path: Path) -> list[str]:
-    labels = [shape.label for shape in labelme.read(path).shapes]
+def _labels_in(encoding: str, path: Path) -> list[str]:
+    labels = [shape.label for shape in labelme.read(path, encoding).shapes]
     if "" in labels:
         raise UserError(f"{path}, shape {labels.index('') + 1} has an empty label: give it its class's name.")
     return sorted(set(labels))
 
 
-def _draw(pair: Pair, names: Sequence[str]) -> np.ndarray:
-    annotation = labelme.read(pair.mask)
+def _draw(encoding: str, pair: Pair, names: Sequence[str]) -> np.ndarray:
+    annotation = labelme.read(pair.mask, encoding)
     size = annotation.size or images.upright(pair.image).size
     if min(size) < 1 or size[0] * size[1] > images.MAX_PIXELS:
         raise UserError(

@@ -10,24 +10,15 @@ from pathlib import Path
 
 from common import files
 from common.errors import UserError
-from common.report import log
 from common.tasks import images
 from common.tasks.scan import Scan
 from tasks import labelme
 from tasks.segmentation import cityscapes, class_list, coco, labelme_masks, split_lists, voc
-from tasks.segmentation.groups import IMAGE, MASK, make_groups
+from tasks.segmentation.groups import IMAGE, MASK, make_groups, shared_start
 from tasks.segmentation.pairing import Pairing
-from tasks.segmentation.pairs import Labels, Pair
+from tasks.segmentation.pairs import Labels
 
 JSON_FILES_GLANCED_AT = 20
-
-
-def find(folder: Path) -> dict[str, list[Pair]]:
-    """The pairs of "train", and of "val" and "test" where the data has them."""
-    scan = Scan()
-    labels = detect(folder, scan.data_files(folder), scan)
-    scan.report()
-    return labels.splits
 
 
 def detect(folder: Path, paths: list[Path], scan: Scan) -> Labels:
@@ -43,13 +34,15 @@ def detect(folder: Path, paths: list[Path], scan: Scan) -> Labels:
 def _by_names(folder: Path, pictures: list[Path], paths: list[Path], scan: Scan) -> Labels:
     pairing = Pairing(make_groups(folder, pictures), scan)
     if not pairing.by_words() and (labels := _from_json(folder, pictures, paths, scan)):
+        if labels.format == "LabelMe":
+            _doubt_other_labels(labels, list(filter(coco.is_coco, _shared_json(pictures, paths))), scan)
         return labels
     if not pairing.by_content():
         raise pairing.refuse(folder)
     labels = pairing.labels()
-    labels.names = class_list.by_value(class_list.find(paths, class_list.MASK_LISTS))
+    labels.names = class_list.by_value(class_list.find(paths, scan.encoding, class_list.MASK_LISTS))
     json_files = [path for path in paths if path.suffix.lower() == ".json"]
-    _mention_other_reading(labels, json_files[:JSON_FILES_GLANCED_AT])
+    _doubt_other_labels(labels, json_files, scan)
     return labels
 
 
@@ -129,22 +122,44 @@ def _files_at(folder: Path, value: str, flag: str, scan: Scan) -> list[Path]:
 
 
 def _from_json(folder: Path, pictures: list[Path], paths: list[Path], scan: Scan) -> Labels | None:
-    stems = {path.stem for path in pictures}
-    shared_files = [path for path in paths if path.suffix.lower() == ".json" and path.stem not in stems]
+    shared_files = _shared_json(pictures, paths)
     is_named_alone = paths == shared_files[:1]
     coco_files = shared_files if is_named_alone else list(filter(coco.is_coco, shared_files))
     if labels := labelme_masks.find(folder, pictures, paths, scan):
-        _mention_other_reading(labels, coco_files)
         return labels
     return coco.find(folder, pictures, coco_files, scan) if coco_files else None
 
 
-def _mention_other_reading(labels: Labels, json_files: list[Path]) -> None:
-    pairs = [pair for each in labels.splits.values() for pair in each[:1]]
-    for path in json_files if pairs else ():
-        is_labelme = labelme.is_labelme(path)
-        if is_labelme or coco.is_coco(path):
-            other = path.parent / "*.json" if is_labelme else path
-            flags = shlex.join(["--image_dir", str(pairs[0].image.parent), "--mask_dir", str(other)])
-            log.warning(f"the labels are there twice. Reading {pairs[0].mask}; for {path}, give {flags}")
-            return
+def _shared_json(pictures: list[Path], paths: list[Path]) -> list[Path]:
+    """The JSON files that are not named after one image."""
+    stems = {path.stem for path in pictures}
+    return [path for path in paths if path.suffix.lower() == ".json" and path.stem not in stems]
+
+
+def _doubt_other_labels(labels: Labels, json_files: list[Path], scan: Scan) -> None:
+    pairs = [pair for each in labels.splits.values() for pair in each]
+    if not (pairs and any(map(_has_labels, json_files[:JSON_FILES_GLANCED_AT]))):
+        return
+    others = list(filter(labelme.is_labelme, json_files)) or list(filter(coco.is_coco, json_files))
+    image_dir = _pattern([pair.image for pair in pairs])
+    choices = (
+        shlex.join(["--image_dir", image_dir, "--mask_dir", _pattern(paths)])
+        for paths in ([pair.mask for pair in pairs], others)
+    )
+    scan.doubt("the data has two sets of labels. Choose one:" + "".join(f"\n  {each}" for each in choices))
+
+
+def _has_labels(path: Path) -> bool:
+    return labelme.is_labelme(path) or coco.is_coco(path)
+
+
+def _pattern(paths: list[Path]) -> str:
+    """A value for --image_dir or --mask_dir that finds these files in every split."""
+    if len({len(path.parts) for path in paths}) > 1:
+        return os.path.commonpath(paths)
+    parts = []
+    for names in map(set, zip(*(path.parts for path in paths))):
+        length, example = shared_start(name[::-1] for name in names), min(names)
+        ending = example[len(example) - length :]
+        parts.append(("*" if len(names) > 1 else "") + glob.escape(ending))
+    return os.path.join(*parts)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from common.errors import UserError
-from common.report import log
 from common.tasks import images
+from common.tasks.scan import Scan
 from tasks.segmentation.color_table import IGNORE
 
 BACKGROUND_NAMES = ("background", "_background_", "__background__", "背景")
@@ -38,7 +38,7 @@ class Labels:
     )  # such as dev/, val2017/ and Test.txt; see Data.reading
 
 
-def class_order(found: Iterable[str], given: Sequence[str]) -> list[str]:
+def class_order(found: Iterable[str], given: Sequence[str], scan: Scan) -> list[str]:
     """For formats that name each object's class. The background is class 0, and `given` fixes the others."""
     names = [name for name in dict.fromkeys(map(images.plain, given or found)) if name != IGNORE_NAME]
     backgrounds = [name for name in names if name.lower() in BACKGROUND_NAMES] or ["background"]
@@ -46,7 +46,10 @@ def class_order(found: Iterable[str], given: Sequence[str]) -> list[str]:
     spellings: dict[str, str] = {}
     for name in () if given else names:
         if (first := spellings.setdefault(" ".join(name.casefold().split()), name)) != name:
-            log.warning(f"{first!r} and {name!r} are two classes: if they are one, correct the labels")
+            scan.doubt(
+                f"the labels have both {first!r} and {name!r}: if they are one class, correct the labels. "
+                "If they are two, list all classes in --class_names."
+            )
     if len(names) > IGNORE:
         raise UserError(
             f"the labels have {len(names)} classes, such as {names[-1]!r}, and the limit is {IGNORE}: "

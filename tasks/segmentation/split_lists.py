@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from common import files
-from common.errors import UserError
 from common.report import log
 from common.tasks import images
 from common.tasks.scan import Scan
@@ -44,9 +42,9 @@ def find_and_apply(labels: Labels, folder: Path, paths: Sequence[Path], scan: Sc
     if not candidates or list(labels.splits) != ["train"] or any(labels.split_folders):
         return
     index = Index(folder, labels.splits["train"])
-    lists = [path for path in candidates if _names_an_image(path, index)]
+    lists = [path for path in candidates if _names_an_image(path, index, scan)]
     if other := next((path for path in lists if path.parent != lists[0].parent), None):
-        log.warning(f"{lists[0]} and {other} are in different sets of lists, so none is used: keep one set")
+        scan.doubt(f"{lists[0]} and {other} are in different sets of split lists: keep only one set.")
     elif lists:
         apply(labels, lists, index, scan)
         labels.split_folders |= {path.name for path in lists}
@@ -65,11 +63,22 @@ def apply(labels: Labels, lists: Sequence[Path], index: Index, scan: Scan) -> No
     training = labels.splits.setdefault("train", [pair for pair in everything if pair not in held_out])
     if unlisted := sorted(set(everything) - held_out - set(training)):
         log.info(f"Leaving out {len(unlisted)} images that no list names, such as {unlisted[0].image}.")
-    if shared := [pair for pair in training if pair in held_out]:
-        log.warning(
-            f"{len(shared)} images are listed for training and for scoring, such as {shared[0].image}, "
-            "so the scores will be too high: list each image once"
-        )
+    _keep_apart(labels, scan)
+
+
+def _keep_apart(labels: Labels, scan: Scan) -> None:
+    """No training image is scored, and no test image chooses the best epoch."""
+    for split, other in (("test", "train"), ("val", "train"), ("val", "test")):
+        pairs = labels.splits.get(split, [])
+        if not (shared := set(pairs) & set(labels.splits.get(other, []))):
+            continue
+        text = f"{len(shared)} images of the {split} list are in the {other} list too, such as {min(shared).image}"
+        if scan.is_strict:
+            log.info(f"{text}. They are left out of the {split} split.")
+            labels.splits[split] = [pair for pair in pairs if pair not in shared]
+            labels.split_folders.add(f"{split} without {other}")
+        else:
+            scan.doubt(f"{text}, so the scores are too high.")
 
 
 def _word(path: Path) -> str:
@@ -77,21 +86,21 @@ def _word(path: Path) -> str:
     return path.stem.lower().removesuffix("_list") if path.suffix.lower() == ".txt" else ""
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(files.read_text(path, LIMIT_MB).split("\n"), 1):
+def _lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(files.read_text(path, LIMIT_MB, encoding).split("\n"), 1):
         line = images.plain(line).strip("\ufeff\x1a").strip()
         if line.replace(",", "").strip():
             yield number, line
 
 
-def _names_an_image(path: Path, index: Index) -> bool:
-    with suppress(UserError):
-        return any(index.find(line) for _, line in _lines(path))
+def _names_an_image(path: Path, index: Index, scan: Scan) -> bool:
+    with scan.trying_a_file():
+        return any(index.find(line) for _, line in _lines(path, scan.encoding))
     return False
 
 
 def _listed(path: Path, split: str, index: Index, scan: Scan) -> set[Pair]:
-    found = [(number, line, index.find(line)) for number, line in _lines(path)]
+    found = [(number, line, index.find(line)) for number, line in _lines(path, scan.encoding)]
     members = {pair for _, _, pair in found if pair}
     if split == "test" and not members:  # VOC does not publish its test masks
         return members

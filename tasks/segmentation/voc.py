@@ -38,7 +38,7 @@ def find(paths: list[Path], scan: Scan) -> Labels | None:
     pairs = [Pair(photos[name], masks[name]) for name in sorted(masks) if name in photos]
 
     texts = [path for path in paths if not images.is_image(path)]
-    names = class_list.find(path for path in texts if path.parent == root)
+    names = class_list.find([path for path in texts if path.parent == root], scan.encoding)
     labels = Labels(FORMAT, {"train": pairs}, names=class_list.by_value(names))
     list_folder = root / "ImageSets" / "Segmentation"
     if lists := [path for path in texts if path.parent == list_folder]:

@@ -15,18 +15,6 @@ MIN_SIDE = 2  # of a core, between the centres of its outermost pixels
 TARGET_COLORS = {(0, 90, 255): "border of a word", (0, 255, 0): "core of a word", (255, 0, 0): "ignored"}
 
 
-def find(
-    chances: np.ndarray,
-    threshold: float,
-    min_score: float,
-    unclip_ratio: float,
-    limit: int,
-    as_polygons: bool,
-) -> list[np.ndarray]:
-    """As `find_scored`, without the scores. `chances` are the probabilities of text."""
-    return [box for _, box in find_scored(chances, threshold, min_score, unclip_ratio, limit, as_polygons)]
-
-
 def find_scored(
     probs: np.ndarray,
     threshold: float,

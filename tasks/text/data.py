@@ -53,6 +53,8 @@ def load(
         splits = with_validation(splits, val_share, lambda item: item.image.name, scan.mode)
     log_sizes(splits)
     if "val" not in splits and "test" in splits:
+        if val_share and scan.mode != "eval":
+            scan.doubt(f"{folder} has too few training images to hold one out: give it at least two.")
         log.info("Nothing is held out, so the test split serves for validation too.")
         splits["val"] = splits["test"]
     if "val" not in splits and not (splits and scan.mode == "eval"):
@@ -97,11 +99,13 @@ def _checked(found: dict[str, list[Labelled]], setting: str, scan: Scan) -> dict
         for (_, each), facts in examined
         if facts["turn"] != 1
     ]
-    turns = orientation.choose(photos, setting)
+    turns = orientation.choose(photos, setting, scan)
 
     splits: dict[str, list[LabelledImage]] = {}
     unusable: list[Path] = []
     for (split, each), facts in examined:
+        if scan.is_too_dark(each.image, facts):
+            continue
         turn, size = turns.get(each.image, 1), tuple(facts["size"])
         if each.size and orientation.turned_size(each.size, turn) != size:
             sizes = "{}x{}, but it was labelled at {}x{}".format(*size, *each.size)

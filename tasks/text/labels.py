@@ -36,8 +36,8 @@ class Region(NamedTuple):
         return self.text in UNREADABLE
 
 
-def read_icdar(path: Path) -> list[Region]:
-    return parse_icdar(path, files.read_text(path, LIMIT_MB))
+def read_icdar(path: Path, encoding: str = "") -> list[Region]:
+    return parse_icdar(path, files.read_text(path, LIMIT_MB, encoding))
 
 
 def parse_icdar(path: Path, text: str) -> list[Region]:
@@ -59,10 +59,10 @@ def parse_icdar(path: Path, text: str) -> list[Region]:
     ]
 
 
-def read_detections(path: Path) -> list[np.ndarray]:
+def read_detections(path: Path, encoding: str = "") -> list[np.ndarray]:
     """Rows of x1,y1,...,xn,yn. A confidence or a transcript may follow, and is not used."""
     polygons = []
-    for where, line in lines_of(path, files.read_text(path, LIMIT_MB)):
+    for where, line in lines_of(path, files.read_text(path, LIMIT_MB, encoding)):
         fields = _fields(line)
         count = _leading_numbers(fields)
         polygons.append(_leading_points(fields, count - count % 2 if count > 8 else count, where))
@@ -74,13 +74,8 @@ def is_paddle(path: Path) -> bool:
         return bool(re.search(rb'\.\w{3,4}"?\s+"?\[\s*[{\]]', file.read(4096).replace(b"\0", b"")))
 
 
-def read_paddle(path: Path) -> Iterator[tuple[str, str, list[Region]]]:
-    """Rows of an image's path, a tab, and a JSON list. Yields each row's place, path and regions."""
-    for where, line in lines_of(path, files.read_text(path, PADDLE_LIMIT_MB)):
-        yield where, *parse_paddle_row(where, line)
-
-
 def parse_paddle_row(where: str, line: str) -> tuple[str, list[Region]]:
+    """An image's path, a tab, and a JSON list."""
     name, *rest = re.split(r"\t|(?:(?<=\.\w{3})|(?<=\.\w{4})) +(?=\[)", line, maxsplit=1)
     try:
         is_quoted = rest[0].startswith('"')  # by a spreadsheet

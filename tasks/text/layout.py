@@ -101,14 +101,14 @@ def _from_own_files(pictures: list[Path], truths: list[Path], scan: Scan) -> lis
                 raise UserError(
                     f"{path} has no {prefix}{stem}.txt: add one, empty if there is no text, or remove the image."
                 )
-            found.append(Labelled(path, _read_regions(truths_by_stem[stem])))
+            found.append(Labelled(path, _read_regions(truths_by_stem[stem], scan.encoding)))
     return found
 
 
-def _read_regions(path: Path) -> list[labels.Region]:
+def _read_regions(path: Path, encoding: str) -> list[labels.Region]:
     if path.suffix.lower() == ".mat":
         return total_text.read_mat(path)
-    text = files.read_text(path, labels.LIMIT_MB)
+    text = files.read_text(path, labels.LIMIT_MB, encoding)
     return total_text.parse(path, text) if total_text.is_total_text(text) else labels.parse_icdar(path, text)
 
 
@@ -128,7 +128,7 @@ def _from_paddle_files(
 
 def _from_paddle(path: Path, album: Album, scan: Scan) -> list[Labelled]:
     found = []
-    for where, line in labels.lines_of(path, files.read_text(path, labels.PADDLE_LIMIT_MB)):
+    for where, line in labels.lines_of(path, files.read_text(path, labels.PADDLE_LIMIT_MB, scan.encoding)):
         with scan.noting_problems():
             name, regions = labels.parse_paddle_row(where, line)
             found.append(Labelled(album.find_one(name, path, where), regions))
@@ -140,6 +140,6 @@ def _from_labelme(folder: Path, pictures: list[Path], paths: list[Path], scan: S
     if label_files := labelme.find_files(paths, pictures):
         for image, path in sorted(labelme.pair_with_images(label_files, pictures, folder, scan)):
             with scan.noting_problems():
-                annotation = labelme.read(path)
+                annotation = labelme.read(path, scan.encoding)
                 found.append(Labelled(image, labelme_regions.regions_of(annotation), annotation.size))
     return found

@@ -40,24 +40,29 @@ def summary(totals: np.ndarray) -> dict[str, float]:
     return {"precision": precision, "recall": recall, "hmean": hmean}
 
 
-def count_files(detections: Path, truths: Path) -> dict[str, tuple[int, int, int]]:
+def count_files(detections: Path, truths: Path, encoding: str = "") -> dict[str, tuple[int, int, int]]:
     """The counts of each image, for folders of res_*.txt and gt_*.txt. No file means no detections."""
     found, wanted = _files(detections, "res_"), _files(truths, "gt_")
     if strays := sorted(found.keys() - wanted.keys()):
         raise UserError(f"{found[strays[0]]} has no gt_{strays[0]}.txt: check --gt_dir, or remove the file.")
     if len(found) < len(wanted):
         log.info(f"{len(wanted) - len(found)} of {len(wanted)} images have no result file.")
-    return {
-        name: count(labels.read_icdar(path), labels.read_detections(found[name]) if name in found else [])
-        for name, path in wanted.items()
-    }
+    counts = {}
+    for name, path in wanted.items():
+        polygons = labels.read_detections(found[name], encoding) if name in found else []
+        counts[name] = count(labels.read_icdar(path, encoding), polygons)
+    return counts
 
 
 def _files(folder: Path, prefix: str) -> dict[str, Path]:
-    paths = [path for path in files.visible_files(folder) if path.suffix.lower() == ".txt"]
+    paths = [path for path in files.visible_files(folder, _refuse_dead_link) if path.suffix.lower() == ".txt"]
     if not paths:
         raise UserError(f"there are no {prefix}*.txt files in {folder}: check --detections and --gt_dir.")
     return layout.by_image([path for path in paths if path.name.startswith(prefix)] or paths, prefix)
+
+
+def _refuse_dead_link(path: Path) -> None:
+    raise UserError(f"{path} is a link that leads to no file: repair or remove it.")
 
 
 def _shape(points: np.ndarray) -> Any:

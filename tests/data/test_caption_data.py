@@ -5,6 +5,8 @@ import pytest
 from PIL import Image
 
 from common.errors import UserError
+from common.settings import Settings
+from common.tasks.scan import Scan
 from tasks.captions import data, scores, words
 from tasks.captions.data import Photo
 from tests.helpers.support import real_data
@@ -47,7 +49,7 @@ def captions(splits, *names):
 @pytest.mark.parametrize("name", FILES)
 def test_every_format_reads_the_same(folder, name, encoding):
     (folder / name).write_bytes(FILES[name].replace("\n", "\r\n").encode(encoding))
-    splits = data.load(folder)
+    splits = data.load(folder, scan=Scan(Settings(text_encoding=encoding)))
     assert captions(splits) == EXPECTED and len(splits["train"]) == len(splits["val"]) == 1
 
 
@@ -63,7 +65,8 @@ def test_every_problem_is_named_at_once(folder, capsys):
         "7: this",
     ):
         assert f"c.csv, line {problem}" in str(error.value)
-    assert captions(data.load(folder, skip_bad=True)) == {"a.jpg": [["good"]], "b c.png": [["fine"]]}
+    splits = data.load(folder, scan=Scan(Settings(skip_bad=True)))
+    assert captions(splits) == {"a.jpg": [["good"]], "b c.png": [["fine"]]}
     assert "leaving out 4" in capsys.readouterr().err
 
 

@@ -1,17 +1,20 @@
 """Photos with an EXIF rotation, and images with more than 8 bits."""
 
 import json
+from itertools import chain
 
 import cv2
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from common.errors import UserError
 from common.tasks import images
+from common.tasks.scan import Scan
+from config import SegmentationConfig
 from tasks import orientation
 from tasks.text import data as text_data
-from tests.data.test_segmentation_data import put
-from tests.data.test_segmentation_formats import pairs_of, read, write_labelme
+from tests.helpers.data_sets import pairs_of, put, read, stored_scan, write_labelme
 
 WORD = np.array([[4, 6], [27, 6], [27, 17], [4, 17]])
 
@@ -54,14 +57,16 @@ def test_turns_equal_pillows(tmp_path, turn):
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
 @pytest.mark.parametrize("drawn_on", [0, 1], ids=["stored", "upright"])
-def test_a_quarter_turn_tells_which_way_all_masks_were_drawn(tmp_path, drawn_on, suffix):
-    for turn in (1, 3, 6, 8):
+def test_a_quarter_turn_tells_which_way_its_mask_was_drawn(tmp_path, drawn_on, suffix):
+    for turn in (1, 6, 8):
         mask = put_photo(tmp_path / f"images/{turn}.{suffix}", turn)[drawn_on]
         put(tmp_path, f"masks/{turn}.png", mask)
     assert masks_fit(read(tmp_path, label_orientation="auto"))
+    put(tmp_path, "masks/3.png", put_photo(tmp_path / f"images/3.{suffix}", 3)[drawn_on])
+    assert masks_fit(read(tmp_path, stored_scan(), label_orientation="auto"))  # it follows the others
 
 
-def test_a_half_turn_cannot_tell_so_the_job_says_what_it_chose(tmp_path, capsys):
+def test_a_half_turn_cannot_tell_so_the_job_asks(tmp_path):
     for name in "ab":
         stored, _ = put_photo(tmp_path / f"images/{name}.jpg", 3)
         put(tmp_path, f"masks/{name}.png", stored)
@@ -72,8 +77,9 @@ def test_a_half_turn_cannot_tell_so_the_job_says_what_it_chose(tmp_path, capsys)
         lambda way: regions_fit(text_data.load(tmp_path / "text", ("", ""), ("", ""), 0.5, way)),
     )
     for fits in readers:
-        assert not fits("auto") and "--label_orientation stored" in capsys.readouterr().err
-        assert fits("stored") and not capsys.readouterr().err
+        with pytest.raises(UserError, match="--label_orientation stored"):
+            fits("auto")
+        assert fits("stored") and not fits("upright")
 
 
 @pytest.mark.parametrize("turn", [3, 6])
@@ -108,3 +114,32 @@ def test_deep_images_keep_their_contrast_and_their_brightness_to_each_other(
     dim, bright = (np.asarray(data.read(pair)[0]) for pair in pairs_of(data)[:2])
     assert np.abs(bright - 255 * ramp).max() < 1 and np.abs(dim - 255 * ramp / 4).max() < 1
     assert json.loads(json.dumps(data.pixel_range)) == pytest.approx([0, top], abs=0.002 * top)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "top"),
+    [
+        ("a.png", (8, 8), np.uint16(4095)),
+        ("a.png", (8, 8, 3), np.uint16(4095)),
+        ("a.tif", (8, 8), np.float32(1)),
+    ],
+)
+def test_an_image_that_would_be_almost_black_is_a_problem(tmp_path, name, shape, top):
+    folder = tmp_path / "images"
+    put(folder, "b.png", np.full((8, 8), 60000, np.uint16))
+    put(folder, "c.png", np.zeros((8, 8), np.uint8))
+    cv2.imwrite(str(folder / name), np.full(shape, top))
+    for stem in "abc":
+        put(tmp_path, f"masks/{stem}.png", np.eye(8, dtype=np.uint8))
+        (folder / f"gt_{stem}.txt").touch()
+    readers = (
+        lambda scan: scan.images_to_predict(folder),
+        lambda scan: pairs_of(read(tmp_path, scan)),
+        lambda scan: [*chain(*text_data.load(folder, ("", ""), ("", ""), 0.5, scan=scan).values())],
+    )
+    for items in readers:
+        with pytest.raises(UserError, match=rf"(?s)1 problem.*{name} has 16-bit or float"):
+            items(Scan())
+        assert len(items(Scan(SegmentationConfig(skip_bad=True)))) == 2
+        assert len(items(stored_scan())) == 3
+    assert len(Scan(SegmentationConfig(pixel_range=(0, 4095))).images_to_predict(folder)) == 3

@@ -7,15 +7,9 @@ import pytest
 
 from common.errors import UserError
 from common.tasks import mnist
+from tests.helpers.data_sets import unpack_sample
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
-
-
-def unpack_sample(folder):
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in mnist.SAMPLE.glob("*.gz"):
-        (folder / path.stem).write_bytes(gzip.decompress(path.read_bytes()))
-    return folder
 
 
 def test_any_layout_is_the_same_data(tmp_path):

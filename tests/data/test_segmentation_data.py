@@ -5,24 +5,8 @@ from PIL import Image
 from common.errors import UserError
 from tasks.segmentation import augment, masks, scores
 from tasks.segmentation.data import load
+from tests.helpers.data_sets import COLORS, LABELS, lay_out, put
 from tests.helpers.support import real_data
-
-LABELS = np.array([[0, 1, 2, 255]] * 3, np.uint8)
-COLORS = masks.palette()
-
-
-def put(folder, name, image=None):
-    path = folder / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    image = Image.new("RGB", (4, 3)) if image is None else image
-    (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(path)
-    return path
-
-
-def lay_out(folder, mask=LABELS, image_name="images/{}.jpg", mask_name="masks/{}.png", names="abcd"):
-    for name in names:
-        put(folder, image_name.format(name))
-        put(folder, mask_name.format(name), mask)
 
 
 def read(folder, num_classes=0, ignore_index=-1):

@@ -1,6 +1,5 @@
 """Segmentation data as labelling tools and public data sets have it."""
 
-import json
 import re
 import shlex
 import shutil
@@ -19,20 +18,21 @@ from common.tasks.scan import Scan
 from config import SegmentationConfig
 from tasks.segmentation import color_table, masks
 from tasks.segmentation.data import Options, load
-from tests.data.test_segmentation_data import COLORS, LABELS, lay_out, put
+from tests.helpers.data_sets import (
+    COLORS,
+    LABELS,
+    MASK,
+    OUTLINES,
+    SIZE,
+    lay_out,
+    pairs_of,
+    put,
+    read,
+    stored_scan,
+    write_json,
+    write_labelme,
+)
 from tests.helpers.support import ROOT
-
-MASK = LABELS % 255
-SIZE = (64, 48)
-OUTLINES = {"cat": [5, 4, 40.5, 8, 30, 33, 8, 25], "dog": [28, 20, 60, 22.5, 45, 44]}
-
-
-def read(folder, scan=None, **options):
-    return load(folder, 0, -1, "", 0.25, Options(**options), scan)
-
-
-def pairs_of(data):
-    return sorted(pair for pairs in data.splits.values() for pair in pairs)
 
 
 def mask_of(data, index=0):
@@ -45,22 +45,6 @@ def sizes_of(data):
 
 def noise(size=SIZE):
     return np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)
-
-
-def write_json(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
-
-
-def write_labelme(path, outlines=OUTLINES, size=SIZE):
-    shapes = [
-        {"label": name, "points": np.reshape(points, (-1, 2)).tolist(), "shape_type": "polygon"}
-        for name, points in outlines.items()
-    ]
-    stale_path = "..\\old\\name.jpg"
-    write_json(
-        path, {"shapes": shapes, "imagePath": stale_path, "imageWidth": size[0], "imageHeight": size[1]}
-    )
 
 
 def write_coco(path, names, segmentations):
@@ -95,7 +79,6 @@ def write_coco(path, names, segmentations):
 def test_pairs_are_found_by_their_names(tmp_path, image_name, mask_name):
     lay_out(tmp_path, MASK, image_name, mask_name, names="1234")
     put(tmp_path, "figures/overview.jpg")
-    (tmp_path / "gone.jpg").symlink_to("nowhere")
     expected = [(tmp_path / image_name.format(name), tmp_path / mask_name.format(name)) for name in "1234"]
     assert pairs_of(read(tmp_path)) == expected
 
@@ -226,11 +209,13 @@ def test_cityscapes_label_ids_become_train_ids(tmp_path):
     assert sizes_of(data) == {"train": 2, "val": 1} and data.class_names[13] == "car"
 
 
-def test_masks_that_number_objects(tmp_path, capsys):
+def test_masks_that_number_objects(tmp_path):
     for name, count in zip("abcd", (1, 3, 2, 3)):
         lay_out(tmp_path, np.uint8([[0, 1, 2, 3]] * 3).clip(max=count), names=name)
-    read(tmp_path)
-    assert "--binary_masks true" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"--binary_masks true.*--num_classes 4"):
+        read(tmp_path)
+    assert len(load(tmp_path, 4, -1, "", 0.25).class_names) == 4
+    assert len(read(tmp_path, stored_scan()).class_names) == 4
     put(tmp_path, "masks/a.png", np.uint16([[0, 255, 256, 4000]] * 3))
     data = read(tmp_path, binary_masks=True)
     assert mask_of(data).tolist() == [[0, 1, 1, 1]] * 3 and len(data.class_names) == 2
@@ -306,12 +291,14 @@ def test_an_unclear_colour_is_refused(tmp_path, text):
         color_table.read(tmp_path / "table")
 
 
-def test_doubtful_labelme_files_are_named(tmp_path, capsys):
+def test_doubtful_labelme_files_are_named(tmp_path):
     for name, label in zip("abc", ("dog", "Dog", "dog")):
         put(tmp_path, f"{name}.jpg", noise())
         write_labelme(tmp_path / f"{name}.json", {label: OUTLINES["dog"]}, ("64", 48.0))
-    read(tmp_path)
-    assert "'Dog' and 'dog' are two classes" in capsys.readouterr().err
+    with pytest.raises(UserError, match="both 'Dog' and 'dog'"):
+        read(tmp_path)
+    for data in (read(tmp_path, stored_scan()), read(tmp_path, class_names=("Dog", "dog"))):
+        assert data.class_names == ["background", "Dog", "dog"]
     write_labelme(tmp_path / "a.json", {None: OUTLINES["dog"]})
     write_labelme(tmp_path / "b.json", size=(128.0, 96.0))
     with pytest.raises(UserError, match=r"(?s)a\.json, shape 1 has an empty label.*b\.json is 128x96"):
@@ -337,11 +324,18 @@ def test_new_data_gets_the_class_numbers_of_the_run(tmp_path, classes):
         read(tmp_path, class_names=("fox", "background", "cat"))
 
 
-def test_other_names_in_the_same_order_only_rename(tmp_path, capsys):
+def test_only_names_that_the_user_gives_rename_the_classes_of_new_data(tmp_path):
     write_cvat(tmp_path, ("background", "cat", "dog"))
-    data = read(tmp_path, class_names=("background", "cat", "fox"))
-    assert mask_of(data).tolist() == MASK.tolist() and not data.reading
-    assert "calls class 2 'dog', and it is taken to be 'fox'" in capsys.readouterr().err
+
+    def continued(*flags):
+        cfg = parse(SegmentationConfig, flags)
+        cfg.fill_in("class_names", ("background", "cat", "fox"))  # as a loaded run does
+        return load(tmp_path, 3, -1, "", 0.25, Options.of(cfg))
+
+    with pytest.raises(UserError, match="calls class 2 'dog', and the loaded run calls it 'fox'"):
+        continued("--data_url", "new")
+    for data in (continued(), continued("--data_url", "new", "--class_names", "background,cat,fox")):
+        assert mask_of(data).tolist() == MASK.tolist() and not data.reading
 
 
 @pytest.mark.parametrize("image_folder", ["JPEGImages", "photos"])
@@ -399,11 +393,13 @@ def test_lists_of_class_names(tmp_path, name, text):
         read(tmp_path)
 
 
-def test_a_list_that_does_not_name_the_value_0(tmp_path, capsys):
+def test_a_list_that_does_not_name_the_value_0(tmp_path):
     lay_out(tmp_path)
     (tmp_path / "objectInfo150.txt").write_text("Idx\tRatio\tName\n1\t0.2\twall\n2\t0.1\tfloor, flooring")
-    assert read(tmp_path).class_names == ["0", "wall", "floor, flooring"]
-    assert "--ignore_index 0" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"a\.png holds the value 0.*--ignore_index 0"):
+        read(tmp_path)
+    assert mask_of(load(tmp_path, 0, 0, "", 0.25))[0].tolist() == [255, 1, 2, 255]
+    assert mask_of(read(tmp_path, stored_scan()))[0].tolist() == [0, 1, 2, 255]
 
 
 def test_masks_are_never_trained_as_one_class(tmp_path):
@@ -414,3 +410,64 @@ def test_masks_are_never_trained_as_one_class(tmp_path):
     lay_out(tmp_path, MASK + 1)  # as in a trimap
     with pytest.raises(UserError, match="read as one class"):
         read(tmp_path, binary_masks=True)
+
+
+def stems_of(data):
+    return {split: "".join(pair.image.stem for pair in pairs) for split, pairs in data.splits.items()}
+
+
+def test_an_image_in_two_lists_is_not_scored_where_it_was_used(tmp_path):
+    lay_out(tmp_path, names="abcde")
+    for split, names in (("train", "ab"), ("val", "bcd"), ("test", "ade")):
+        (tmp_path / f"{split}.txt").write_text("\n".join(names))
+    new, stored = read(tmp_path), read(tmp_path, stored_scan())
+    assert stems_of(new) == {"train": "ab", "val": "c", "test": "de"}
+    assert stems_of(stored) == {"train": "ab", "val": "bcd", "test": "ade"}
+    assert new.reading != stored.reading
+
+
+def test_two_sets_of_split_lists_are_refused(tmp_path):
+    lay_out(tmp_path)
+    for fold, names in (("fold1", "ab"), ("fold2", "cd")):
+        (tmp_path / fold).mkdir()
+        (tmp_path / fold / "val.txt").write_text("\n".join(names))
+    with pytest.raises(UserError, match=r"fold1/val\.txt and .*fold2/val\.txt"):
+        read(tmp_path)
+    assert sizes_of(read(tmp_path, stored_scan())) == {"train": 3, "val": 1}
+
+
+@pytest.mark.parametrize(
+    "formats", [("mask images", "LabelMe"), ("mask images", "COCO"), ("LabelMe", "COCO")], ids=" or ".join
+)
+def test_two_sets_of_labels_are_refused_with_flags_that_choose_one(tmp_path, formats):
+    for split, names in (("train", "abc"), ("val", "de")):
+        for name in names:
+            put(tmp_path, f"{split}/{name}.jpg", noise())
+            if "mask images" in formats:
+                put(tmp_path, f"{split}/{name}_mask.png", (noise()[..., 0] > 127).astype(np.uint8))
+            if "LabelMe" in formats:
+                write_labelme(tmp_path / f"{split}/{name}.json")
+        if "COCO" in formats:
+            polygons = [[each] for each in OUTLINES.values()]
+            write_coco(tmp_path / f"{split}/coco.json", [f"{name}.jpg" for name in names], polygons)
+    with pytest.raises(UserError, match="two sets of labels") as refusal:
+        read(tmp_path)
+    examples = {"mask images": "a_mask.png", "LabelMe": "a.json", "COCO": "coco.json"}
+    _, *choices = str(refusal.value).splitlines()
+    assert len(choices) == 2
+    for format, line in zip(formats, choices):
+        _, image_dir, _, mask_dir = shlex.split(line)
+        data = read(tmp_path, image_dir=image_dir, mask_dir=mask_dir)
+        assert stems_of(data) == {"train": "abc", "val": "de"}
+        assert pairs_of(data)[0].mask.name == examples[format]
+    assert pairs_of(read(tmp_path, stored_scan()))[0].mask.name == examples[formats[0]]
+
+
+def test_a_dead_link_is_left_out_only_with_skip_bad(tmp_path):
+    lay_out(tmp_path)
+    for name in ("images/e.jpg", "masks/e.png"):
+        (tmp_path / name).symlink_to("unmounted")
+    with pytest.raises(UserError, match=r"e\.jpg is a link to unmounted"):
+        read(tmp_path)
+    for scan in (Scan(SegmentationConfig(skip_bad=True)), stored_scan()):
+        assert len(pairs_of(read(tmp_path, scan))) == 4

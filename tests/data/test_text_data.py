@@ -12,7 +12,7 @@ from config import DBNetConfig
 from tasks.album import Album
 from tasks.text import augment, boxes, data, labels, maps, scores, thresholds
 from tasks.text.labels import Region
-from tests.data.test_segmentation_formats import write_labelme
+from tests.helpers.data_sets import write_labelme
 from tests.helpers.support import ROOT, real_data
 
 QUAD = "10,10,90,10,90,40,10,40"
@@ -24,7 +24,8 @@ def targets(regions, shape=(64, 128)):
 
 
 def found_in(shrink, as_polygons=False):
-    return boxes.find(shrink.astype(np.float32), 0.3, 0.55, 1.5, 1000, as_polygons)
+    found = boxes.find_scored(shrink.astype(np.float32), 0.3, 0.55, 1.5, 1000, as_polygons)
+    return [box for _, box in found]
 
 
 def load(folder, train=("", ""), test=("", "")):
@@ -45,7 +46,7 @@ def test_rows_as_people_save_them(tmp_path, encoding):
         f"{QUAD},5,25,5,20,77",
     ]
     (tmp_path / "gt.txt").write_bytes("\r\n".join(rows).encode(encoding))
-    regions = labels.read_icdar(tmp_path / "gt.txt")
+    regions = labels.read_icdar(tmp_path / "gt.txt", encoding)
     assert [region.text for region in regions] == [*texts, "curved", "77"]
     assert [len(region.points) for region in regions] == [4] * 7 + [6, 6]
     assert sum(region.is_ignored for region in regions) == 1 and np.array_equal(regions[0].points, BOX)
@@ -281,3 +282,21 @@ def test_the_thresholds_that_separate_words_from_noise_are_chosen():
     chosen = thresholds.best(thresholds.count_all(truths, find_boxes))
     assert len(truths) == 2 and chosen["hmean"] == 1
     assert chosen["thresh"] >= 0.5 and len(find_boxes(chosen["thresh"], chosen["box_thresh"])) == 2
+
+
+def test_the_test_split_validates_only_when_asked(tmp_path):
+    for split in ("train", "test"):
+        put(tmp_path, f"{split}/a.png")
+        put(tmp_path, f"{split}/gt_a.txt", f"{QUAD},x")
+    with pytest.raises(UserError, match="too few training images"):
+        load(tmp_path)
+    splits = data.load(tmp_path, ("", ""), ("", ""), 0)
+    assert splits["val"] is splits["test"]
+
+
+def test_a_dead_link_among_result_files_is_refused(tmp_path):
+    put(tmp_path, "gt/gt_a.txt", f"{QUAD},x")
+    put(tmp_path, "found/res_a.txt", QUAD)
+    (tmp_path / "gt/gt_b.txt").symlink_to("unmounted")
+    with pytest.raises(UserError, match=r"gt_b\.txt is a link"):
+        scores.count_files(tmp_path / "found", tmp_path / "gt")

@@ -22,6 +22,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from common import files
 from common.args import parse
 from common.errors import UserError
 from common.frameworks.imagenet import pth
@@ -162,7 +163,7 @@ SEEDS = {
     "gt_a.txt": (labels.read_icdar, b"1,2,30,2,30,20,1,20,word\n1,2,3,2,3,9,1,9,###\n"),
     "res_a.txt": (labels.read_detections, b"1,2,30,2,30,20,1,20,0.9\n"),
     "paddle.txt": (
-        lambda path: (labels.is_paddle(path), list(labels.read_paddle(path))),
+        lambda path: (labels.is_paddle(path), labels.parse_paddle_row(path.name, files.read_text(path, 1))),
         b'a.jpg\t[{"transcription": "x", "points": [[1, 2], [9, 2], [9, 8], [1, 8]]}]\n',
     ),
     "colors.csv": (color_table.read, b"name,r,g,b\nsky,1,2,3\nvoid,0,0,0\n"),

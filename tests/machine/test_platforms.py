@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -35,6 +36,16 @@ def toy(toy):
 def test_qizhi_job_survives_kills(toy, moxing, zipped, unbroken, mode):
     toy.flags += ["--save_every_steps", 1, "--pause", 0.08, "--grampus_code_file_name=x.zip"]
     assert_survives_kills(toy.trial(*on_qizhi(toy, mode, moxing, zipped)), unbroken)
+
+
+@MODES
+def test_chinese_names_in_a_zip_file_from_windows(toy, moxing, data, mode):
+    (data / "XXXX.txt").write_text("notes")
+    zipped = Path(shutil.make_archive(data, "zip", data))
+    zipped.write_bytes(zipped.read_bytes().replace(b"XXXX", "说明".encode("gbk")))
+    on_qizhi(toy, mode, moxing, zipped)
+    toy.run("--stop_after_steps", 1)
+    assert [path.name for path in (toy.folder / "disk/dataset").rglob("*.txt")] == ["说明.txt"]
 
 
 def test_reuse_last_result(toy, tmp_path, moxing, data, unbroken):

@@ -109,7 +109,7 @@ def test_the_commands_of_a_tutorial(tmp_path, page):
 @pytest.mark.long
 def test_the_commands_that_go_back_and_fetch(tmp_path):
     said = shell("set -e\n" + "".join(blocks("docs/runs.md", "sh")), tmp_path)
-    assert "Going back from step 780 to step 312" in said and (tmp_path / "compare.png").exists()
+    assert "Going back from step 700 to step 280" in said and (tmp_path / "compare.png").exists()
     assert (tmp_path / "output/train_lenet_ms/fork.mindir").exists()
 
 

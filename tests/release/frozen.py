@@ -1,5 +1,6 @@
 """Where the frozen files of each release lie, and the commands of its stored runs."""
 
+import copy
 import json
 import os
 import runpy
@@ -92,8 +93,15 @@ def unpack_run(name, folder, scripts):
     return recipe.machine(folder, scripts)
 
 
+def without_flags(machine):
+    """The same machine without the recipe, which is for training. Only the data's place is kept."""
+    other = copy.copy(machine)
+    other.flags = ["--data_url", "data"] if "--data_url" in machine.flags else []
+    return other
+
+
 def evaluate(machine):
-    output = machine.run("--mode", "eval", "--ckpt_load_name", "checkpoint")
+    output = without_flags(machine).run("--mode", "eval", "--ckpt_load_name", "checkpoint")
     return json.loads(output.splitlines()[-1])
 
 

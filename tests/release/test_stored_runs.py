@@ -39,8 +39,8 @@ def test_a_finished_run_stays_finished_and_scores_the_same(folder, name):
 def test_a_finished_run_predicts_exports_and_trains_further(folder, name):
     machine = unpack_run(f"{name}-finished", folder, ROOT)
     image, prediction, export = USES[name]
-    machine.run(*LOAD, "--mode", "predict", "--input", image)
-    machine.run(*LOAD, "--mode", "export")
+    frozen.without_flags(machine).run(*LOAD, "--mode", "predict", "--input", image)
+    frozen.without_flags(machine).run(*LOAD, "--mode", "export")
     assert (machine.store / f"checkpoint{prediction}").is_file()
     assert (machine.store / f"checkpoint{export}").stat().st_size > 10_000
 

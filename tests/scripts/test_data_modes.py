@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from common.args import parse
+from config import CaptionConfig, DBNetConfig, LeNetConfig, SegmentationConfig
 from tasks.segmentation import sample
+from tests.helpers.serving import SERVE
 from tests.helpers.support import ROOT
-from tests.scripts.test_segmentation import SERVE
 
 RECIPE = "--epoch_size 1 --batch_size 2 --crop_size 64 --decoder_channels 8 --imagenet false --num_workers 0"
 
@@ -44,12 +46,12 @@ def test_check_lists_every_problem_draws_a_sheet_and_makes_no_run(user, data):
     (data / "masks/0004.png").unlink()
     said = user.run("--mode", "check", status=2)
     assert "0002.png is not a readable image" in said and "0004.png has no mask" in said
-    assert [path.name for path in user.store.iterdir()] == ["checkpoint-check.jpg"]
+    assert [path.name for path in user.store.glob("[!.]*")] == ["checkpoint-check.jpg"]
     assert "leaving out 2 bad items" in user.run("--mode", "check", "--skip_bad", "true")
 
 
 @pytest.mark.long
-def test_a_file_that_goes_bad_midway(user, data, tmp_path):
+def test_a_file_that_goes_bad_midway(user, data):
     user.run("--stop_after_steps", 1)
     assert "unchanged since this run checked them" in user.run("--stop_after_steps", 1)
     cut_short(data / "images/0002.png")
@@ -63,11 +65,33 @@ def test_a_file_that_goes_bad_midway(user, data, tmp_path):
     assert (result["status"], result["exact"]) == ("finished", False)
     assert result["inexact_reason"] == "the data changed at step 2"
 
-    evaluate = ["--mode", "eval", "--ckpt_load_name", "checkpoint", "--split", "test"]
-    assert "Scoring the val split: 1 items" in user.run(*evaluate)
-    assert "Scoring all of it: 5 items" in user.run(
-        *evaluate, "--data_url", sample.write(tmp_path / "new", 5)
-    )
+
+def test_eval_never_takes_training_images_for_new_data(user, data, tmp_path):
+    user.run()
+    user.flags = ["--mode", "eval", "--ckpt_load_name", "checkpoint"]
+    assert "Scoring the val split: 1 items" in user.run("--split", "test")
+    assert "Scoring all of it: 5 items" in user.run("--data_url", sample.write(tmp_path / "new", 5))
+    (data / "notes.md").write_text("Seven pictures.")
+    assert "--split all" in user.run(status=2)
+    assert "Scoring all of it: 7 items" in user.run("--split", "all")
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "mode", "other_mode"),
+    [
+        (DBNetConfig, "--detections results.zip", "eval", "train"),
+        (DBNetConfig, "--polygon true", "predict", "export"),
+        (LeNetConfig, "--distortion 0.5", "check", "eval"),
+        (SegmentationConfig, "--image_dir photos", "eval", "predict"),
+        (CaptionConfig, "--captions token", "train", "export"),
+    ],
+)
+def test_a_flag_is_refused_in_a_mode_that_does_not_use_it(capsys, config, flags, mode, other_mode):
+    flag = flags.split()[0]
+    assert flag[2:] in parse(config, [*flags.split(), "--mode", mode]).given
+    with pytest.raises(SystemExit, match="2"):
+        parse(config, [*flags.split(), "--mode", other_mode])
+    assert f"does not use {flag}" in capsys.readouterr().err
 
 
 def test_batch_norm_on_a_single_value_is_explained(forked, tmp_path):

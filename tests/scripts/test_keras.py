@@ -119,6 +119,7 @@ def test_the_published_model_opens_with_keras_alone(trained):
 def test_predict_and_export_agree(tmp_path, data, trained):
     user = machine(tmp_path, data)
     shutil.copytree(trained.store, user.store)
+    user.flags = []
     photos = tmp_path / "photos"
     (photos / "deep").mkdir(parents=True)
     shutil.copy(data / "images/0001.png", photos / '<b>"一.png')
@@ -142,6 +143,14 @@ def test_other_words_cannot_continue_a_run(tmp_path, data, trained, capsys):
     with pytest.raises(SystemExit, match="2"):
         call(user, "--ckpt_load_name", "checkpoint", "--ckpt_save_name", "other")
     assert "the vocabulary" in capsys.readouterr().err
+
+    # With no learning rate, the new run keeps the weights that it began with.
+    source = user.store / "checkpoint.keras"
+    call(user, "--pretrained", source, "--ckpt_save_name", "other", "--lr", 0, "--stop_after_steps", 1)
+    models = [keras.saving.load_model(path) for path in (source, user.store / "other.keras")]
+    for layer, is_taken in (("lstm", True), ("word_embedding", False), ("next_word", False)):
+        theirs, ours = (model.get_layer(layer).get_weights()[0] for model in models)
+        assert theirs.shape == ours.shape and np.array_equal(theirs, ours) == is_taken
 
 
 @pytest.mark.long
@@ -171,6 +180,7 @@ def test_real_chinese_and_coco_data(tmp_path, name, captions):
     folder = real_data(name)
     user = Machine(tmp_path, SCRIPT, [*SMALL.split(), "--data_url", folder, "--captions", captions])
     call(user, "--epoch_size", 3, "--steps_per_epoch", 20, "--lr", 0.02)
+    user.flags = []
     call(user, "--mode", "predict", "--ckpt_load_name", "checkpoint", "--input", next(folder.rglob("*.jpg")))
     (caption,) = json.loads((user.store / "checkpoint-predictions.json").read_text()).values()
     assert caption and (" " not in caption and not caption.isascii()) == (name == "flickr8k")

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageOps
 from common.frameworks import mindspore as backend
 from common.storage import open_store
 from common.tasks import mnist
-from tests.data.test_mnist import unpack_sample
+from tests.helpers.data_sets import unpack_sample
 from tests.helpers.launchers import BIN, with_two_ranks
 from tests.helpers.platforms import on_qizhi
 from tests.helpers.support import ROOT, Machine, assert_survives_kills, free_port, outcome, wait_until
@@ -45,9 +45,21 @@ def test_the_two_commands_of_the_readme(tmp_path):
     machine = Machine(tmp_path, LENET)
     machine.places, machine.store = [], tmp_path / "output/train_lenet_ms"
     assert "WARNING" not in machine.run("--ckpt_save_name", "prev")
-    assert machine.result("prev")["metrics"]["accuracy"] > 0.94
+    assert machine.result("prev")["metrics"]["accuracy"] > 0.93
     machine.run("--ckpt_load_name", "prev")
     assert machine.result()["epoch"] == 10
+
+
+def test_training_needs_no_test_digits(lenet, trained, tmp_path):
+    data = unpack_sample(tmp_path / "data")
+    for path in data.glob("t10k*"):
+        path.unlink()
+    lenet.run("--data_url", data)
+    assert lenet.outcome() == trained.outcome()
+
+    labels = data / "train-labels-idx1-ubyte"
+    labels.write_bytes(labels.read_bytes()[:8] + bytes(sorted(labels.read_bytes()[8:])))
+    assert "are sorted" in lenet.run("--data_url", data, "--mode", "check", status=2)
 
 
 def test_kills(lenet, trained):
@@ -80,7 +92,9 @@ def test_kills_on_qizhi(lenet, trained, tmp_path, moxing, mode):
 def test_weights_move_both_ways_with_the_usual_recipe(lenet, trained, tmp_path):
     data = unpack_sample(tmp_path / "raw")
     score = float(example(data, tmp_path, "--score", trained.store / "checkpoint.ckpt").splitlines()[-1])
-    assert score == pytest.approx(trained.result()["metrics"]["accuracy"], abs=1e-9)
+    flags = ["--mode", "eval", "--pretrained", trained.store / "checkpoint.ckpt"]
+    ours = json.loads(Machine(tmp_path / "scoring", LENET).run(*flags).splitlines()[-1])
+    assert score == pytest.approx(ours["accuracy"], abs=1e-9)
 
     example(data, lenet.store, "--epochs", 1)
     theirs = backend.read(lenet.store / "checkpoint-1_156.ckpt")
@@ -98,7 +112,7 @@ def test_eval_predict_and_export(trained, tmp_path):
     user = Machine(tmp_path, LENET, ["--ckpt_load_name", "checkpoint"])
     shutil.copytree(trained.store, user.store)
     scores = json.loads(user.run("--mode", "eval").splitlines()[-1])
-    assert scores["accuracy"] == trained.result()["best"]["accuracy"]
+    assert scores["val_loss"] != trained.result()["best"]["val_loss"]  # other digits chose the best epoch
 
     test, pictures = mnist.load(mnist.SAMPLE, "t10k"), tmp_path / "图 片"
     pictures.mkdir()
@@ -159,7 +173,7 @@ def test_two_ranks_under_msrun(tmp_path):
     straight, killed = Machine(tmp_path / "a", LENET, flags), Machine(tmp_path / "b", LENET, flags)
     with_two_ranks(straight, "msrun")
     expected = outcome(straight.trial().finish())
-    assert expected[1][-1]["step"] == 312
+    assert expected[1][-1]["step"] == 280
     disks = with_two_ranks(killed, "msrun")
     assert_survives_kills(killed.trial(disks=disks), expected, kills=1)
     assert not disks[1].exists()
@@ -188,7 +202,7 @@ def test_ranks_from_platform_variables_stop_together_and_continue_as_one(tmp_pat
     assert f"from step {alone.result('two')['step']}" in alone.run(
         "--ckpt_load_name", "two", "--batch_size", 32
     )
-    assert alone.result()["step"] == 312
+    assert alone.result()["step"] == 280
     # The same samples in the same steps as one rank at batch 32; only the rounding differs.
     assert alone.rows()[0]["loss"] == pytest.approx(trained.rows()[0]["loss"], rel=0.02)
 

@@ -19,6 +19,7 @@ from common.frameworks import imagenet
 from config import SegmentationConfig
 from tasks.segmentation import sample
 from tests.helpers.launchers import with_two_ranks
+from tests.helpers.serving import SERVE
 from tests.helpers.support import ROOT, Machine, assert_survives_kills, free_port, outcome, wait_until
 from tests.tools.test_runs_tool import runs
 
@@ -116,6 +117,7 @@ def test_two_ranks(tmp_path, data, segmenter, capsys):
     for node in nodes:
         straight.end(node)
     # One process scores the same, so the ranks saw each validation image exactly once.
+    straight.flags = []
     call(straight, "--mode", "eval", "--ckpt_load_name", "checkpoint", "--weights", "last")
     alone = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert {name: alone[name] for name in ("miou", "pixel_accuracy")}.items() <= straight.result()[
@@ -141,19 +143,6 @@ def test_every_file_loads_in_restricted_mode(trained):
     paths = list(trained.store.rglob("*.pth"))
     assert len(paths) >= 6 and all(torch.load(path, weights_only=True) for path in paths)
     assert "head.weight" in torch.load(trained.store / "checkpoint.pth", weights_only=True)["state_dict"]
-
-
-SERVE = """
-import json, sys, types
-base = sys.modules["model_service.pytorch_model_service"] = types.ModuleType("base")  # ModelArts supplies this
-base.PTServingBaseService = object
-sys.modules["common"] = sys.modules["train_torch_seg"] = None
-sys.path.insert(0, sys.argv[1])
-from customize_service import SegmentationService
-service = SegmentationService("model", sys.argv[1] + "/model.pth")
-request = {"input_img": {"photo.png": open(sys.argv[2], "rb")}}
-print(json.dumps(service._postprocess(service._inference(service._preprocess(request)))))
-"""
 
 
 def test_predict_onnx_and_the_package_agree_with_the_model(trained, data, tmp_path):
@@ -257,3 +246,15 @@ def test_a_timm_encoder_from_a_file_resumes_exactly_in_bfloat16(tmp_path, data, 
     with pytest.raises(SystemExit, match="2"):
         call(machine(tmp_path / "c", data), "--encoder", "convnxt_atto")
     assert "timm has no such model" in capsys.readouterr().err
+
+
+def test_an_export_that_would_work_at_only_one_size_is_refused():
+    class Centred(torch.nn.Module):
+        def forward(self, pixels):
+            return pixels - pixels.sum(3, keepdim=True) / int(pixels.shape[3])
+
+    backend, example = train_torch_seg.backend, torch.zeros(1, 3, 64, 64)
+    with pytest.raises(UserError, match="only on images of 64x64"):
+        backend.to_onnx(Centred().eval(), example, "pixels", "logits")
+    with pytest.raises(UserError, match="only on images of 64x64"):
+        backend.to_torchscript(Centred().eval(), example)

@@ -193,7 +193,8 @@ def test_flags_beat_yaml_however_it_was_saved(tmp_path, encoding):
     path.write_bytes(
         "# 配置\r\nlr: 1e-3\r\nepoch_size: 2\r\nsizes: [3, 4]\r\ntitle: 010 标题\r\n".encode(encoding)
     )
-    cfg = parse(Config, ["--config_path", str(path), "--epoch_size", "9"])
+    named = [] if encoding.startswith("utf-8") else ["--text_encoding", encoding]
+    cfg = parse(Config, ["--config_path", str(path), "--epoch_size", "9", *named])
     assert (cfg.lr, cfg.epoch_size, cfg.sizes, cfg.title) == (0.001, 9, (3, 4), "010 标题")
 
 

@@ -106,6 +106,15 @@ def test_compare(week, tmp_path):
     assert {(31, 119, 180), (255, 127, 14)} <= colors
 
 
+def test_compare_replaces_only_its_own_picture(week, tmp_path):
+    for _ in range(2):
+        runs("compare", week, "stopped", cwd=tmp_path)
+    Image.new("L", (2, 2)).save(tmp_path / "compare.png")
+    photo = (tmp_path / "compare.png").read_bytes()
+    assert "another --picture" in runs("compare", week, "stopped", cwd=tmp_path, status=2)
+    assert (tmp_path / "compare.png").read_bytes() == photo
+
+
 def test_bad_requests(week, tmp_path):
     assert "It holds: early, failed" in runs("show", week, "typo", status=2)
     assert "no run named" in runs("prune", week / "job-7", "../stopped", status=2)

@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import io
+import os
 import warnings
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+from PIL import Image, PngImagePlugin
 
 from common import files
 from common.checkpoint.record import Record
@@ -13,12 +19,16 @@ from tools.runs import text
 from tools.runs.listing import print_runs, spelled
 from tools.runs.summary import read_one
 
+MAKER = "training-runs compare"
+
 
 def compare(place: str, names: list[str], picture: str) -> None:
     """print the settings that differ and the scores, and draw the curves together"""
     path = files.at(picture)
     if path.suffix.lower() != ".png":
         raise UserError(f"--picture is {picture!r}: give it a name that ends in .png.")
+    if os.path.lexists(path) and not _is_ours(path):
+        raise UserError(f"{path} is not a picture that this command drew: choose another --picture.")
     runs = [read_one(place, name) for name in dict.fromkeys(names)]
     records = {run.name: run.need_checkpoint().record for run in runs}
     print_runs(runs)
@@ -38,10 +48,23 @@ def compare(place: str, names: list[str], picture: str) -> None:
         content = plots.curves_of({text.printable(label): record for label, record in labelled.items()})
     if content:
         try:
-            files.write(path, content)
+            files.write(path, _marked(content))
         except OSError as error:
             raise UserError(f"cannot write {path} ({error.strerror}): choose another --picture.") from None
         print(f"\nThe curves are in {path}.")
+
+
+def _marked(content: bytes) -> bytes:
+    about, marked = PngImagePlugin.PngInfo(), io.BytesIO()
+    about.add_text("Software", MAKER)
+    Image.open(io.BytesIO(content)).save(marked, "PNG", pnginfo=about)
+    return marked.getvalue()
+
+
+def _is_ours(path: Path) -> bool:
+    with suppress(OSError), Image.open(path) as picture:
+        return picture.info.get("Software") == MAKER and not path.is_symlink()
+    return False
 
 
 def _settings(record: Record) -> dict[str, str]:

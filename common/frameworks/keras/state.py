@@ -111,7 +111,9 @@ class State(state.State):
         self._apply_variables()
 
     def load_weights(self, path: Path, partial: bool) -> None:
-        weights_files.load_by_name(self.model, path, partial)
+        own, stored = weights_files.vocabulary_of(self.published), weights_files.stored_vocabulary(path)
+        is_other = bool(own and stored) and own != stored
+        weights_files.load_by_name(self.model, path, partial, other_words=len(stored) if is_other else 0)
         self._use_first_rate()
 
     def begin_new_schedule(self) -> None:

@@ -19,6 +19,7 @@ from keras.src.backend.common import global_state
 from keras.src.saving import saving_lib
 
 from common.errors import UserError
+from common.report import log
 from common.run import state
 
 WEIGHTS_IN_ZIP = "model.weights.h5"
@@ -38,8 +39,12 @@ def load_model(path: Path) -> keras.Model:
         raise UserError(f"Keras cannot open {path} ({reason}): check the name, or copy it again.") from None
 
 
-def load_by_name(model: keras.Model, path: Path, partial: bool) -> None:
-    """Fill each layer from the file's layer of that name. Unless `partial`, all, and the optimizer too."""
+def load_by_name(model: keras.Model, path: Path, partial: bool, other_words: int = 0) -> None:
+    """Fill each layer from the file's layer of that name. Unless `partial`, all, and the optimizer too.
+
+    `other_words` is the size of the file's vocabulary, if that is not the model's. An array with an axis of that
+    size may fit, but its rows mean other words.
+    """
     with _opened(path) as file, tempfile.TemporaryDirectory() as folder:
         root = file.get("model_weights", file)
         if "layer_names" in root.attrs:
@@ -50,6 +55,9 @@ def load_by_name(model: keras.Model, path: Path, partial: bool) -> None:
         model.save_weights(own_path)
         with h5py.File(own_path, "r+") as own:
             (wanted, own_optimizer), (found, optimizer) = _datasets(own), _datasets(file)
+            if by_word := [name for name in found if other_words and other_words in found[name].shape]:
+                log.info(f"{path} has another vocabulary, so {', '.join(by_word)} cannot be used.")
+                found = {name: array for name, array in found.items() if name not in by_word}
             names = state.fitting(path, _shapes(wanted), _shapes(found), partial)
             if not partial:
                 is_there = bool(optimizer) and _shapes(optimizer) == _shapes(own_optimizer)
@@ -186,10 +194,17 @@ def _text(name: str | bytes) -> str:
     return name.decode() if isinstance(name, bytes) else name
 
 
+def vocabulary_of(model: keras.Model) -> list[str]:
+    lookups = [layer for layer in model.layers if isinstance(layer, keras.layers.StringLookup)]
+    return [str(word) for word in lookups[0].get_vocabulary()] if lookups else []
+
+
 def stored_vocabulary(path: Path | None) -> list[str]:
     """The words of a .keras file's lookup layer, without building the model."""
-    if not (path and path.suffix == ".keras"):
+    if not (path and zipfile.is_zipfile(path)):
         return []
     with zipfile.ZipFile(path) as archive:
+        if "config.json" not in archive.namelist():
+            return []
         layers = json.loads(archive.read("config.json"))["config"].get("layers", [])
     return next((layer["config"]["vocabulary"] for layer in layers if layer["config"].get("vocabulary")), [])

@@ -115,9 +115,32 @@ class ToEightBits(nn.Module):
 def to_torchscript(model: nn.Module, example: torch.Tensor) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about the sizes that a trace takes for constants
-        torch.jit.save(torch.jit.trace(model, example, check_trace=False), buffer)
+        warnings.simplefilter("ignore")
+        torch.jit.save(_trace(model, example), buffer)
     return buffer.getvalue()
+
+
+@torch.no_grad()
+def _trace(model: nn.Module, example: torch.Tensor) -> torch.jit.ScriptModule:
+    """A trace may take the example's height and width for constants, so it is tried at another size."""
+    traced = torch.jit.trace(model, example, check_trace=False)
+    if example.dim() != 4 or model.training:
+        return traced
+    _, channels, height, width = example.shape
+    generator = torch.Generator().manual_seed(0)
+    other = (255 * torch.rand(2, channels, height + 37, width + 71, generator=generator)).to(example)
+    try:
+        expected = model(other)
+    except (AssertionError, RuntimeError, ValueError):
+        return traced  # the model itself takes only one size
+    try:
+        torch.testing.assert_close(traced(other), expected, rtol=1e-2, atol=1e-2)
+    except (AssertionError, RuntimeError):
+        raise UserError(
+            f"an export of this model would work only on images of {width}x{height}: use --mode predict, or "
+            "train a network whose code does not depend on the size, such as a convolutional one."
+        ) from None
+    return traced
 
 
 def to_onnx(model: nn.Module, example: torch.Tensor, input_name: str, output_name: str) -> bytes:
@@ -129,6 +152,7 @@ def to_onnx(model: nn.Module, example: torch.Tensor, input_name: str, output_nam
     has_pixels = model.eval()(example).dim() == 4
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        _trace(model, example)  # the exporter traces too, and no runtime for ONNX need be installed
         torch.onnx.export(
             model,
             (example,),

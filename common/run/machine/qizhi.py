@@ -74,12 +74,20 @@ def prepare() -> None:
             _mend(kind, name, source, has_failed=any(archives.stem(name) in line for line in failures))
 
 
+def _is_garbled(name: str) -> bool:
+    """c2net reads a zip file's unmarked names as CP437, which turns Chinese into letters such as ╓╨╬─."""
+    with suppress(UnicodeEncodeError):
+        return not name.encode("cp437").isascii()
+    return False
+
+
 def _mend(kind: str, name: str, source: str, has_failed: bool) -> None:
     target = folder(kind) / archives.stem(Path(name).name)
     present = {
         path.relative_to(target).as_posix(): path.stat().st_size for path in files.visible_files(target)
     }
-    if present and not has_failed:
+    is_garbled = name.lower().endswith(".zip") and any(map(_is_garbled, present))
+    if present and not has_failed and not is_garbled:
         is_folder = not archives.is_archive(Path(name))
         expected = open_store(source).list() if is_folder else {}
         if all(present.get(key) == entry.size for key, entry in expected.items() if "/." not in f"/{key}"):
