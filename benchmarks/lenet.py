@@ -19,6 +19,7 @@ MNIST = DATA / "mnist"
 def ours(folder: Path, epochs: int) -> Cost:
     places = Path(tempfile.mkdtemp(dir=folder))
     flags = ["--output_dir", places / "local", "--train_url", places / "store"]
+    flags += ["--val_share", "0"]  # the others train on all digits too
     return python("train_lenet_ms.py", "--data_url", MNIST, "--epoch_size", epochs, *flags)
 
 

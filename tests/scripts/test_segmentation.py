@@ -21,7 +21,6 @@ from tasks.segmentation import sample
 from tests.helpers.launchers import with_two_ranks
 from tests.helpers.serving import SERVE
 from tests.helpers.support import ROOT, Machine, assert_survives_kills, free_port, outcome, wait_until
-from tests.tools.test_runs_tool import runs
 
 SCRIPT = ROOT / "train_torch_seg.py"
 RECIPE = "--epoch_size 2 --batch_size 2 --accumulate 2 --cutmix 0.5 --dice 0.5 --clip_norm 5 --crop_size 64"
@@ -151,7 +150,8 @@ def test_predict_onnx_and_the_package_agree_with_the_model(trained, data, tmp_pa
     user = Machine(tmp_path, SCRIPT, ["--ckpt_load_name", "checkpoint", "--train_url", trained.store])
     photo = data / "images/0001.png"
     laptop = Machine(tmp_path / "laptop", SCRIPT)
-    runs("pull", trained.store, "checkpoint", laptop.local)
+    pull = [sys.executable, "-m", "tools.runs", "pull", trained.store, "checkpoint", laptop.local]
+    subprocess.run(pull, cwd=ROOT, check=True)
     call(laptop, "--ckpt_load_name", "checkpoint", "--mode", "predict", "--input", photo)
     user.run("--mode", "export")
     with Image.open(laptop.store / "checkpoint-predictions/0001_mask.png") as mask:
