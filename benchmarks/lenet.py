@@ -46,7 +46,8 @@ def accuracy(folder: Path) -> None:
     import train_lenet_ms
     from common.checkpoint.claims import Claim
     from common.run.machine.watchdog import Watchdog
-    from common.run.saving.exactness import ResumeCheck
+    from common.run.saving.boundaries import Boundaries
+    from common.run.saving.check import ResumeCheck
     from common.run.saving.saver import Saver
 
     spent: Any = Counter()
@@ -62,10 +63,11 @@ def accuracy(folder: Path) -> None:
 
         setattr(owner, method, wrapper)
 
-    for owner, method in ((Saver, "save"), (Saver, "_commit"), (Saver, "_plot"), (Saver, "_upload")):
+    for owner, method in ((Boundaries, "_copy"), (Saver, "_commit"), (Saver, "_plot"), (Saver, "_upload")):
         timed(owner, method)
     checks: Any = [
         (ResumeCheck, "step_done"),
+        (ResumeCheck, "values_read"),
         (Claim, "write"),
         (Watchdog, "beat"),
         (Watchdog, "_arm_backstop"),
@@ -77,7 +79,7 @@ def accuracy(folder: Path) -> None:
         [f"--data_url={MNIST}", f"--output_dir={folder}/local", f"--train_url={folder}/store"]
     )
     wall = time.monotonic() - began
-    saving = spent["save"] + spent["_commit"] + spent["_upload"]
+    saving = spent["_copy"] + spent["_commit"] + spent["_upload"]
     checking = sum(spent[method] for _, method in checks)
     print(f"the resume check, the status file and the watchdog: {checking / wall:.2%}")
     print(

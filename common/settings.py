@@ -108,7 +108,9 @@ class Settings:
     )
 
     save_every_seconds: float = _saving(
-        300.0, "Save this often, as well as after each epoch. 0 turns it off."
+        -1.0,
+        "Save this often, as well as after each epoch. With -1 the job chooses, and 0 turns it off.",
+        low=-1,
     )
     save_every_steps: int = _saving(0, "Also save at every multiple of this step. 0 turns it off.")
     keep_last: int = _saving(2, "How many of the newest checkpoints to keep.", low=1)

@@ -11,7 +11,7 @@ import re
 import secrets
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,6 +57,8 @@ class Status:
     step: int = 0
     samples: int = 0
     losses: dict[str, dict[str, float]] = field(default_factory=dict)  # by step, for the next job to check
+    digests: dict[str, dict[str, str]] = field(default_factory=dict)  # of the state, at some of those steps
+    earlier_starts: list[dict[str, Any]] = field(default_factory=list)  # those that no checkpoint lists yet
 
     def key(self, run_name: str) -> str:
         return f"{run_name}/{FOLDER}/.{self.generation:06d}-{self.job_id}.json"
@@ -86,8 +88,9 @@ def claim_generations(keys: Iterable[str]) -> dict[str, int]:
     return dict(sorted(found.items(), key=lambda item: item[1], reverse=True))
 
 
-def with_starts(starts: Iterable[dict[str, Any]], statuses: Iterable[Status]) -> list[dict[str, Any]]:
+def with_starts(starts: Iterable[dict[str, Any]], statuses: Sequence[Status]) -> list[dict[str, Any]]:
     """A record's list of starts, brought up to date from status files. Only the latest of those are kept."""
+    starts = [*starts, *(start for status in statuses for start in status.earlier_starts)]
     by_generation = {start["generation"]: start for start in starts}
     for status in statuses:
         by_generation[status.generation] = {name: getattr(status, name) for name in START_KEYS}

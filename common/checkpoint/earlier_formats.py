@@ -11,6 +11,7 @@ from typing import Any
 from common.storage import Store
 
 CONTENT_FINGERPRINT = re.compile(r"<(content|samples) of (\d+ files, \d+ bytes): [0-9a-f]+>")
+EARLIER_SAVE_SECONDS = 300
 OVERWRITE_LIST = ".leftovers"
 OUTPUT_LIST = ".outputs.json"
 
@@ -24,6 +25,14 @@ def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
         monitor = stored.get("monitor") or next(iter(alike), "")  # format 1 does not name it
         added |= {"monitor": monitor, "higher_is_better": row.get(monitor) == score}
     return added | stored
+
+
+def settings_to_inherit(settings: Mapping[str, Any], is_of_this_release: bool) -> dict[str, Any]:
+    """Earlier releases stored their default pace as if the user had chosen it."""
+    is_default = not is_of_this_release and settings.get("save_every_seconds") == EARLIER_SAVE_SECONDS
+    return {
+        name: value for name, value in settings.items() if not (is_default and name == "save_every_seconds")
+    }
 
 
 def is_same_data(then: str, now: str) -> bool:

@@ -92,6 +92,9 @@ class Record:
     loader: dict[str, Any] = field(default_factory=dict)  # the position in what `run.iterate` reads
     environment: dict[str, Any] = field(default_factory=dict)
     inexact: str = ""  # the first known reason why the run differs from an unbroken one
+    resumes: dict[str, int] = field(default_factory=dict)  # how many were "checked", and "unchecked"
+    digests: dict[str, str] = field(default_factory=dict)  # of each part of the state
+    left_out: list[str] = field(default_factory=list)  # known reasons why a resume from here will differ
     monitor: str = ""  # the metric that ranks the epochs
     higher_is_better: bool | None = None  # of that metric; None while it is unknown
     ended_early: bool = False  # the script left its loop in the middle of an epoch
@@ -198,6 +201,8 @@ class Record:
             result["exact"] = not self.inexact
             if self.warning:
                 result["warning"] = self.warning
+        if self.resumes:
+            result["resumes"] = self.resumes
         if self.inexact:
             result["inexact_reason"] = self.inexact
         return result

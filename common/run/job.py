@@ -25,7 +25,10 @@ from common.run.machine.watchdog import Watchdog
 from common.run.progress import advice
 from common.run.progress.best_epoch import BestEpoch
 from common.run.saving import exactness, exports
+from common.run.saving.check import ResumeCheck
+from common.run.saving.digests import Digests
 from common.run.saving.output_files import OutputFiles
+from common.run.saving.pace import Pace
 from common.run.saving.saver import Saver
 from common.run.start import takeover
 from common.run.start.command import Script
@@ -44,6 +47,7 @@ NEWS_SECONDS = 1  # for word of a dead rank to arrive
 
 class Poll(NamedTuple):
     should_stop: bool
+    has_failed: bool
     answers: list[bool]  # rank 0's, since the ranks' clocks differ
 
 
@@ -56,10 +60,10 @@ class Job:
         self.stopper = Stopper(cfg.max_minutes)
         self.watchdog = Watchdog(cfg.stall_minutes, self.stopper, self._salvage)
         self._cleanup = ExitStack()
-        self._seconds_to_save = 0.0
+        self._weights = 0
         # Only rank 0 has these.
         self.saver: Saver | None = None
-        self.check: exactness.ResumeCheck | None = None
+        self.check: ResumeCheck | None = None
         self.scan_cache: ScanCache | None = None
         self._outputs: OutputFiles | None = None
 
@@ -101,6 +105,7 @@ class Job:
             raise UserError("this script has no --mode check: use --mode train or --mode eval.")
         self.stopper.is_immediate = False
         model = Model(state.shapes(), state.weights_file, state.best_file)
+        self._weights = sum(map(math.prod, model.shapes.values()))
         settings = cfg.of_kind("training", "model")
         takeover.check_ranks_agree(group, {"data": data, "model": model.shapes, "settings": settings})
 
@@ -116,23 +121,33 @@ class Job:
             state.begin_new_schedule()
         state.restore_environment(record.environment)
         now = environment.describe(state, group.size)
-        group.together(lambda: self._begin_saving(plan, now) if plan else None)
-        self._seconds_to_save = sum(map(math.prod, model.shapes.values())) / ASSUMED_WEIGHTS_A_SECOND
+        if plan and self.saver and not record.finished:  # in this thread, since it reads the state
+            exactness.check_environment(record, now)
+            digests = Digests(state, self.saver.is_quicker_than, can_write=group.size == 1)
+            self.check = ResumeCheck(
+                plan, digests, self.saver.manager.claim.status, self.saver.heartbeat.request
+            )
+        group.together(lambda: self._begin_saving(plan) if plan else None)
         self.watchdog.start(group.network)
         return restored
+
+    @property
+    def seconds_to_save(self) -> float:
+        return max(self._weights / ASSUMED_WEIGHTS_A_SECOND, self.saver.seconds_to_save if self.saver else 0)
 
     def poll(self, *answers: bool) -> Poll:
         """Ask every rank whether it has a reason to stop, and agree on some `answers`."""
         stopper, saver = self.stopper, self.saver
         if saver:
             saver.poll()
-        seconds_to_save = max(self._seconds_to_save, saver.seconds_to_save if saver else 0)
-        reasons = [stopper.signal, stopper.is_time_up(seconds_to_save), bool(saver and saver.failure)]
+        reasons = [stopper.signal, stopper.is_time_up(self.seconds_to_save), bool(saver and saver.failure)]
         if self.group.size == 1:
-            return Poll(any(reasons), list(answers))
+            return Poll(any(reasons), bool(reasons[2]), list(answers))
         everyone = self.group.gather([*reasons, *answers])
         stopper.hear(int(everyone[:, 0].max()))
-        return Poll(bool(everyone[:, :3].any()), everyone[0, 3:].astype(bool).tolist())
+        return Poll(
+            bool(everyone[:, :3].any()), bool(everyone[:, 2].any()), everyone[0, 3:].astype(bool).tolist()
+        )
 
     def close(self, error: BaseException | None) -> bool:
         """Deliver what there is. Exits unless the status is 0; False lets a script's bug through."""
@@ -192,7 +207,13 @@ class Job:
             assert self._outputs
             plan, manager = takeover.take_over(self.lookup, lambda: planner.for_training(data, model))
             self._best_epoch.is_script_edited = plan.is_script_edited
-            self.saver = Saver(manager, plan, self._outputs, self.stopper, self.cfg)
+            pace = Pace(
+                self.cfg,
+                self.places.is_synced,
+                self._weights,
+                [] if plan.record.finished else plan.record.starts,
+            )
+            self.saver = Saver(manager, plan, self._outputs, self.stopper, pace)
             self._cleanup.callback(self.saver.close)
         else:
             plan = planner.for_inference(model)
@@ -200,12 +221,9 @@ class Job:
             log.log(level, text)
         return plan
 
-    def _begin_saving(self, plan: Plan, now: dict[str, Any]) -> None:
+    def _begin_saving(self, plan: Plan) -> None:
         saver = self.saver
         assert saver
-        if not plan.record.finished:
-            exactness.check_environment(plan.record, now)
-            self.check = exactness.ResumeCheck(plan, saver.manager.claim.status, saver.heartbeat.request)
         saver.begin()
         if self.scan_cache and not plan.record.finished:
             self.scan_cache.save()

@@ -96,7 +96,9 @@ class Run:
         self._job.watchdog.close()
         if self._is_resumed:
             try:
-                if error is None:
+                if self._boundaries.rehearsal and (error is None or self.group.size == 1):
+                    error = Stopped()  # whatever happened in those steps is thrown away with them
+                elif error is None:
                     self._boundaries.finish()
             except JobError as failure:  # a loss that was read only now, or a rank that has died
                 error = failure
@@ -139,6 +141,11 @@ class Run:
     def best(self) -> dict[str, Any]:
         """The metrics of the best epoch so far, if any."""
         return dict(self.record.result()["best"])
+
+    @property
+    def index(self) -> int:
+        """The present batch's number in its epoch, from 0. Unlike `enumerate`, it goes on after a restart."""
+        return self._boundaries.index
 
     @cached_property
     def data_dir(self) -> Path | None:
@@ -292,6 +299,8 @@ class Run:
         steps = self._values.add(values)
         self.record.step += steps
         self._log.step_done(is_last=position.steps_left <= steps)
+        if self._job.check:
+            self._job.check.step_done(is_rehearsal=bool(self._boundaries.rehearsal))
         if self._values.is_due:
             self._read_values()
         position.count_steps(steps)
@@ -336,7 +345,8 @@ class Run:
         record.add_epoch(values)
         record.finished = self.group.share(is_last) or record.epoch >= record.last_epoch
         self._best_epoch.rank(record, metrics)
-        self._log.epoch_done(values)
+        if not self._boundaries.rehearsal:
+            self._log.epoch_done(values)
         refusal = self._best_epoch.refusal(record, metrics)
         self._boundaries.epoch_done(is_position_known, is_refused=bool(refusal))
         if refusal:
@@ -403,6 +413,7 @@ class Run:
         self._job.watchdog.beat(is_step_next=self._has_stepped)  # a process's first step may compile
 
     def _show_progress(self, steps: int, done: int) -> None:
+        self._boundaries.index = done
         self._progress.close()
         self._progress = Progress(
             f"epoch {self.record.epoch + 1}/{self.record.last_epoch}", steps, "step", done
@@ -412,7 +423,7 @@ class Run:
         for step, values in self._values.read():
             self._log.values_read(step, values)
             if self._job.check:
-                self._job.check.step_done(step, values)
+                self._job.check.values_read(step, values)
 
     def _pause(self) -> None:
         self._job.watchdog.beat(is_step_next=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,6 +62,25 @@ class State:
 
     def restore_rank(self, folder: Path) -> None:
         """Take back this rank's own parts. It follows `restore`, if this rank has stored any."""
+
+    def digests(self) -> dict[str, str]:
+        """A cheap digest of each part of this rank's state, by a name such as "the optimizer".
+
+        They let a resume check itself, and show which ranks differ. Without them, a small state is written out.
+        """
+        return {}
+
+    def capture_differing(self, names: Collection[str]) -> Writer:
+        """On a rank other than 0: copy the parts whose digests differ from those of rank 0."""
+        return self.capture()
+
+    def restore_differing(self, folder: Path) -> None:
+        """Take those parts back. It follows `restore`."""
+        self.restore(folder)
+
+    def left_out(self) -> list[str]:
+        """Why a resume from here would differ, if that is known. Each reason says what to change."""
+        return []
 
     def seed(self, random: np.random.Generator) -> None:
         """Seed the framework's generators. It is called before each step, which leaves nothing to store."""

@@ -5,6 +5,7 @@ python -m tests.helpers.faults FOLDER SCENARIO SEED. Each start is a fork of thi
 
 import errno
 import itertools
+import json
 import os
 import random
 import shutil
@@ -26,6 +27,7 @@ CHANGES = ("os.rename", "os.remove", "os.rmdir", "os.mkdir")
 FLAGS = ["--batch_size=20", "--keep_last=1", "--val_losses=2,1,3"]
 OLD_RUN = ["--lr=0.02", "--note=checkpoint/old.txt"]
 NOT_REACHED = 99
+RESULT = "checkpoint/result.json"
 
 
 def start(folder, flags, fault=None, at=0):
@@ -84,6 +86,7 @@ def ending(folder):
     results = {
         name: text for name, text in files.items() if "/checkpoints/" not in name and "log" not in name
     }
+    results[RESULT] = json.loads(results[RESULT]) | {"resumes": None}
     return outcome(trial.newest()), results, len(kept)
 
 

@@ -30,6 +30,7 @@ class ToyConfig(Settings):
     # What the tests steer:
     pause: float = setting(0.0, "seconds a step", "local")
     die_at: int = setting(0, "SIGKILL before this step, once what was saved is uploaded", "local")
+    signal_at: int = setting(0, "SIGTERM in this step", "local")
     val_losses: tuple[float, ...] = setting((), "reported instead of the real ones", "local")
     poison_at: int = setting(0, "make the momentum infinite at this step", "local")
     infinite_after: int = setting(0, "report an infinite val_loss after this epoch", "local")
@@ -110,6 +111,8 @@ def main(argv=None):
                 if run.record.step + 1 == cfg.die_at:
                     run.wait_until_saved()
                     os.kill(os.getpid(), 9)
+                if run.record.step + 1 == cfg.signal_at:
+                    os.kill(os.getpid(), 15)
                 if run.record.step + 1 == cfg.hang_at:
                     hang(cfg.hang_in)
                 time.sleep(cfg.pause)

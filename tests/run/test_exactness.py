@@ -27,12 +27,71 @@ def test_matching_steps_get_one_line(toy):
     said = toy.run()
     assert said.count("Resume checked") == 1 and "5 repeated steps matched" in said
     assert "warning" not in said and toy.result()["exact"] is True
+    assert toy.result()["resumes"] == {"checked": 1, "unchecked": 0}
 
 
-def test_a_clean_stop_leaves_nothing_to_check(toy):
+def test_a_step_limit_leaves_nothing_to_check_and_the_job_says_so(toy):
     toy.run("--stop_after_steps", 15)
     said = toy.run()
-    assert "Resume checked" not in said and "warning" not in said and toy.result()["exact"] is True
+    assert said.count("Resume unchecked") == 1 and "warning" not in said
+    assert toy.result()["exact"] is True and toy.result()["resumes"] == {"checked": 0, "unchecked": 1}
+
+
+def test_a_job_that_was_itself_resumed_there_is_no_evidence(toy):
+    toy.run("--stop_after_steps", 12)
+    toy.run("--die_at", 18, status=-9)
+    assert "Resume unchecked" in toy.run()
+
+
+def test_state_that_no_loss_depends_on_is_named(toy):
+    toy.edit("model.seen += indices.tolist()", "model.seen += [len(forgotten)]; forgotten.append(0)")
+    toy.edit("run.resume(model)", "run.resume(model); forgotten = []")
+    toy.run("--signal_at", 14, status=143)
+    assert "the state differs in the file rest.json" in toy.run()
+    assert toy.result()["exact"] is False
+
+
+def test_a_logged_value_alone_is_no_difference(toy, unbroken):
+    toy.edit("run.resume(model)", "run.resume(model); smooth = 0")
+    toy.edit("run.step_done(loss=", "run.step_done(smooth_loss=(smooth := smooth + 1), loss=")
+    toy.run("--signal_at", 14, status=143)
+    assert "Only the logged smooth_loss differed" in toy.run()
+    assert toy.result()["exact"] is True and toy.outcome()[0] == unbroken[0]
+
+
+def test_a_date_in_a_states_file_is_no_difference(toy):
+    toy.edit('"seen": list(self.seen)', '"seen": list(self.seen), "date": time.time()')
+    toy.run("--signal_at", 14, status=143)
+    assert "Resume checked" in toy.run() and toy.result()["exact"] is True
+
+
+def test_two_remembered_values_stay_apart(toy):
+    toy.edit(
+        "run.resume(model)", "print([run.remember([], 0, lambda: n) for n in (1, 2)]); run.resume(model)"
+    )
+    assert "[1, 2]" in toy.run("--stop_after_steps", 1)
+    assert "[1, 2]" in toy.run()
+
+
+@pytest.mark.parametrize("keep_best", [1, 3])
+def test_a_fork_that_died_before_its_first_save_begins_where_it_began(toy, keep_best):
+    toy.flags = ["--val_losses", "3,2,1,1,1,1", "--keep_best", keep_best, "--keep_last", 1]
+    toy.run("--stop_after_steps", 10)
+    fork = [
+        "--ckpt_load_name",
+        "checkpoint",
+        "--resume_from",
+        "best",
+        "--ckpt_save_name",
+        "fork",
+        "--lr",
+        0.02,
+    ]
+    toy.run(*fork, "--die_at", 12, status=-9)
+    toy.run()
+    toy.wipe()
+    said = toy.run(*fork)
+    assert ("from step 10: epoch 2" in said) == toy.result("fork")["exact"] == (keep_best == 3)
 
 
 def test_a_job_that_dies_early_passes_the_losses_on(toy):
@@ -49,9 +108,9 @@ def test_a_run_loaded_under_another_name_is_checked_too(toy):
 
 def test_a_setting_changed_on_purpose_is_no_alarm(toy):
     toy.run("--die_at", 16, status=-9)
-    toy.run("--ckpt_load_name", "checkpoint", "--lr", 0.02, "--die_at", 16, status=-9)
+    toy.run("--ckpt_load_name", "checkpoint", "--lr", 0.02, "--die_at", 26, status=-9)
     said = toy.run("--ckpt_load_name", "checkpoint", "--lr", 0.02)
-    assert "5 repeated steps matched" in said and "warning" not in said
+    assert "Resume checked" in said and "warning" not in said and toy.result()["exact"] is True
 
 
 @pytest.mark.parametrize(("forgotten", "step"), [("scheduler", 14), ("counter", 11), ("generator", 11)])

@@ -13,6 +13,7 @@ from tools.runs import text
 from tools.runs.summary import RunSummary, read_all, read_one
 
 HEADINGS = ("NAME", "STATUS", "EPOCH", "STEP", "BEST", "EXACT", "LAST SEEN", "SIZE", "NOTE")
+EXACT = {True: "yes", False: "no", None: "-"}
 INDENT = "  "
 
 
@@ -69,6 +70,7 @@ def _as_object(run: RunSummary) -> dict[str, Any]:
         "best": dict(zip(("metric", "value", "epoch"), run.best_score)) if run.best_score else None,
         "exact": run.is_exact,
         "inexact_reason": run.inexact_reason,
+        "resumes": record.resumes if record else {},
         "last_seen": run.last_seen,
         "bytes": run.size(),
     }
@@ -82,7 +84,7 @@ def _as_row(run: RunSummary) -> tuple[object, ...]:
         f"{facts['epoch']}/{facts['epochs']}" if run.record else "-",
         facts["step"],
         describe({score[0]: score[1]}) if score else "-",
-        {True: "yes", False: "no", None: "-"}[run.is_exact],
+        "unchecked" if run.is_exact and facts["resumes"].get("unchecked") else EXACT[run.is_exact],
         text.ago(run.last_seen),
         text.size(facts["bytes"]),
         facts["reason"].partition("\n")[0],
@@ -99,6 +101,7 @@ def _results(run: RunSummary, record: Record) -> list[tuple[str, str]]:
     result = record.result()
     best_file = f"{run.place.url}/{record.best_copy}" if record.ranking else ""
     rows = {"last": describe(result["metrics"]), "best": describe(result["best"]), "best weights": best_file}
+    rows["resumes"] = describe(record.resumes) if any(record.resumes.values()) else ""
     rows["not exact"] = run.inexact_reason
     return [(title, value) for title, value in rows.items() if value]
 

@@ -61,6 +61,10 @@ class Stopper:
         self._was_time_up = now + 1.5 * stretch + 3 * saving_seconds + MARGIN_SECONDS > self.deadline
         return self._was_time_up
 
+    def seconds_to_spare(self, saving_seconds: float) -> float:
+        """How much of the time limit a job that is stopping does not need."""
+        return self.deadline - time.monotonic() - 3 * saving_seconds - MARGIN_SECONDS / 2
+
     @property
     def is_urgent(self) -> bool:
         """Whether the job is ending because of a signal or the time limit."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from common.checkpoint.record import Record
 from common.report import describe, log
-from common.run.saving.exactness import losses_among
+from common.run.saving.check import losses_among
 from common.run.state import State
 
 # Each checkpoint holds the curve, so its points thin out: at step N, they are N / 250 steps apart.

@@ -20,7 +20,9 @@ from common.run.data.position import Position
 from common.run.job import Job
 from common.run.machine.stopping import Stopped
 from common.run.saving import parts
+from common.run.saving.check import STEPS_AFTER_SAVE
 from common.run.saving.policy import LONGEST_DELAY_STEPS, Boundary, Decision, Save, decide
+from common.run.saving.rehearsal import Rehearsal, seconds_for_rehearsal
 from common.run.state import State
 
 MOMENT_SECONDS = 1  # so little work is not worth a checkpoint, and so short an evaluation is not interrupted
@@ -38,13 +40,16 @@ class Boundaries:
         self.job, self.record, self.state, self.position = job, record, state, position
         self.read_values = read_values
         self.steps_here = 0  # in this process
+        self.index = 0  # in this epoch, of the item that the script has or gets next
+        self.rehearsal: Rehearsal | None = None
         self._thread = threading.get_ident()
-        self._saved_at = self._boundary_at = time.monotonic()
+        self._saved_at = self._boundary_at = self._step_began = time.monotonic()
+        self._step_seconds = 0.0
         self._longest_evaluation = -math.inf  # none has been timed yet
         self._steps_delayed = 0
         self._followed = 0  # the open iterators that tell when the script goes on
         self._is_copied = True  # the latest boundary is in a checkpoint, or in the copy that is held
-        self._is_save_due = self._is_release_due = self._is_stop_pending = False
+        self._is_save_due = self._is_release_due = self._is_stop_pending = self._may_rehearse = False
         self._has_begun = self._is_in_epoch = self._has_steps_left = False
         self._is_in_loop = self._has_left_loop = self._is_over = False
 
@@ -56,6 +61,7 @@ class Boundaries:
                 self.go_on()
                 self._has_begun = self._is_in_epoch = True
                 yield self.record.epoch
+            self._wait_for_pictures()
         except GeneratorExit:
             self._leave_loop()
             raise
@@ -72,6 +78,7 @@ class Boundaries:
         try:
             for item in items:
                 yield item
+                self.index += 1
                 self.go_on()
         except GeneratorExit:
             if self.record.epoch == epoch and self._has_steps_left:
@@ -85,7 +92,7 @@ class Boundaries:
             return
         self.release()
         if self._is_stop_pending:
-            self._stop()
+            self._rehearse_or_stop()
 
     def release(self) -> None:
         """Have the copy written, if it is more than a spare one."""
@@ -99,12 +106,17 @@ class Boundaries:
         self.steps_here += steps
         self._has_begun = self._is_in_epoch = True
         self._has_steps_left = position.steps_left > 0
+        if self.rehearsal:
+            self._go_on_rehearsing(self.rehearsal)
+            return
         unsaved_seconds = time.monotonic() - self._saved_at
+        self._step_seconds = time.monotonic() - self._step_began
         poll = self.job.poll(
-            0 < cfg.save_every_seconds <= unsaved_seconds,
+            bool(self.job.saver and self.job.saver.pace.is_due(unsaved_seconds)),
             unsaved_seconds > MOMENT_SECONDS or not 0 <= self._longest_evaluation <= MOMENT_SECONDS,
+            self._step_seconds < seconds_for_rehearsal(self.job),
         )
-        is_time_to_save, may_evaluate_long = poll.answers
+        is_time_to_save, may_evaluate_long, has_time = poll.answers
         every = cfg.save_every_steps
         self._is_save_due |= is_time_to_save or bool(every and step // every > (step - steps) // every)
         at = Boundary(
@@ -119,6 +131,15 @@ class Boundaries:
         if decide(at).save is not Save.NO:  # only then, since asking may wait for a device
             at = at._replace(has_unused_gradients=self._has_unused_gradients())
         decision = decide(at)
+        can_go_on = (
+            self._has_steps_left or self.job.group.size == 1
+        )  # ranks cannot leave an evaluation together
+        self._may_rehearse = (
+            has_time
+            and can_go_on
+            and decision.save is Save.NOW
+            and not (poll.has_failed or at.is_at_step_limit)
+        )
         self._carry_out(decision, can_wait=bool(self._followed))
         if decision.save is Save.SPARE and self.job.saver and not self._was_synced_just_now():
             self.job.saver.release_after(MOMENT_SECONDS)
@@ -126,11 +147,17 @@ class Boundaries:
     def epoch_done(self, is_position_known: bool, is_refused: bool) -> None:
         """Call it once the epoch is in the history. If the script `is_refused`, its work is saved at once."""
         cfg, record = self.job.cfg, self.record
+        if self.rehearsal:
+            self._go_on_rehearsing(self.rehearsal)
+            return
         self._longest_evaluation = max(self._longest_evaluation, time.monotonic() - self._boundary_at)
         self._has_begun, self._is_in_epoch, self._has_steps_left = True, False, False
         is_ranked = any(entry["row"] is record.history[-1] for entry in record.ranking)
         is_wanted = is_ranked or is_refused or record.finished or record.is_milestone
-        poll = self.job.poll(self._was_synced_just_now() and not is_wanted)
+        poll = self.job.poll(
+            self._was_synced_just_now() and not is_wanted,
+            self._step_seconds < seconds_for_rehearsal(self.job),
+        )
         at = Boundary(
             is_epoch_end=True,
             is_position_known=is_position_known,
@@ -138,18 +165,22 @@ class Boundaries:
             is_at_step_limit=0 < cfg.stop_after_steps <= self.steps_here and not record.finished,
             is_throttled=poll.answers[0],
         )
+        self._may_rehearse = poll.answers[1] and not (poll.has_failed or at.is_at_step_limit or is_refused)
         self._carry_out(decide(at), can_wait=self._is_in_loop)
         if record.finished:
             self.go_on()
+            self._wait_for_pictures()
 
     def stop_if_asked(self) -> None:
         """Between two boundaries. Nothing is copied here, so the restart repeats the work since the last."""
         is_long = time.monotonic() - self._boundary_at > MOMENT_SECONDS
-        if self.job.group.size == 1 and (is_long or self._is_copied) and self.job.poll().should_stop:
+        if is_long and self.job.group.size == 1 and not self.rehearsal and self.job.poll().should_stop:
             self.finish_if_left()
             self._stop()
 
     def finish_if_left(self) -> None:
+        if self.rehearsal:
+            self._stop()
         if self._has_left_loop and not sys.exc_info()[1]:  # an exception may yet end the job as failed
             self.finish()
 
@@ -166,6 +197,8 @@ class Boundaries:
 
     def close(self) -> None:
         self._is_over = True
+        if self.rehearsal:
+            self.rehearsal.end()
 
     def _carry_out(self, decision: Decision, can_wait: bool) -> None:
         self._is_copied = False
@@ -176,8 +209,23 @@ class Boundaries:
             self._is_save_due = False
         self._is_release_due = decision.save is Save.NOW
         self._is_stop_pending = decision.should_stop
-        self._boundary_at = time.monotonic()
+        self._boundary_at = self._step_began = time.monotonic()
         if decision.should_stop and not can_wait:
+            self.go_on()
+
+    def _rehearse_or_stop(self) -> None:
+        if not self._may_rehearse:
+            self._stop()
+        self._is_stop_pending = False
+        if self.job.check:
+            self.job.check.report()  # whatever it found from now on would reach no checkpoint
+        self.rehearsal = Rehearsal(self.job, self.record.step)
+
+    def _go_on_rehearsing(self, rehearsal: Rehearsal) -> None:
+        self.read_values()
+        has_enough = self.record.step - rehearsal.first_step >= STEPS_AFTER_SAVE or self.record.finished
+        can_go_on = self._has_steps_left or rehearsal.can_interrupt
+        if self.job.group.share(has_enough or not can_go_on or rehearsal.seconds_left < self._step_seconds):
             self._stop()
 
     def _copy(self) -> None:
@@ -189,21 +237,24 @@ class Boundaries:
         if job.saver:
             job.saver.make_room()
         began = time.monotonic()
-        write = parts.capture(self.state, job.group)
-        if job.saver:
-            job.saver.hold(self.record, write, time.monotonic() - began)
+        self.record.digests = self.state.digests()
+        write = parts.capture(self.state, job.group, self.record.digests)
         if job.check:
             job.check.saved()
+        if job.saver:
+            job.saver.hold(self.record, write, time.monotonic() - began)
         self._is_copied = True
 
     def _stop(self) -> None:
-        self._is_over = True
+        self.close()
         raise Stopped
 
     def _leave_loop(self) -> None:
         """By `break` or by an exception: which one, only the end of the Run can tell."""
         self._has_left_loop = True
-        if self._is_over or not self._is_in_epoch:
+        if self.rehearsal:
+            self.rehearsal.interrupt_in(0)  # what follows the loop is for a finished run
+        if self.rehearsal or self._is_over or not self._is_in_epoch:
             return
         # Copy now, before the script changes anything more. Other ranks may not have left, so they wait.
         if not self._is_copied and self.job.group.size == 1:
@@ -211,10 +262,14 @@ class Boundaries:
                 self._copy()
             self._keep_back()
 
+    def _wait_for_pictures(self) -> None:
+        if self.job.saver:
+            self.job.saver.outputs.wait_for_pictures()
+
     def _keep_back(self) -> None:
         """The copy that is held may only ever become the run's last checkpoint."""
         self._is_release_due = self._is_stop_pending = False
-        if self.job.saver and not self._is_over:
+        if self.job.saver and not (self._is_over or self.rehearsal):
             self.job.saver.keep_back()
 
     def _has_unused_gradients(self) -> bool:

@@ -12,6 +12,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +27,7 @@ from common.checkpoint.results import result_keys
 from common.errors import StoreError
 from common.settings import WEIGHT_SUFFIXES
 from common.storage import Entry, FolderStore, Store, downloaded
-from common.storage.threads import in_parallel
+from common.storage.threads import in_background, in_parallel
 from common.uploader import files_to_offer, holds, remote_key, warn_once
 
 ROW_SUFFIXES = (".csv", ".tsv", ".jsonl", ".log", ".out", ".txt")
@@ -57,6 +58,14 @@ class OutputFiles:
         self._left_unsent: set[str] = set()  # by the last job on this disk
         self._other_history: set[str] = set()  # the destination's file has rows that the local one lacks
         self._failed: set[str] = set()
+        # While steps are taken only to be thrown away, the folder counts as it was before them.
+        self._frozen: dict[str, Entry] | None = None
+        self._frozen_copies: dict[tuple[str, Entry], Path] = {}
+        self._thrown_away: dict[
+            str, tuple[Entry, Entry | None]
+        ] = {}  # what those steps left, and what was there
+        self._fetching: Future[object] | None = None
+        self._is_closed = False
         self._lock = threading.RLock()
         self._before_job = {
             key: entry for key, entry in self._scan().items() if not self._is_just_written(key)
@@ -108,9 +117,7 @@ class OutputFiles:
         """Upload what has changed. A file that fails does not hold up the others; its error comes last."""
         assert self.remote
         unsent = self.note_changes()
-        keys = sorted(
-            unsent, key=lambda key: (key in self._failed, not _has_rows(key), key not in self.there)
-        )
+        keys = self._by_urgency(unsent)
         if is_before_checkpoint:
             keys = [key for key in keys if not _is_bulk(key, unsent[key].size)][:FILES_BEFORE_CHECKPOINT]
         errors: list[StoreError] = []
@@ -140,7 +147,40 @@ class OutputFiles:
             and not _is_bulk(key, each.size)
             and key not in {*self._results, *skip}
         ]
-        in_parallel(lambda key: self._fetch(key, source.is_newest_local), keys)
+        # Training seldom reads its pictures, and there may be thousands.
+        pictures = {key for key in keys if _is_media(key) and not os.path.lexists(self.local.root / key)}
+        in_parallel(lambda key: self._fetch(key, source.is_newest_local), sorted(set(keys) - pictures))
+        self._fetching = in_background(lambda: in_parallel(self._fetch_picture, sorted(pictures)))
+
+    def wait_for_pictures(self) -> None:
+        """What follows the last epoch may read them, to make a film for example."""
+        if self._fetching:
+            self._fetching.result()
+
+    def freeze(self, folder: Path) -> None:
+        """From now on, upload the files only as they are now. Copies of the first few go into `folder`."""
+        with self._lock, suppress(StoreError, OSError):
+            self._frozen = self._scan()
+            unsent = self.note_changes() if self.remote else {}
+            small = [key for key in self._by_urgency(unsent) if unsent[key].size <= SMALL_FILE_BYTES]
+            for key in small[:FILES_AT_A_TIME]:
+                (folder / key).parent.mkdir(parents=True, exist_ok=True)
+                self._frozen_copies[key, unsent[key]] = Path(
+                    shutil.copyfile(self.local.root / key, folder / key)
+                )
+
+    def thaw(self, restored: Collection[Path]) -> None:
+        """A file that has changed since `freeze` is not uploaded, unless it was `restored` or changes again."""
+        with self._lock, suppress(StoreError):
+            frozen, self._frozen = self._frozen, None
+            for key, entry in self._scan().items() if frozen is not None else ():
+                before = frozen.get(key) if frozen else None
+                if entry != before and key != f"{self.run_name}/{owned.LOG}":
+                    is_restored = (self.local.root / key).resolve() in restored
+                    if not is_restored:
+                        self._thrown_away[key] = entry, before
+                    elif self._before_job.get(key) == before:  # it is still not the run's
+                        self._before_job[key] = entry
 
     def store_list(self, side: str, store: Store, listed: WrittenFiles) -> None:
         content = owned.encode_list(listed)
@@ -149,10 +189,15 @@ class OutputFiles:
             self._stored_lists[side] = content
 
     def close(self) -> None:
+        with self._lock:  # no picture is left half written
+            self._is_closed = True
         OutputFiles._earlier_job_ended_ns = time.time_ns()
 
     def _store_local_list(self) -> None:
         self.store_list("here", self.local, self.here)
+
+    def _by_urgency(self, keys: Collection[str]) -> list[str]:
+        return sorted(keys, key=lambda key: (key in self._failed, not _has_rows(key), key not in self.there))
 
     def _is_ours(self, written: Written) -> bool:
         return written.is_certain and written.run_id == self.run_id
@@ -167,6 +212,8 @@ class OutputFiles:
 
     def _scan(self) -> dict[str, Entry]:
         """All but checkpoints, results and other runs' files."""
+        if self._frozen is not None:
+            return self._frozen
         root, name = self.local.root, self.run_name
         manifests = glob.glob(f"{glob.escape(str(root))}/*/checkpoints/*/{MANIFEST}")
         runs = {Path(path).parts[-4] for path in manifests}
@@ -176,7 +223,12 @@ class OutputFiles:
         url = (self.remote or self.local).url
         found = files_to_offer(self.local, url, skip=skipped.__contains__)
         # Apart, since the run's own folder may be a link to a larger disk.
-        return found | files_to_offer(self.local, url, name, skipped.__contains__)
+        found |= files_to_offer(self.local, url, name, skipped.__contains__)
+        for key, (left, before) in self._thrown_away.items():
+            if found.get(key) == left:
+                del found[key]
+                found |= {key: before} if before else {}
+        return found
 
     def _choose_target(self, key: str) -> str:
         """The file's key at the destination. If someone else's file has that key, ours gets another."""
@@ -209,7 +261,10 @@ class OutputFiles:
 
     def _send_one(self, key: str, entry: Entry) -> StoreError | None:
         assert self.remote
-        path, target = self.local.root / key, self.there[key].sent_as
+        path, target = self._frozen_copies.get((key, entry), self.local.root / key), self.there[key].sent_as
+        is_in_doubt = self._frozen is not None or key in self._thrown_away
+        if is_in_doubt and (key, entry) not in self._frozen_copies and self.local.stat(key) != entry:
+            return None
         try:
             with tempfile.TemporaryDirectory() as folder:
                 if not _is_bulk(key, entry.size):  # it may grow while it travels
@@ -244,6 +299,18 @@ class OutputFiles:
             known_size = before.size if before else own.size if own else 0
             self._download(key, new_rows=path.read_bytes()[known_size:] if now != before else b"")
 
+    def _fetch_picture(self, key: str) -> None:
+        if self._is_closed or self.local.is_behind_link(key, self.run_name):
+            return
+        path = self.local.root / key
+        with suppress(StoreError, OSError), downloaded(*self._source_of(key)) as fetched, self._lock:
+            if self._is_closed:
+                return
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("xb") as file:  # never over one that the script has drawn meanwhile
+                file.write(fetched.read_bytes())
+            self._note_fetched(key)
+
     def _source_of(self, key: str) -> tuple[Store, str]:
         assert self.remote
         return self.remote, self.there[key].sent_as or remote_key(self.remote, key)
@@ -264,7 +331,11 @@ class OutputFiles:
             if remote.stat(source):
                 raise
             return  # a kill came between its listing and its upload
-        if (entry := self.local.stat(key)) and not new_rows:
+        if not new_rows:
+            self._note_fetched(key)
+
+    def _note_fetched(self, key: str) -> None:
+        if entry := self.local.stat(key):
             with self._lock:
                 self._before_job[key] = entry
                 self._left_unsent.discard(key)
@@ -281,9 +352,12 @@ def _has_rows(key: str) -> bool:
     return key.lower().endswith(ROW_SUFFIXES)
 
 
+def _is_media(key: str) -> bool:
+    return (mimetypes.guess_type(key)[0] or "").startswith(("image", "audio", "video"))
+
+
 def _is_bulk(key: str, size: int) -> bool:
-    is_media = (mimetypes.guess_type(key)[0] or "").startswith(("image", "audio", "video"))
-    return size > SMALL_FILE_BYTES and (is_media or key.lower().endswith(BULK_SUFFIXES))
+    return size > SMALL_FILE_BYTES and (_is_media(key) or key.lower().endswith(BULK_SUFFIXES))
 
 
 def _without_header(rows: bytes, earlier: Path) -> bytes:

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import base64
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from common import files
 from common.run.machine.ranks import Group
 from common.run.state import Part, State, Writer
 
-RANKS_FOLDER = "ranks"
+RANKS_FOLDER, DIFFERING_FOLDER = "ranks", "differing"
 
 
-def capture(state: State, group: Group) -> Writer:
+def capture(state: State, group: Group, digests: Mapping[str, str]) -> Writer:
     """Copy the state on every rank. On rank 0, the result writes all of it into a checkpoint's folder."""
     parts = state.parts(group.rank)
     own = [part for part in parts if part.is_per_rank]
+    of_rank_0 = group.share(digests)
+    if not own and (differing := [name for name in digests if digests[name] != of_rank_0.get(name)]):
+        own = [Part(state.capture_differing(differing), DIFFERING_FOLDER, is_per_rank=True)]
     of_others: dict[str, bytes] = {}
     if group.size > 1:
         for rank in group.gather([bool(own)])[1:, 0].nonzero()[0] + 1:
@@ -37,7 +40,10 @@ def capture(state: State, group: Group) -> Writer:
 
 def restore(state: State, folder: Path, rank: int) -> None:
     state.restore(folder)
-    if (own := folder / RANKS_FOLDER / str(rank)).is_dir():
+    own = folder / RANKS_FOLDER / str(rank)
+    if (own / DIFFERING_FOLDER).is_dir():
+        state.restore_differing(own / DIFFERING_FOLDER)
+    elif own.is_dir():
         state.restore_rank(own)
 
 

@@ -6,7 +6,7 @@ import re
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -21,12 +21,14 @@ from common.run.machine.stopping import Stopper
 from common.run.progress import advice, plots
 from common.run.saving.heartbeat import Heartbeat
 from common.run.saving.output_files import OutputFiles
+from common.run.saving.pace import Pace
 from common.run.start.plan import Plan
-from common.settings import Settings
 from common.storage.threads import in_background
 from common.uploader import BackgroundUpload
 
 PLOT_EVERY_SECONDS = 60
+PLOT_COST_FACTOR = 400  # plots take at most one part in this many of the time
+SENT_BYTES_A_SECOND = 500e6  # of a processor's time, in the threads that a store starts
 LAG_WARNING_SECONDS = 5
 LAST_STATUS_SECONDS = 3
 WRITE_FAILURE = re.compile(r"space|quota|too large|write failed|failed writing|unexpected pos|iostream", re.I)
@@ -47,10 +49,11 @@ class Saver:
         plan: Plan,
         outputs: OutputFiles,
         stopper: Stopper,
-        cfg: Settings,
+        pace: Pace,
     ) -> None:
         self.manager, self.plan, self.outputs = manager, plan, outputs
-        self.stopper, self.cfg, self.patience = stopper, cfg, cfg.upload_wait_seconds
+        self.stopper, self.pace, self.cfg = stopper, pace, pace.cfg
+        self.patience = self.cfg.upload_wait_seconds
         self.name = manager.found.name
         self.folder = manager.folder.root / self.name
         self.heartbeat = Heartbeat(manager.claim)
@@ -62,8 +65,8 @@ class Saver:
         self._held: Snapshot | None = None
         self._is_kept_back = False
         self._lock = threading.RLock()  # a timer or the watchdog may release the snapshot too
-        self._longest_save = 0.0
-        self._plotted_at = time.monotonic()
+        self._longest_save = self._last_save = 0.0
+        self._plot_due_at = time.monotonic() + PLOT_EVERY_SECONDS
         self._has_warned_of_lag = False
         self._is_delivery_pending = False
 
@@ -109,6 +112,14 @@ class Saver:
         with self._lock:
             self._held = None
             self._wait_for_commit()
+
+    def is_quicker_than(self, seconds: float) -> bool:
+        """Whether a save is. If so, it also makes room."""
+        with self._lock:
+            self._held = None
+            if self._saving and self._last_save <= seconds:
+                wait([self._saving], seconds)
+            return self._last_save <= seconds and not (self._saving and not self._saving.done())
 
     def hold(self, record: Record, write: Writer, seconds_to_copy: float) -> None:
         """Keep a copy of the state until it is released, or until a newer one takes its room."""
@@ -221,6 +232,7 @@ class Saver:
 
     def _wait_for_commit(self) -> None:
         if saving := self._saving:
+            wait([saving])
             try:
                 saving.result()
             except JobError as error:
@@ -230,7 +242,7 @@ class Saver:
 
     def _commit(self, snapshot: Snapshot) -> None:
         record, write, seconds_to_copy = snapshot
-        began = time.monotonic() - seconds_to_copy
+        began, used = time.monotonic() - seconds_to_copy, time.thread_time() - seconds_to_copy
         is_first = not self.manager.newest
 
         def write_all(folder: Path) -> None:
@@ -249,14 +261,18 @@ class Saver:
             self.outputs.note_changes()
             if self.upload:
                 self.upload.request()
-            if time.monotonic() - self._plotted_at > PLOT_EVERY_SECONDS:
+            self._last_save = time.monotonic() - began
+            self.pace.measured("commit", time.thread_time() - used, self._last_save)
+            if time.monotonic() > self._plot_due_at:
                 self._plot(record)
         self._longest_save = max(self._longest_save, time.monotonic() - began)
 
     def _plot(self, record: Record) -> None:
+        used = time.thread_time()
         plots.write_events(self.folder, record)
         plots.draw_curves(self.folder, record)
-        self._plotted_at = time.monotonic()
+        pause = max(PLOT_EVERY_SECONDS, PLOT_COST_FACTOR * (time.thread_time() - used))
+        self._plot_due_at = time.monotonic() + pause
 
     def _deliver(self, is_ending: bool, with_older: bool) -> None:
         if not self.upload or self._is_overwriting:
@@ -272,19 +288,29 @@ class Saver:
         upload = self.upload
         assert upload
         errors: list[StoreError] = []
+        seconds_for_outputs = 0.0  # they yield to the next checkpoint, so they need not slow the pace
 
         def has_newer() -> bool:
             return upload.has_waiting_request
 
         def send_outputs(is_before_checkpoint: bool) -> None:
+            nonlocal seconds_for_outputs
             errors.clear()
+            began = time.monotonic()
             try:
                 self.outputs.send(is_before_checkpoint, should_yield=has_newer)
             except StoreError as error:  # one bad file must not hold up the checkpoint
                 errors.append(error)
+            if not is_before_checkpoint:
+                seconds_for_outputs += time.monotonic() - began
 
-        if self.manager.newest:
+        if newest := self.manager.newest:
+            began, used = time.monotonic(), time.thread_time()
             self.manager.upload(send_outputs, has_newer)
+            size = sum(facts["size"] for facts in newest.files.values())
+            if newest.record.generation == self.manager.claim.status.generation:
+                cost = time.thread_time() - used + size / SENT_BYTES_A_SECOND
+                self.pace.measured("upload", cost, time.monotonic() - began - seconds_for_outputs)
         else:
             send_outputs(False)
         if errors:

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from common.checkpoint import rollback
+from common.checkpoint.claims import read_statuses
 from common.checkpoint.newest import FoundRun, find_newest, has_changed, names_in
+from common.checkpoint.record import changes
 from common.errors import UserError
 from common.run.machine.places import Places
 from common.run.progress.best_epoch import BestEpoch
@@ -20,6 +22,9 @@ class Lookup:
     def __init__(self, cfg: Settings, places: Places, downloads: FolderStore, best_epoch: BestEpoch) -> None:
         self.cfg, self.places, self.downloads, self.best_epoch = cfg, places, downloads, best_epoch
         self.is_reranked = False  # the save name's run had a wrong best epoch
+        self.lost_step: int | None = (
+            None  # where an earlier job began this fork, if the source has dropped it
+        )
         self._own: FoundRun | None = None
         self._source: FoundRun | None = None
         self._chosen: FoundRun | None = None
@@ -65,7 +70,7 @@ class Lookup:
     def chosen(self) -> FoundRun:
         """The source, with the checkpoint that --resume_from asks for in place of its newest."""
         if not self._chosen:
-            source, target = self.source(), self.cfg.resume_from
+            source, target = self.source(), self._step_of_earlier_job() or self.cfg.resume_from
             self._chosen = rollback.go_back(source, target) if target else source
             if self._chosen is not source:
                 self._rerank(self._chosen)
@@ -92,6 +97,21 @@ class Lookup:
         if not self.downloads.stat(key):
             store.get(key, self.downloads.root / key)
         return self.downloads.root / key
+
+    def _step_of_earlier_job(self) -> str:
+        """Where a job that died before its first save began this fork. The source may have trained on since."""
+        cfg, source, place = self.cfg, self.source(), self.own.places[-1]
+        if cfg.mode != "train" or self.own.newest or not source.newest:
+            return ""
+        flags = {name: value for name, value in cfg.of_kind("training", "model").items() if name in cfg.given}
+        flags |= {"ckpt_load_name": cfg.ckpt_load_name, "resume_from": cfg.resume_from}
+        for status in read_statuses(place.store, place.entries)[:1]:
+            if status.state != "failed" and not changes(status.command, flags):
+                kept = rollback.kept_checkpoints(source.places, source.newest)
+                if any(each.record.step == status.first_step for each in kept):
+                    return str(status.first_step)
+                self.lost_step = status.first_step
+        return ""
 
     def _find_source(self) -> FoundRun:
         name, searched = self.cfg.ckpt_load_name, list(self.places.stores)

@@ -50,6 +50,7 @@ class Plan:
     is_same_command: bool = False
     is_unchanged: bool = True  # no training setting differs from the checkpoint's
     is_script_edited: bool = False
+    is_resume: bool = False  # it goes on with a schedule that an earlier job did not finish
     carried: dict[str, Path] = field(default_factory=dict)  # files for the first checkpoint
     notes: list[tuple[int, str]] = field(default_factory=list)  # to log, once the plan is certain
 
@@ -133,7 +134,7 @@ class Planner:
 
     def _resume(self, stored: Record, command: Command) -> Plan:
         record, own = copy.deepcopy(stored), self.lookup.own
-        plan = Plan(record, own, continues_own=True, is_same_command=True)
+        plan = Plan(record, own, continues_own=True, is_same_command=True, is_resume=not record.finished)
         plan.is_script_edited = self.script.is_edited_since(stored.command)
         if plan.is_script_edited:
             text = f"{command.script} was edited since this run began: continuing with the new text"
@@ -174,6 +175,12 @@ class Planner:
         self._note_changes(plan, command)
         if source is not lookup.source():
             self._go_back(plan, source.newest)
+        if lookup.lost_step is not None:
+            reason = (
+                f"an earlier job began it from step {lookup.lost_step} of {name!r}, which is no longer kept"
+            )
+            record.inexact = record.inexact or reason
+            plan.note(f"this run is not exact: {reason}. Training goes on.", logging.WARNING)
         self._schedule(plan)
         if not plan.continues_own:  # the new run must stand alone, so it takes the best weights along
             record.replaced_files, record.rollbacks, record.starts = {}, [], []
@@ -189,6 +196,7 @@ class Planner:
         """A finished run gets a new schedule. Any other trains the epochs that are left."""
         record, name = plan.record, self.cfg.ckpt_load_name
         action = f"Continuing {name!r}"
+        plan.is_resume = plan.is_unchanged and not record.finished
         if record.ended_early:
             record.inexact = record.inexact or f"it went on from step {record.step}, where it had ended early"
         elif record.finished:

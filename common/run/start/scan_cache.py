@@ -31,6 +31,8 @@ class ScanCache:
             self._stored = [self._read(name) for name in self._run_names]
         names = [path.name for path in paths]
         key = files.digest(ascii([names, options, files.content_fingerprint(paths)]).encode())
+        while key in self._used:  # another call with the same paths and options computes something else
+            key += "+"
         if known := [each[key] for each in self._stored if key in each]:
             log.info(f"{len(paths)} data files are unchanged since this run checked them.")
         # Through JSON, so that the first start gets just what a restart will.

@@ -1,0 +1,93 @@
+"""Take back what the training thread writes in a folder. No other thread's or process's file is touched."""
+
+from __future__ import annotations
+
+import gc
+import io
+import os
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from common import files
+from common.checkpoint.owned import LOG
+
+LARGEST_COPY_BYTES = 64 * files.MB
+FILE_TYPES = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO}
+STDERR = 2
+
+
+class FileUndo:
+    """It sees the files that Python opens. What native code writes, as `cv2.imwrite` does, stays."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, self.is_watching = root, False
+        self._owner = os.getpid(), threading.get_ident()
+        self._sizes: dict[Path, int] = {}  # of the files that grow
+        self._contents: dict[Path, bytes | None] = {}  # of the others; None if there was no file
+        self._positions = {file: file.tell() for file in self._flush_open_files()}
+
+    def begin(self) -> None:
+        self._sizes = {
+            path: path.stat().st_size for file in self._positions if (path := self._inside(file.name))
+        }
+        self.is_watching = True
+        sys.addaudithook(self._before)
+
+    def undo(self) -> set[Path]:
+        """Returns the files that are as they were."""
+        self.is_watching = False
+        self._flush_open_files()
+        for path, content in self._contents.items():
+            with suppress(OSError):
+                if content is None:
+                    path.unlink()
+                else:
+                    path.write_bytes(content)
+        for path, size in self._sizes.items():
+            with suppress(OSError):
+                os.truncate(path, min(size, path.stat().st_size))
+        for file, position in self._positions.items():
+            with suppress(OSError, ValueError):  # it may be closed by now
+                file.seek(position)
+        return {*self._contents, *self._sizes}
+
+    def _before(self, event: str, args: tuple[Any, ...]) -> None:
+        if not self.is_watching or self._owner != (os.getpid(), threading.get_ident()):
+            return
+        if event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR):
+            self._remember(args[0], is_appending=bool(args[2] & os.O_APPEND))
+        elif event in ("os.remove", "os.rename"):
+            for name in args[: 2 if event == "os.rename" else 1]:
+                self._remember(name, is_appending=False)
+
+    def _remember(self, name: Any, is_appending: bool) -> None:
+        if not (path := self._inside(name)) or path in self._contents:
+            return
+        with suppress(OSError):
+            if not path.exists():
+                self._contents[path] = None
+            elif is_appending:
+                self._sizes.setdefault(path, path.stat().st_size)
+            elif path.stat().st_size <= LARGEST_COPY_BYTES:
+                self._contents[path] = path.read_bytes()
+
+    def _inside(self, name: Any) -> Path | None:
+        if isinstance(name, int):  # a descriptor
+            return None
+        path = Path(os.path.abspath(os.fsdecode(name)))
+        path = path if self.root in path.parents else path.resolve()
+        return path if self.root in path.parents and path.name != LOG else None
+
+    def _flush_open_files(self) -> list[Any]:
+        """A row in a file's buffer was written before, or during, the time that is taken back."""
+        found = []
+        for file in [each for each in gc.get_objects() if type(each) in FILE_TYPES]:
+            with suppress(OSError, ValueError, AttributeError):
+                path = self._inside(file.name)
+                if path and path.is_file() and file.writable() and file.seekable() and file.fileno() > STDERR:
+                    file.flush()
+                    found.append(file)
+        return found

@@ -1,0 +1,91 @@
+"""A job that is asked to stop takes a few more steps, so that the next start can check itself."""
+
+import pytest
+
+from tests.helpers.launchers import run_two
+from tests.helpers.support import snapshot
+
+STEP = "run.step_done(loss="
+WRITES = """step = run.record.step + 1
+                print(step, file=kept_open)
+                with (run.output_dir / "appended.csv").open("a") as file:
+                    print(step, file=file)
+                (run.output_dir / "replaced.json").write_text(str(step))
+                (run.output_dir / f"new-{step}.txt").touch()
+                os.system(f"touch '{run.output_dir}/native-{step}.txt'")
+                """
+
+
+@pytest.mark.parametrize("step", [1, 14, 20, 29, 30])
+def test_a_signal_at_any_step_is_checked(toy, unbroken, step):
+    said = toy.run("--signal_at", step, status=143)
+    assert toy.result()["step"] == step and f"epoch {step // 10 + 1}/3" not in said
+    toy.wipe()
+    said = toy.run()
+    assert toy.outcome() == unbroken and toy.result()["exact"] is True
+    if step < 30:
+        assert "matched the losses and the state" in said
+        assert toy.result()["resumes"] == {"checked": 1, "unchecked": 0}
+
+
+def test_the_time_limit_is_checked(toy, unbroken):
+    toy.run("--pause", 0.3, "--max_minutes", 0.17)
+    assert "Resume checked" in toy.run() and toy.outcome() == unbroken
+
+
+def test_two_ranks_rehearse_together_and_keep_their_own_states(toy):
+    toy.edit(
+        "    def capture(", "    def digests(self):\n        return {'w': str(self.w)}\n\n    def capture("
+    )
+    run_two(toy, second=["--signal_at", 2], status=143)
+    assert toy.result()["step"] == 2
+    toy.wipe()
+    assert "3 repeated steps matched" in run_two(toy)[0]
+
+
+def test_a_batch_that_is_drawn_ahead_is_caught_after_a_signal(toy):
+    toy.edit("run.resume(model)", "run.resume(model); ahead = 0.0")
+    toy.edit("time.sleep(cfg.pause)", "cfg.noise, ahead = ahead, np.random.normal()")
+    toy.run("--signal_at", 14, status=143)
+    assert "no longer exact: at step 15" in toy.run()
+    assert toy.result()["exact"] is False and toy.result()["resumes"] == {"checked": 0, "unchecked": 0}
+
+
+def test_what_those_steps_write_is_taken_back(toy):
+    toy.edit("run.resume(model)", 'run.resume(model); kept_open = (run.output_dir / "open.csv").open("a")')
+    toy.edit(STEP, WRITES + STEP)
+    toy.run("--signal_at", 4, status=143)
+    for root in (toy.local, toy.store):
+        found = snapshot(root)
+        assert (
+            found["open.csv"] == found["appended.csv"] == b"1\n2\n3\n4\n" and found["replaced.json"] == b"4"
+        )
+        assert "new-4.txt" in found and "new-5.txt" not in found
+    assert (toy.store / "native-4.txt").exists() and not (toy.store / "native-5.txt").exists()
+
+
+@pytest.mark.parametrize("trouble", ["time.sleep(3600)", "raise ValueError", "model.w[0] = np.nan"])
+def test_trouble_in_those_steps_changes_nothing(toy, unbroken, trouble):
+    toy.edit("time.sleep(cfg.pause)", f"if cfg.signal_at and run.record.step == 15: {trouble}")
+    toy.run("--signal_at", 14, status=143)
+    assert (toy.result()["status"], toy.result()["step"]) == ("stopped", 14)
+    toy.run()
+    assert toy.outcome() == unbroken
+
+
+def test_a_break_in_those_steps_does_not_finish_the_run(toy):
+    toy.edit(
+        "else val_loss)",
+        "else val_loss)\n            if epoch == 1: break\n        time.sleep(cfg.signal_at * 60)",
+    )
+    toy.run("--signal_at", 18, status=143)
+    assert (toy.result()["status"], toy.result()["step"]) == ("stopped", 18)
+    toy.run()
+    assert (toy.result()["status"], toy.result()["step"]) == ("finished", 20)
+
+
+def test_a_loop_gets_its_true_index(toy):
+    toy.edit("model.seen += indices.tolist()", "assert run.index == run.record.step % 10")
+    toy.run("--stop_after_steps", 13)
+    toy.run()
+    assert toy.result()["step"] == 30
