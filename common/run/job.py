@@ -58,7 +58,7 @@ class Job:
         self.cfg, self._script, self._setup, self._best_epoch = cfg, script, setup, best_epoch
         self.group = Group()
         self.stopper = Stopper(cfg.max_minutes)
-        self.watchdog = Watchdog(cfg.stall_minutes, self.stopper, self._salvage)
+        self.watchdog = Watchdog(cfg, self.stopper, self._end_from_watchdog)
         self._cleanup = ExitStack()
         self._weights = 0
         # Only rank 0 has these.
@@ -128,7 +128,7 @@ class Job:
                 plan, digests, self.saver.manager.claim.status, self.saver.heartbeat.request
             )
         group.together(lambda: self._begin_saving(plan) if plan else None)
-        self.watchdog.start(group.network)
+        self.watchdog.start(group.network, record)
         return restored
 
     @property
@@ -247,6 +247,14 @@ class Job:
         if self.saver and isinstance(failure, UserError):
             self.saver.withdraw_if_unused()
         self._salvage(str(failure), failure.status, with_older=has_diverged)
+
+    def _end_from_watchdog(self, reason: str, status: int) -> None:
+        if status == 1:
+            self._salvage(reason)
+            return
+        self._finish()
+        if self.group.network:
+            self.group.network.close(reason, status)
 
     def _salvage(self, reason: str, status: int = 1, with_older: bool = False) -> None:
         if self.saver:

@@ -93,7 +93,7 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
         self._progress.close()
-        self._job.watchdog.close()
+        self._job.watchdog.begin_ending()
         if self._is_resumed:
             try:
                 if self._boundaries.rehearsal and (error is None or self.group.size == 1):

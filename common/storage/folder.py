@@ -7,6 +7,8 @@ import os
 import secrets
 import shutil
 import stat
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,6 +20,18 @@ from common.storage.base import Entry, Store, check_size
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
 WRITE_TRIES = 3
+
+# A call on a mount has no timeout, so the watchdog looks here. By thread: when its call began, and its bytes.
+_open_calls: dict[int, tuple[float, int]] = {}
+
+
+def seconds_overdue(bytes_a_second: float) -> float:
+    """How long a folder has left a call unanswered, beyond the time that a copy takes at this speed."""
+    calls = list(_open_calls.values())
+    if not calls:
+        return 0.0
+    began, sizes = zip(*calls)
+    return float(time.monotonic() - min(began) - max(sizes) / bytes_a_second)
 
 
 class FolderStore(Store):
@@ -49,7 +63,7 @@ class FolderStore(Store):
         )
 
     def digest(self, key: str) -> str:
-        with self._failing_to("read", key):
+        with self._failing_to("read", key, self._size(key)):
             return files.digest(self.root / key)
 
     def read(self, key: str) -> bytes:
@@ -57,7 +71,7 @@ class FolderStore(Store):
             return (self.root / key).read_bytes()
 
     def get(self, key: str, target: Path) -> None:
-        with self._failing_to("copy", key):
+        with self._failing_to("copy", key, self._size(key)):
             files.copy(self.root / key, target)
 
     def write(self, key: str, content: bytes) -> None:
@@ -65,7 +79,9 @@ class FolderStore(Store):
             self._replace(key, io.BytesIO(content))
 
     def put(self, source: Path, key: str) -> None:
-        with self._failing_to("write", key), source.open("rb") as file:
+        with self._failing_to("write", key):
+            size = source.stat().st_size
+        with self._failing_to("write", key, size), source.open("rb") as file:
             self._replace(key, file)
 
     def delete(self, key: str) -> None:
@@ -137,9 +153,20 @@ class FolderStore(Store):
             raise
         files.fsync(path.parent)
 
+    def _size(self, key: str) -> int:
+        return entry.size if (entry := self.stat(key)) else 0
+
     @contextmanager
-    def _failing_to(self, verb: str, key: str) -> Iterator[None]:
+    def _failing_to(self, verb: str, key: str, size: int = 0) -> Iterator[None]:
+        thread = threading.get_ident()
+        outer = _open_calls.get(thread)
+        _open_calls[thread] = time.monotonic(), size
         try:
             yield
         except OSError as error:
             raise StoreError(f"cannot {verb} {self.root / key} ({error.strerror or error})") from None
+        finally:
+            if outer:  # the folder has answered, so a long listing is not overdue
+                _open_calls[thread] = time.monotonic(), outer[1]
+            else:
+                del _open_calls[thread]

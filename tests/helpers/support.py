@@ -40,6 +40,17 @@ def wait_until(is_so, seconds=90):
         time.sleep(0.02)
 
 
+def runs(*words, status=0, cwd=ROOT, python=()):
+    """All that `training-runs` printed. It must end with this status."""
+    command = [sys.executable, *python, "-m", "tools.runs", *map(str, words)]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[:1]])}
+    done = subprocess.run(
+        command, cwd=cwd, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+    assert done.returncode == status and "Traceback" not in done.stdout, done.stdout
+    return done.stdout
+
+
 def snapshot(folder):
     return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("[!.]*") if p.is_file()}
 

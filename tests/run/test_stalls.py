@@ -12,6 +12,7 @@ from common.errors import JobError, UserError
 from common.run.data import loader
 from common.run.machine import watchdog
 from common.run.machine.stopping import Stopper
+from common.settings import Settings
 from tests.helpers.launchers import run_two
 from tests.helpers.support import wait_until
 
@@ -57,6 +58,66 @@ def test_a_long_evaluation_and_a_frozen_machine_are_no_stall(toy):
     assert toy.result()["status"] == "finished"
 
 
+def with_limits(toy, **limits):
+    changed = f"from common.run.machine import watchdog; vars(watchdog).update({limits})"
+    toy.edit("cfg = parse(", f"{changed}; cfg = parse(")
+
+
+def test_a_step_at_which_the_last_job_stalled_gets_longer(toy, unbroken):
+    toy.edit("time.sleep(cfg.pause)", "time.sleep(3 if run.record.step == 14 else 0)")
+    toy.flags = ["--stall_minutes", 0.025]
+    assert "after step 14" in toy.run(status=1)
+    toy.wipe()
+    assert "An earlier job stalled" in toy.run()
+    assert toy.outcome() == unbroken
+
+
+@pytest.mark.parametrize(("seconds", "epochs"), [(2, 1), (3600, 0)])
+def test_a_signal_in_an_evaluation_that_waits_stops_the_job_with_its_steps(toy, unbroken, seconds, epochs):
+    with_limits(toy, IDLE_STOP_SECONDS=0.5, BUSY_STOP_SECONDS=60 if epochs else 2)
+    toy.edit(
+        "time.sleep(cfg.evaluation_pause)",
+        "print('evaluating', flush=True); time.sleep(cfg.evaluation_pause)",
+    )
+    job = toy.start("--evaluation_pause", seconds)
+    assert "evaluating\n" in job.stdout
+    job.terminate()
+    toy.end(job, status=143)
+    assert (toy.result()["step"], toy.result()["epoch"]) == (10, epochs)
+    assert toy.trial().jobs()[0].state == "stopped"
+    toy.wipe()
+    toy.run()
+    assert toy.outcome() == unbroken
+
+
+def test_a_freeze_is_not_the_slowest_step(toy):
+    with_limits(toy, IDLE_STEP_SECONDS=1)
+    toy.edit("time.sleep(cfg.pause)", f"run.record.step == 3 and os.kill(os.getpid(), {signal.SIGSTOP:d})")
+    job = toy.start("--hang_at", 6)
+    wait_until(lambda: psutil.Process(job.pid).status() == psutil.STATUS_STOPPED)
+    time.sleep(2)
+    job.send_signal(signal.SIGCONT)
+    assert int(watchdog.EARLIER_STALL.search(toy.end(job, status=1))[1]) < 2 * watchdog.SLOWEST_FACTOR
+
+
+@pytest.mark.parametrize("is_signalled", [False, True])
+def test_a_mount_that_stops_answering_does_not_hold_the_job(toy, unbroken, is_signalled):
+    with_limits(toy, IDLE_STOP_SECONDS=1)
+    hang_mount = (
+        "sys.addaudithook(lambda event, args: event in ('open', 'os.scandir') and cfg.train_url in str(args[0]) "
+        "and cfg.hang_at and os.path.exists(cfg.output_dir + '/checkpoint/result.json') and hang('native code'))"
+    )
+    toy.edit("run.resume(model)", f"run.resume(model); {hang_mount}")
+    patience = 3600 if is_signalled else 1
+    job = toy.start("--hang_at", 99, "--store_timeout_seconds", 1, "--upload_wait_seconds", patience)
+    if is_signalled:
+        assert any("hanging" in line for line in job.stdout)
+        job.terminate()
+    assert "has not answered" in toy.end(job, status=1)
+    assert "already finished" in toy.run()
+    assert toy.outcome() == unbroken
+
+
 def test_a_stuck_rank_ends_every_rank(toy):
     toy.flags = ["--stall_minutes", 0.03]
     said = run_two(toy, second=["--hang_at", 7], status=1)
@@ -78,7 +139,7 @@ def test_a_stuck_rank_ends_every_rank(toy):
     ],
 )
 def test_the_limit_follows_the_times_seen(is_step, slowest, silent, idle, is_stall):
-    dog = watchdog.Watchdog(0, Stopper(0), on_stall=print)
+    dog = watchdog.Watchdog(Settings(), Stopper(0), on_end=print)
     dog.beat(is_step)
     dog._slowest[is_step] = slowest
     assert bool(dog._judge(silent, idle, stopping=0)) == is_stall
@@ -108,7 +169,7 @@ def test_a_workers_own_error_arrives():
 
 
 def test_a_rank_that_waits_for_an_evaluation_outlasts_a_signal():
-    dog = watchdog.Watchdog(0, Stopper(0), on_stall=print)
+    dog = watchdog.Watchdog(Settings(), Stopper(0), on_end=print)
     dog._rank, dog._ranks = 1, 2
     assert not dog._judge(silent=600, idle=600, stopping=600)
     dog._rank = 0

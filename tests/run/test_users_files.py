@@ -3,14 +3,12 @@
 import json
 import random
 import shutil
-import subprocess
-import sys
 
 import pytest
 
 from common import files
 from common.storage import open_store
-from tests.helpers.support import ROOT, Machine, snapshot
+from tests.helpers.support import Machine, runs, snapshot
 
 PUBLISHED = ("config.yaml", "result.json", "metrics.jsonl", "train.log", "curves.png", "predictions.png")
 EXPORT = """if cfg.mode == "export":
@@ -25,11 +23,6 @@ EXPORT = """if cfg.mode == "export":
 def link(path, target):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.symlink_to(target)
-
-
-def runs_tool(*words):
-    command = [sys.executable, "-m", "tools.runs", *map(str, words)]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
 def test_a_restart_in_a_second_copy_keeps_the_users_edits(toy, tmp_path, unbroken):
@@ -153,7 +146,7 @@ def test_exports_replace_only_earlier_exports(toy, flags, name, place):
 def test_pull_replaces_no_file_and_follows_no_link(toy, tmp_path):
     toy.run()
     link(tmp_path / "pulled/checkpoint.ckpt", tmp_path / "absent")
-    assert runs_tool("pull", toy.store, "checkpoint", tmp_path / "pulled").returncode == 2
+    runs("pull", toy.store, "checkpoint", tmp_path / "pulled", status=2)
     assert not (tmp_path / "absent").exists()
 
 
@@ -184,8 +177,8 @@ def test_scattered_files_keep_their_bytes_and_are_never_uploaded(tmp_path, seed)
         lambda: toy.run("--ckpt_load_name", "checkpoint", "--ckpt_save_name", "fork"),
         lambda: toy.run(*again, "--stop_after_steps", chance.randint(1, 25)),
         lambda: toy.run(*again),
-        lambda: runs_tool("prune", toy.store, "fork", "--yes").check_returncode(),
-        lambda: runs_tool("prune", toy.store, "checkpoint", "--yes").check_returncode(),
+        lambda: runs("prune", toy.store, "fork", "--yes"),
+        lambda: runs("prune", toy.store, "checkpoint", "--yes"),
     ]
     mine = {}
     for number, action in enumerate(actions):

@@ -1,28 +1,15 @@
 """python -m tools.runs, on runs that real jobs left."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 from PIL import Image
 
-from tests.helpers.support import ROOT, Machine, flip_a_bit, snapshot, wait_until
+from tests.helpers.support import Machine, flip_a_bit, runs, snapshot, wait_until
 from tests.release import frozen
 
 LOSSES = ("--val_losses", "5,2,3,4,6", "--epoch_size", 5)
-
-
-def runs(*words, status=0, cwd=ROOT, python=()):
-    command = [sys.executable, *python, "-m", "tools.runs", *map(str, words)]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[:1]])}
-    done = subprocess.run(
-        command, cwd=cwd, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-    )
-    assert done.returncode == status and "Traceback" not in done.stdout, done.stdout
-    return done.stdout
 
 
 def listed(place):

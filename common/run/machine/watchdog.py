@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import faulthandler
 import os
+import re
 import signal
 import socket
 import threading
@@ -11,9 +12,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from common.checkpoint.record import Record
+from common.files import MB
 from common.report import log
 from common.run.machine.network import Network
 from common.run.machine.stopping import Stopper
+from common.settings import Settings
+from common.storage import folder
+from common.storage.threads import in_background
 
 TICK_SECONDS = 0.25
 SLOWEST_FACTOR = 20  # a stall lasts at least this many times the slowest stretch so far
@@ -22,13 +28,24 @@ LONG_SECONDS = 3600  # for a step that keeps a processor busy, and for anything 
 IDLE_STOP_SECONDS, BUSY_STOP_SECONDS = 10, 60  # after a signal or the time limit
 BUSY_SHARE = 0.1  # of one core
 STDERR = 2
+RETRY_FACTOR = 4  # a step at which an earlier job stalled may take this many times as long
+EARLIER_STALL = re.compile(r"training has made no progress for (\d+) s after step (\d+)")
+SLOWEST_BYTES_A_SECOND, SLOWEST_BYTES_WHEN_STOPPING = MB, 20 * MB  # of a mount that still works
 
 
 class Watchdog:
-    """The training thread calls `beat`. If that stops for too long, `on_stall` runs and the process exits."""
+    """The training thread calls `beat`. If that stops for too long, the process exits.
 
-    def __init__(self, stall_minutes: float, stopper: Stopper, on_stall: Callable[[str], None]) -> None:
-        self.step_limit, self.stopper, self.on_stall = 60 * stall_minutes, stopper, on_stall
+    Before that, `on_end` gets the reason and the exit status, which is 1 unless the job only stops as asked.
+    """
+
+    def __init__(self, cfg: Settings, stopper: Stopper, on_end: Callable[[str, int], None]) -> None:
+        self.cfg, self.stopper, self.on_end = cfg, stopper, on_end
+        self.step_limit = 60 * cfg.stall_minutes
+        self._record: Record | None = None
+        self._earlier_stalls: list[tuple[int, int]] = []  # the seconds and the step
+        self._ending = threading.RLock()  # held by whichever thread ends the job
+        self._is_ending = False
         self._beat_at = time.monotonic()
         self._is_in_step = False
         self._network: Network | None = None
@@ -39,7 +56,13 @@ class Watchdog:
         self._signals, self._wakeup = socket.socketpair()
         self._earlier_wakeup: int | None = None
 
-    def start(self, network: Network | None) -> None:
+    def start(self, network: Network | None, record: Record | None) -> None:
+        self._record = record
+        for start in record.starts if record else ():
+            if match := EARLIER_STALL.search(start["error"]):
+                self._earlier_stalls.append((max(int(match[1]), 1), int(match[2])))
+        if self._allowance:
+            log.info(f"An earlier job stalled, so this one waits up to {self._allowance} s at that step.")
         if network:
             self._network, self._rank, self._ranks = network, network.rank, network.size
         self._signals.setblocking(False)
@@ -53,12 +76,17 @@ class Watchdog:
 
     def beat(self, is_step_next: bool) -> None:
         """Note progress. Anything but an ordinary step, such as a compilation, may take very long."""
-        now = time.monotonic()
-        self._slowest[self._is_in_step] = max(self._slowest[self._is_in_step], now - self._beat_at)
         is_leaving_steps = self._is_in_step and not is_step_next
-        self._beat_at, self._is_in_step = now, is_step_next
-        if is_leaving_steps and self.step_limit and self._thread.is_alive():
+        self._beat_at, self._is_in_step = time.monotonic(), is_step_next
+        if is_leaving_steps and self.step_limit and self._thread.is_alive() and not self._is_ending:
             self._arm_backstop()  # what follows may keep the watchdog's thread from doing so
+
+    def begin_ending(self) -> None:
+        """Training is over. Delivering may take any time, so from now on only a silent folder is a stall."""
+        self._ending.acquire()  # if the watchdog is ending the job already, this waits for the exit
+        self._is_ending = True
+        if not self._thread.is_alive():
+            self.start(None, None)
 
     def close(self) -> None:
         self._is_closed.set()
@@ -68,48 +96,93 @@ class Watchdog:
         self._signals.close()
         self._wakeup.close()
 
+    @property
+    def _step(self) -> int:
+        return self._record.step if self._record else 0
+
+    @property
+    def _allowance(self) -> int:
+        """The seconds that a step may take, until the run has passed each step at which a job stalled."""
+        ahead = [seconds for seconds, step in self._earlier_stalls if step >= self._step]
+        return RETRY_FACTOR * max(ahead, default=0)
+
+    @property
+    def _is_stop_asked(self) -> bool:
+        return bool(self.stopper.signal) or self.stopper.is_late()
+
     def _stop_listening(self) -> None:
         if self._earlier_wakeup is not None:
             signal.set_wakeup_fd(self._earlier_wakeup)
             self._earlier_wakeup = None
 
     def _watch(self) -> None:
-        # Time is counted in ticks, so that a frozen or sleeping machine does not look like a stall.
-        beat_at, silent, idle, stopping = self._beat_at, 0.0, 0.0, 0.0
-        used = alone = 0.0
-        while not self._is_closed.wait(TICK_SECONDS):
+        verdict = self._watch_training()
+        faulthandler.cancel_dump_traceback_later()
+        if verdict:
+            in_background(lambda: self._end(*verdict))
+        self._watch_folders()
+
+    def _watch_training(self) -> tuple[str, int] | None:
+        # Time is counted in ticks, so that a frozen machine looks neither like a stall nor like a slow step.
+        beat_at, is_in_step = self._beat_at, self._is_in_step
+        silent = idle = stopping = used = alone = 0.0
+        while not self._is_closed.wait(TICK_SECONDS) and not self._is_ending:
             self._arm_backstop()
             self._hear_signals()
             if self._network and self._network.failure:  # the framework may wait for that rank for ever
                 alone += TICK_SECONDS
                 if alone > IDLE_STOP_SECONDS:
-                    self._end(str(self._network.failure).rstrip("."))
+                    return str(self._network.failure).rstrip("."), 1
             if beat_at != self._beat_at:
-                beat_at, silent, idle, stopping = self._beat_at, 0.0, 0.0, 0.0
+                self._slowest[is_in_step] = max(self._slowest[is_in_step], silent)
+                beat_at, is_in_step = self._beat_at, self._is_in_step
+                silent = idle = stopping = 0.0
                 continue
             silent += TICK_SECONDS
             idle += TICK_SECONDS
             if silent % 2 == 0:
                 used, before = _processor_seconds(), used
                 idle = 0.0 if abs(used - before) > 2 * BUSY_SHARE else idle
-            if self.stopper.signal or self.stopper.is_late():
+            if self._is_stop_asked:
                 stopping += TICK_SECONDS
-            if reason := self._judge(silent, idle, stopping):
-                self._end(f"{reason} ({self._network.describe_others()})" if self._network else reason)
-        faulthandler.cancel_dump_traceback_later()
+            if verdict := self._judge(silent, idle, stopping):
+                reason, status = verdict
+                return f"{reason} ({self._network.describe_others()})" if self._network else reason, status
+        return None
 
-    def _judge(self, silent: float, idle: float, stopping: float) -> str:
-        """Why the job must end, if it must. All three times are in seconds since the last progress."""
+    def _watch_folders(self) -> None:
+        waited = 0.0
+        while not self._is_closed.wait(TICK_SECONDS):
+            self._hear_signals()
+            limit = self.cfg.store_timeout_seconds + self.cfg.upload_wait_seconds
+            speed = SLOWEST_BYTES_A_SECOND
+            if self._is_stop_asked:
+                limit, speed = min(limit, IDLE_STOP_SECONDS), SLOWEST_BYTES_WHEN_STOPPING
+            overdue = folder.seconds_overdue(speed)
+            waited = waited + TICK_SECONDS if overdue > 0 else 0.0
+            if min(waited, overdue) > limit:
+                message = (
+                    f"error: the folder of --train_url or --output_dir has not answered for {overdue:.0f} s, so "
+                    "the results may not have reached it. When it works, run the same command on this machine.\n"
+                )
+                with suppress(OSError):
+                    os.write(STDERR, message.encode())  # not by the log, whose file may lie in that folder
+                os._exit(1)
+
+    def _judge(self, silent: float, idle: float, stopping: float) -> tuple[str, int] | None:
+        """Why the job must end, and its status. All three times are in seconds since the last progress."""
         slowest = self._slowest[self._is_in_step]
-        # Outside a step, a rank may be waiting for another one's evaluation. Rank 0 then judges for all.
-        may_be_waiting = self._ranks > 1 and not self._is_in_step
-        is_idle = idle >= min(silent, IDLE_STOP_SECONDS) / 2 and not may_be_waiting
+        # Outside a step, a job may wait for its data, or for another rank's evaluation. Rank 0 judges for all.
+        is_idle = self._is_in_step and idle >= min(silent, IDLE_STOP_SECONDS) / 2
         has_had_time = (
             stopping > (IDLE_STOP_SECONDS if is_idle else BUSY_STOP_SECONDS) and silent > 3 * slowest
         )
-        if has_had_time and not (may_be_waiting and self._rank):
-            cause = "a signal" if self.stopper.signal else "--max_minutes"
-            return f"{cause} has asked the job to stop, but it has made no progress for {silent:.0f} s"
+        if has_had_time and (self._is_in_step or not self._rank):
+            asked = f"{'a signal' if self.stopper.signal else '--max_minutes'} has asked the job to stop"
+            if self._is_in_step:
+                return f"{asked}, but it has made no progress for {silent:.0f} s", 1
+            status = 128 + self.stopper.signal if self.stopper.signal else 0
+            return f"{asked}, so the next start repeats the last {silent:.0f} s of work", status
         usual = SLOWEST_FACTOR * slowest
         if not self._is_in_step:
             is_stalled = idle > max(LONG_SECONDS, usual, self.step_limit)
@@ -117,12 +190,14 @@ class Watchdog:
             is_stalled = silent > self.step_limit
         else:
             is_stalled = idle > max(IDLE_STEP_SECONDS, usual) or silent > max(LONG_SECONDS, usual)
-        if not is_stalled:
-            return ""
-        return (
-            f"training has made no progress for {silent:.0f} s: a step, a data loader or another rank is "
-            "stuck. If it is only slow, raise --stall_minutes, or iterate over long work with run.watch"
+        if not is_stalled or silent < self._allowance:
+            return None
+        reason = (
+            f"training has made no progress for {silent:.0f} s after step {self._step}: a step, a data loader or "
+            "another rank is stuck. If it is only slow, raise --stall_minutes, or iterate over long work with "
+            "run.watch"
         )
+        return reason, 1
 
     def _hear_signals(self) -> None:
         with suppress(BlockingIOError):
@@ -135,19 +210,29 @@ class Watchdog:
         seconds = max(LONG_SECONDS, SLOWEST_FACTOR * max(self._slowest.values()), self.step_limit)
         if self._is_in_step and self.step_limit:
             seconds = self.step_limit + BUSY_STOP_SECONDS
+        seconds += self._allowance
         seconds = min(seconds, max(self.stopper.deadline - time.monotonic(), 0) + 2 * BUSY_STOP_SECONDS)
         faulthandler.dump_traceback_later(seconds, file=STDERR, exit=True)
 
-    def _end(self, reason: str) -> None:
-        faulthandler.dump_traceback_later(LONG_SECONDS, file=STDERR, exit=True)  # the disk may be stuck too
+    def _end(self, reason: str, status: int) -> None:
+        if not self._ending.acquire(blocking=False):  # the training thread has just begun to end the job
+            return
+        self._is_ending = True
+        faulthandler.dump_traceback_later(LONG_SECONDS, file=STDERR, exit=True)
         try:
-            log.error(
-                f"{reason}. Run the same command to resume from the last checkpoint. The threads are here:"
-            )
-            faulthandler.dump_traceback(STDERR)
-            self.on_stall(reason)
+            if status == 1:
+                log.error(
+                    f"{reason}. Run the same command to resume from the last checkpoint. The threads are here:"
+                )
+                faulthandler.dump_traceback(STDERR)
+            else:
+                log.warning(reason)
+            self.on_end(reason, status)
+        except Exception as error:
+            status = 1
+            log.error(error)
         finally:
-            os._exit(1)
+            os._exit(status)
 
 
 def _processor_seconds() -> float:

@@ -70,7 +70,8 @@ def restore_on_all_ranks(group: Group, plan: Plan | None, state: State, scratch:
     source = None
     if plan:
         source = plan.source.path if plan.source else plan.weights
-        stored = {**record_to_json(plan.record), "history": plan.record.history, "times": plan.record.times}
+        stored = record_to_json(plan.record)
+        stored |= {key: getattr(plan.record, key) for key in ("history", "times", "starts")}
         told = [stored, source and source.name, bool(plan.source), plan.partial, plan.is_unchanged]
     stored, name, is_checkpoint, is_partial, is_unchanged = group.share(told)
     if name and group.size > 1:
