@@ -30,7 +30,7 @@ STEPS_LOST = 2  # between a save inside an epoch and the kill
 class Halt(NamedTuple):
     """Where a start is killed."""
 
-    unit: str  # "step" or "epoch"
+    unit: str  # "step" or "epoch" for a SIGKILL after it, or "signal" for a SIGTERM in a step
     number: int
     save_at: int  # the last step that is saved before it
     moment: str
@@ -60,7 +60,10 @@ class TracedRun:
         marker = Path(f"{self.trace_file}.halted")
         marker.unlink(missing_ok=True)
         self.env["TRACE_HALT"] = f"{halt.unit} {halt.number}"
-        self.trial.kill_when(marker.exists, halt.moment, [f"--save_every_steps={halt.save_at}"])
+        if halt.unit == "signal":
+            self.trial.run_until_stopped(halt.moment, was_asked=marker.exists)
+        else:
+            self.trial.kill_when(marker.exists, halt.moment, [f"--save_every_steps={halt.save_at}"])
         self.env["TRACE_HALT"] = ""
 
     def steps(self) -> Steps:
@@ -119,7 +122,7 @@ def check(command: Sequence[str], folder: Path, kills: int = 3, seed: int = 0) -
 
 
 def _choose_halts(ends: list[int], kills: int, generator: random.Random) -> list[Halt]:
-    """Always at the end of the first epoch and inside the second. Any more are at random steps."""
+    """Always at the end of the first epoch and inside the second. Any more are at random steps, the first by SIGTERM."""
 
     def inside(step: int) -> Halt:
         epoch = next(number for number, end in enumerate(ends) if step < end)
@@ -132,8 +135,10 @@ def _choose_halts(ends: list[int], kills: int, generator: random.Random) -> list
     if middle < end:
         halts[middle] = inside(middle)
     others = [step for step in range(1, ends[-1]) if step not in halts and step not in ends]
-    for step in generator.sample(others, min(max(kills - len(halts), 0), len(others))):
-        halts[step] = inside(step)
+    chosen = generator.sample(others, min(max(kills - len(halts), 1), len(others)))
+    halts |= {step: inside(step) for step in chosen}
+    for step in chosen[:1]:
+        halts[step] = Halt("signal", step, step, f"by SIGTERM {halts[step].moment}")
     return [halts[step] for step in sorted(halts)]
 
 
@@ -142,7 +147,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
-        "--kills", type=int, default=3, help="how often to kill it; always twice or more (default: 3)"
+        "--kills", type=int, default=3, help="how often to stop it, once by SIGTERM (default: 3)"
     )
     parser.add_argument("--seed", type=int, default=0, help="chooses the moments (default: 0)")
     parser.add_argument("script", help="a .py file, or a launcher such as torchrun")

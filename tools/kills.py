@@ -71,6 +71,15 @@ class Trial:
         """Start with these further flags, and SIGKILL once `is_due`. False if the run finished first."""
         return self._count_kill(self._start(is_due, moment, random.Random(0), flags), moment)
 
+    def run_until_stopped(self, moment: str, was_asked: Callable[[], bool]) -> bool:
+        """Start a job that gets a signal from elsewhere. Each launcher has its own status for that."""
+        try:
+            self._start(lambda: False, "", random.Random())
+        except JobError:
+            if not (was_asked() and self.jobs()[0].state in ("stopped", "finished")):
+                raise
+        return self._count_kill(was_asked(), moment)
+
     def kill_repeatedly(self, kills: int, steps: int, seed: int) -> None:
         """Kill at random steps in the first four fifths of a run, taking the moments in turn."""
         generator = random.Random(seed)

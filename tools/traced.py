@@ -5,18 +5,18 @@ The checker starts scripts through this file. It steers it with these variables:
 TRACE_FILE    gets a line of JSON for each step
 TRACE_STATE   if set, each line also has the digests of the weights and of the other state
 TRACE_HALT    "step 12" or "epoch 1": once that is done and saved, create TRACE_FILE.halted and wait to be killed
+              "signal 12": create that file in step 12, and get a SIGTERM
 """
 
 from __future__ import annotations
 
-import hashlib
 import importlib
 import json
 import os
 import random
 import runpy
+import signal
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -53,12 +53,12 @@ def trace(package: str) -> None:
         }
         line["losses"] = digest_of([value for name, value in values.items() if "loss" in name.lower()])
         loaded.clear()
+        halt_if_due(run, "signal", before + 1)
         step_done(run, **values)
         line.update(step=run.record.step, steps=run.record.step - before)
         line["order"] = digest_of([rows.pop(0) for _ in range(min(line["steps"], len(rows)))])
         if os.environ.get("TRACE_STATE") and run.group.rank == 0:
-            run.wait_until_saved()  # a save that is in flight uses the same buffers
-            line.update(digests_of_state(run._state))
+            line.update(digests_of_state(run))
         if run.group.rank == 0:
             with path.open("a") as file:
                 print(json.dumps(line), file=file)
@@ -71,9 +71,13 @@ def trace(package: str) -> None:
     def halt_if_due(run: Any, unit: str, count: int) -> None:
         wanted_unit, _, wanted_count = os.environ.get("TRACE_HALT", "").partition(" ")
         if unit == wanted_unit and count >= int(wanted_count) and run.group.rank == 0:
-            run.wait_until_saved()
+            if unit != "signal":
+                run.wait_until_saved()
             Path(f"{path}.halted").touch()
-            time.sleep(3600)
+            if unit == "signal":
+                os.kill(os.getpid(), signal.SIGTERM)
+            else:
+                time.sleep(3600)
 
     run_class.step_done, run_class.epoch_done = traced_step_done, traced_epoch_done
     run_class.batches, run_class.iterate, run_class.load = traced_batches, noting(iterate), noting(load)
@@ -85,15 +89,13 @@ def generators() -> list[Any]:
     return [torch.get_rng_state(), random.getstate()] if torch and "keras" not in sys.modules else []
 
 
-def digests_of_state(state: Any) -> dict[str, str]:
-    hashes = {"weights": hashlib.sha256(), "optimizer": hashlib.sha256()}
-    with tempfile.TemporaryDirectory() as folder:
-        state.capture()(Path(folder))
-        for file in sorted(Path(folder).iterdir()):
-            if file.suffix != ".keras":  # it holds the date, and its variables are in another file too
-                is_weights = file.name in (state.weights_file, "variables.npz")
-                hashes["weights" if is_weights else "optimizer"].update(file.read_bytes())
-    return {part: hashed.hexdigest() for part, hashed in hashes.items()}
+def digests_of_state(run: Any) -> dict[str, str]:
+    found = run._job.check.digests.take(patience=3600)
+    is_weights = {name: "weights" in name or "buffers" in name for name in found}
+    return {
+        "weights": ascii([found[name] for name in found if is_weights[name]]),
+        "optimizer": ascii([found[name] for name in found if not is_weights[name]]),
+    }
 
 
 def main() -> None:

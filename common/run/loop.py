@@ -145,6 +145,7 @@ class Run:
     @property
     def index(self) -> int:
         """The present batch's number in its epoch, from 0. Unlike `enumerate`, it goes on after a restart."""
+        self._position.has_true_index = True
         return self._boundaries.index
 
     @cached_property

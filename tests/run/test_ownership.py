@@ -152,7 +152,7 @@ def test_the_status_file_tells_how_each_job_ended_and_only_a_few_are_kept(toy):
     assert [job.generation for job in jobs] == [7, 6, 5, 4, 3]
     assert [job.state for job in jobs] == ["finished", "failed", "running", "stopped", "stopped"]
     assert "diverged" in jobs[1].error and not jobs[2].is_alive()
-    assert (jobs[0].first_step, jobs[0].step) == (4, 30) and jobs[0].updated_at > began
+    assert (jobs[0].first_step, jobs[0].step) == (5, 30) and jobs[0].updated_at > began
 
 
 def test_an_old_disk_with_a_higher_generation_leaves_the_run_that_overwrote_it(toy):

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -23,3 +24,11 @@ def test_parsers_read_or_refuse_any_file(tmp_path):
     done = subprocess.run(command, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert 1000 < int(done.stdout) < 3900  # of 4,200: both outcomes are common
+
+
+def test_a_generated_loop_is_identical_or_says_that_it_may_not_be(tmp_path):
+    command = [sys.executable, "-m", "tests.helpers.loops", tmp_path, "0", "10", "4"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    verdicts = json.loads(done.stdout)
+    assert verdicts["identical"] > 15 and verdicts["reported as not exact"] > 0

@@ -52,7 +52,7 @@ def test_a_fork_has_the_optimizer_and_the_history_and_leaves_the_source_alone(tr
     said = trained.run(*BACK, target, "--ckpt_save_name", "fork")
     assert f"Going back from step 60 to step {step}" in said
     assert trained.outcome("fork") == trained.outcome()
-    assert trained.result("fork") == trained.result()
+    assert trained.result("fork") == trained.result() | {"resumes": {"checked": 1, "unchecked": 0}}
     assert before.items() <= snapshot(trained.store).items()
 
 

@@ -35,6 +35,7 @@ class Position:
         # Threads that load data share the global generators, so then a step must not seed those.
         self.loads_in_threads: bool = state.loads_in_threads
         self._reader: Reader | None = None
+        self.has_true_index = False  # the script counts its batches with run.index
         self._has_warned = False
         self._clear()
 
@@ -220,7 +221,7 @@ class Position:
 
     def _check_last_group(self) -> None:
         """A script that finds its last batch by counting from 0 misses it in an epoch that was resumed."""
-        if not (self._was_resumed and self._items_since_step):
+        if self.has_true_index or not (self._was_resumed and self._items_since_step):
             return
         if self.state.has_unused_gradients() is False:  # the script skips them on purpose
             return
