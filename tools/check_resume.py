@@ -122,7 +122,7 @@ def check(command: Sequence[str], folder: Path, kills: int = 3, seed: int = 0) -
 
 
 def _choose_halts(ends: list[int], kills: int, generator: random.Random) -> list[Halt]:
-    """Always at the end of the first epoch and inside the second. Any more are at random steps, the first by SIGTERM."""
+    """Always at the end of the first epoch and inside the second. The others, one by SIGTERM, are at random."""
 
     def inside(step: int) -> Halt:
         epoch = next(number for number, end in enumerate(ends) if step < end)

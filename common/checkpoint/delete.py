@@ -49,6 +49,7 @@ def overwritten_files(place: StoredRun, record: Record) -> list[str]:
             keys.append(key)
     best = f"{place.run_name}/{record.best_copy}"
     has_lost_its_best = (record.replaces or record.rollbacks or record.monitor) and not record.ranking
-    if has_lost_its_best and best in place.entries and best not in keys:
-        keys.append(best)  # it is another run's, from after a rollback's step, or from an earlier ranking
+    for key in (best + ending for ending in record.weights_endings) if has_lost_its_best else ():
+        if key in place.entries and key not in keys:
+            keys.append(key)  # it is another run's, from after a rollback's step, or from an earlier ranking
     return sorted(keys, key=lambda key: key.endswith("/config.yaml"))  # it marks the rest as a run's

@@ -20,13 +20,21 @@ from common.checkpoint.manifest import (
     encode_history,
     encode_manifest,
     facts_of,
+    files_under,
     generation_of,
     new_name,
+    ranking_facts,
 )
 from common.checkpoint.newest import FoundRun
 from common.checkpoint.publish import Publisher
 from common.checkpoint.record import Record
-from common.checkpoint.results import WantedFile, wanted_checkpoints, wanted_files, wanted_until_synced
+from common.checkpoint.results import (
+    WantedFile,
+    wanted_best,
+    wanted_checkpoints,
+    wanted_files,
+    wanted_until_synced,
+)
 from common.errors import JobError, ReplacedError, UserError
 from common.storage import FolderStore
 
@@ -45,14 +53,16 @@ def write_checkpoint(
             key.removeprefix(f"{folder_key}/"): {"size": entry.size, "sha256": store.digest(key)}
             for key, entry in store.list(folder_key).items()
         }
-        if wrong := ({record.weights} - listed.keys()) | (listed.keys() & {MANIFEST, HISTORY}):
+        record.weights_endings = list(files_under(listed, record.weights))
+        missing = set() if record.weights_endings else {record.weights}
+        if wrong := missing | (listed.keys() & {MANIFEST, HISTORY}):
             raise UserError(
                 f"the State must write {record.weights}, and neither {MANIFEST} nor {HISTORY}: "
                 f"check what it does with {min(wrong)}."
             )
         for entry in record.ranking:
             if not entry["checkpoint"]:
-                entry.update(listed[entry["file"]], checkpoint=name)
+                entry.update(ranking_facts(listed, entry["file"]), checkpoint=name)
         history = encode_history(record)
         store.write(f"{folder_key}/{HISTORY}", history)
         content = encode_manifest(listed, facts_of(history), record)
@@ -131,9 +141,12 @@ class CheckpointManager:
         if not (self.newest and self.newest.record.ranking):
             return None
         best = self.newest.record.ranking[0]
-        wanted = WantedFile(best, None, best["checkpoint"], best["file"])
-        nearby = self._source(wanted, may_download=False) if "sha256" in best else None
-        return nearby or self.found.best_weights(self.newest)
+        path = self.folder.root / self.local.place.key(best["checkpoint"], best["file"])
+        sources = {
+            ending: self._source(each, may_download=False) for ending, each in wanted_best(best).items()
+        }
+        is_here = sources and all(source == Path(f"{path}{ending}") for ending, source in sources.items())
+        return path if is_here else self.found.best_weights(self.newest)
 
     def upload(self, send_outputs: Callable[[bool], None], has_newer: Callable[[], bool]) -> None:
         """Make the destination match what was last published here.
@@ -167,9 +180,8 @@ class CheckpointManager:
         if newest.name in (each.name for each in kept):  # else it came from the destination
             # The manifest points to the best weights, so they must arrive before it.
             for best in (entry for entry in record.ranking[:1] if entry["checkpoint"] != newest.name):
-                wanted = WantedFile(best, None, best["checkpoint"], best["file"])
-                if "sha256" in best:
-                    remote.put(place.key(best["checkpoint"], best["file"]), wanted)
+                for wanted in wanted_best(best).values():
+                    remote.put(place.key(wanted.checkpoint, wanted.file), wanted)
             if not remote.put_data(newest, should_stop=lambda: self.is_hurried and has_newer()):
                 if has_newer():
                     return

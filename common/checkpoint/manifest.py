@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, TypeVar
 
 from common import files
 from common.checkpoint import earlier_formats
@@ -23,6 +23,7 @@ FIRST = "-first"
 NAME_PATTERN = rf"\d{{6,}}-[0-9a-f]{{8}}(?:{FIRST})?"
 DIGITS = 6
 
+T = TypeVar("T")
 FileFacts = dict[str, Any]  # {"size", "sha256"}
 
 
@@ -46,12 +47,34 @@ class Manifest:
     def all_files(self) -> dict[str, FileFacts]:
         return {**self.files, HISTORY: self.history_file} if self.history_file else self.files
 
+    @property
+    def weights_files(self) -> dict[str, FileFacts]:
+        return files_under(self.files, self.record.weights)
+
     def leads_to(self, later: Record) -> bool:
         """Whether this checkpoint belongs to that record's run, and no rollback has left it behind."""
         own = self.record.rollbacks
         if self.record.run_id != later.run_id or later.rollbacks[: len(own)] != own:
             return False
         return all(age_order(self.name) <= age_order(target) for target in later.rollbacks[len(own) :])
+
+
+def files_under(listed: Mapping[str, T], name: str) -> dict[str, T]:
+    """Weights are one file or a folder. Each file is known by its ending: "", or such as "/config.json"."""
+    return {key[len(name) :]: facts for key, facts in listed.items() if f"{key}/".startswith(f"{name}/")}
+
+
+def ranking_facts(listed: Mapping[str, FileFacts], name: str) -> dict[str, Any]:
+    """What an entry of the ranking says about its weights."""
+    found = files_under(listed, name)
+    return found.get("") or {"files": found}
+
+
+def ranked_files(entry: Mapping[str, Any]) -> dict[str, FileFacts]:
+    """The files of such an entry, by their endings. Empty if their checksums are not known."""
+    if "sha256" in entry:
+        return {"": {"size": entry["size"], "sha256": entry["sha256"]}}
+    return dict(entry.get("files", {}))
 
 
 def new_name(sequence: int, is_first: bool, generation: int = 0) -> str:
@@ -122,6 +145,8 @@ def decode_manifest(name: str, content: bytes, url: str) -> Manifest:
     record = manifest.record
     named = [*manifest.files, record.weights, record.best_copy]
     named += [entry[key] for entry in record.ranking for key in ("checkpoint", "file")]
+    named += [entry["file"] + ending for entry in record.ranking for ending in ranked_files(entry)]
+    named += [record.weights + ending for ending in record.weights_endings]
     if outside := [file for file in named if not is_inside(file)]:
         raise DamagedError(f"its manifest names {outside[0]!r}, which is no file inside a checkpoint")
     return manifest

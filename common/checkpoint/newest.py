@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,12 +16,14 @@ from common.checkpoint.manifest import (
     Manifest,
     age_order,
     newest_first,
+    ranked_files,
 )
-from common.checkpoint.stored import StoredRun
+from common.checkpoint.stored import CHECKPOINT_KEY, StoredRun
 from common.errors import JobError, StoreError, UserError
 from common.report import log
 from common.settings import WEIGHT_SUFFIXES
 from common.storage import FolderStore, Store
+from common.storage.threads import in_parallel
 
 LOOKUP_TRIES = 50
 
@@ -63,18 +65,26 @@ class FoundRun:
         place.remember(key, facts)
         return self.downloads.root / key
 
+    def download_weights(self, key: str, by_ending: Mapping[str, FileFacts]) -> Path | None:
+        """A verified copy of a weights file or folder, from whichever place has a good one."""
+
+        def fetch(ending: str) -> bool:
+            is_here = CHECKPOINT_KEY.fullmatch(key) and self.downloads.stat(key + ending)
+            return bool(is_here) or any(
+                self.download(each, key + ending, by_ending[ending]) for each in self.places
+            )
+
+        return self.downloads.root / key if by_ending and all(in_parallel(fetch, by_ending)) else None
+
     def best_weights(self, manifest: Manifest | None = None) -> Path | None:
         """A verified copy of the best weights, from their checkpoint or else from the published file."""
         manifest = manifest or self.newest
         assert manifest
         best = manifest.record.ranking[0]
         own_key = self.places[0].key(best["checkpoint"], best["file"])
-        if self.downloads.stat(own_key):
-            return self.downloads.root / own_key
-        for key in (own_key, f"{self.name}/{manifest.record.best_copy}") if "sha256" in best else ():
-            for place in self.places:
-                if path := self.download(place, key, best):
-                    return path
+        for key in (own_key, f"{self.name}/{manifest.record.best_copy}"):
+            if path := self.download_weights(key, ranked_files(best)):
+                return path
         log.warning(
             f"the best weights of {self.name!r}, in checkpoint {best['checkpoint']}, are damaged or missing"
         )
@@ -198,6 +208,6 @@ def fetch(found: FoundRun, place: StoredRun, name: str) -> Manifest:
 def add_best_checksums(manifest: Manifest, places: Sequence[StoredRun]) -> None:
     """In format 1, only a best checkpoint's own manifest has the checksum of its weights."""
     for entry in manifest.record.ranking:
-        for place in places if "sha256" not in entry else ():
+        for place in places if not ranked_files(entry) else ():
             with suppress(DamagedError, KeyError):
                 entry.update(place.manifest(entry["checkpoint"]).files[entry["file"]])

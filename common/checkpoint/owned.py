@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from common.checkpoint import earlier_formats
-from common.checkpoint.manifest import is_inside
+from common.checkpoint.manifest import files_under, is_inside
 from common.checkpoint.newest import FoundRun
 from common.checkpoint.record import Record
 from common.checkpoint.results import CONFIG, result_keys
@@ -89,7 +89,10 @@ def files_to_delete_with(place: StoredRun, old: Record | None, new: Record) -> l
 def refuse_foreign_results(found: FoundRun, record: Record) -> None:
     """Refuse a run that would publish over a file that no run of this name wrote."""
     for place in found.places:
-        keys = [key for key in sorted(published_keys(found.name, record)) if place.entry(key)]
+        names = sorted(published_keys(found.name, record))
+        keys = [key for key in names if place.entry(key)]
+        if not place.head():  # the files of a folder of weights are not known yet
+            keys += [name + ending for name in names for ending in files_under(place.entries, name) if ending]
         if not _foreign(found, place, record, keys):
             continue
         # Another job may have begun to publish them since the place was scanned.

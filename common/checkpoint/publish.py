@@ -9,9 +9,11 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from common.checkpoint import delete
-from common.checkpoint.manifest import MANIFEST, Manifest, age_order, facts_of
+from common.checkpoint.manifest import MANIFEST, FileFacts, Manifest, age_order, facts_of
 from common.checkpoint.results import RESULT, WantedFile, wanted_checkpoints, wanted_files
 from common.checkpoint.stored import StoredRun
+
+SMALLEST_COPY_BYTES = 16 * 1024
 
 FindSource = Callable[[WantedFile, bool], "Path | None"]  # the flag: whether it is worth a download
 
@@ -64,12 +66,17 @@ class Publisher:
             return False
         if wanted.content is not None:
             self.store.write(key, wanted.content)
-        elif source := self.find_source(wanted, may_download):
+        elif not self._duplicate(key, wanted.facts):
+            if not (source := self.find_source(wanted, may_download)):
+                return False
             self.store.put(source, key)
-        else:
-            return False
         self.place.remember(key, wanted.facts)
         return True
+
+    def _duplicate(self, key: str, facts: FileFacts) -> bool:
+        """Published weights, and a tokenizer in each checkpoint, need not travel twice."""
+        twin = self.place.twin_of(facts) if facts["size"] >= SMALLEST_COPY_BYTES else ""
+        return twin not in ("", key) and self.store.duplicate(twin, key, facts["size"])
 
     def put_data(self, manifest: Manifest, should_stop: Callable[[], bool]) -> bool:
         """Copy a checkpoint's files here, without its manifest. Returns whether all of them are here."""

@@ -67,7 +67,8 @@ class Record:
 
     settings: dict[str, Any] = field(default_factory=dict)  # what a later command inherits
     inherited: dict[str, Any] = field(default_factory=dict)  # what this command inherited
-    weights: str = ""  # the file of a checkpoint that holds the model alone
+    weights: str = ""  # the file or the folder of a checkpoint that holds the model alone
+    weights_endings: list[str] = field(default_factory=lambda: [""])  # of that folder's files
     best_copy: str = ""  # the name under which the best weights are published
     is_last_inside: bool = False  # someone else's file is where the last weights would go
 
@@ -185,7 +186,8 @@ class Record:
 
     def last_copy(self, name: str) -> str:
         """Where the last weights are published, relative to the output folder."""
-        return name + ("/last" if self.is_last_inside else "") + Path(self.weights).suffix
+        suffix = Path(self.weights).suffix  # a folder has none
+        return name + ("/last" if self.is_last_inside or not suffix else "") + suffix
 
     def result(self) -> dict[str, Any]:
         """The content of result.json."""

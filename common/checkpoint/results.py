@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from common.args import to_yaml
-from common.checkpoint.manifest import FileFacts, Manifest, facts_of, newest_first
+from common.checkpoint.manifest import FileFacts, Manifest, facts_of, newest_first, ranked_files
 from common.checkpoint.record import Record
 
 RESULT, CONFIG = "result.json", "config.yaml"
@@ -30,11 +30,12 @@ def wanted_files(run_name: str, newest: Manifest, is_ending: bool, has_result: b
     is_ending = is_ending or record.finished
     # First, since it shows that the weights beside it are this run's, and not someone else's.
     wanted = {f"{run_name}/{CONFIG}": _text(to_yaml(record.settings))}
-    if record.ranking and "sha256" in (best := record.ranking[0]):
-        wanted[f"{run_name}/{record.best_copy}"] = WantedFile(best, None, best["checkpoint"], best["file"])
-    if is_ending:
-        facts = newest.files[record.weights]
-        wanted[record.last_copy(run_name)] = WantedFile(facts, None, newest.name, record.weights)
+    for ending, best in wanted_best(record.ranking[0]).items() if record.ranking else ():
+        wanted[f"{run_name}/{record.best_copy}{ending}"] = best
+    for ending, facts in newest.weights_files.items() if is_ending else ():
+        wanted[record.last_copy(run_name) + ending] = WantedFile(
+            facts, None, newest.name, record.weights + ending
+        )
     wanted[f"{run_name}/metrics.jsonl"] = _text("".join(f"{line}\n" for line in record.history_lines()))
     # Last, since it says that the rest is there. An old one must not say "finished" during more training.
     if is_ending or has_result:
@@ -42,10 +43,20 @@ def wanted_files(run_name: str, newest: Manifest, is_ending: bool, has_result: b
     return wanted
 
 
+def wanted_best(entry: Mapping[str, Any]) -> dict[str, WantedFile]:
+    """The files of an entry of the ranking, by their endings."""
+    found = ranked_files(entry).items()
+    return {
+        ending: WantedFile(facts, None, entry["checkpoint"], entry["file"] + ending)
+        for ending, facts in found
+    }
+
+
 def result_keys(run_name: str, record: Record) -> set[str]:
-    """Every key that `wanted_files` can name."""
-    inside = (record.best_copy, CONFIG, "metrics.jsonl", RESULT)
-    return {record.last_copy(run_name), *(f"{run_name}/{file}" for file in inside)}
+    """Every key that `wanted_files` can name. For weights that are a folder, that is the folder's key too."""
+    weights = (record.last_copy(run_name), f"{run_name}/{record.best_copy}")
+    keys = {key + ending for key in weights for ending in ("", *record.weights_endings)}
+    return keys | {f"{run_name}/{file}" for file in (CONFIG, "metrics.jsonl", RESULT)}
 
 
 def wanted_checkpoints(manifests: Iterable[Manifest], keep_last: int) -> set[str]:

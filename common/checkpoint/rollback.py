@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from common.checkpoint.manifest import DamagedError, Manifest, age_order, newest_first
+from common.checkpoint.manifest import (
+    DamagedError,
+    Manifest,
+    age_order,
+    files_under,
+    newest_first,
+    ranked_files,
+)
 from common.checkpoint.newest import FoundRun, fetch
 from common.checkpoint.stored import StoredRun
 from common.errors import UserError
@@ -67,11 +74,14 @@ def _drop_deleted_bests(found: FoundRun, chosen: Manifest) -> None:
     """What was among the best at that checkpoint may have been beaten and deleted since."""
     record = chosen.record
     for entry in list(record.ranking):
-        is_kept = any(entry["file"] in place.sizes.get(entry["checkpoint"], ()) for place in found.places)
+        own_key = found.places[0].key(entry["checkpoint"], entry["file"])
+        is_kept = any(files_under(place.entries, own_key) for place in found.places)
         published = f"{found.name}/{record.best_copy}"  # all that pruning may have left of the best
-        if not (
-            is_kept or ("sha256" in entry and any(place.holds(published, entry) for place in found.places))
-        ):
+        wanted = ranked_files(entry).items()
+        is_published = any(
+            all(place.holds(published + ending, facts) for ending, facts in wanted) for place in found.places
+        )
+        if not (is_kept or (wanted and is_published)):
             if entry is record.ranking[0]:
                 log.warning(f"epoch {entry['row']['epoch']} was the best at that step, but is no longer kept")
             record.ranking.remove(entry)

@@ -76,6 +76,11 @@ class StoredRun:
             self._digests[key] = entry, self.store.digest(key)
         return bool(self._digests[key][1] == facts["sha256"])
 
+    def twin_of(self, facts: FileFacts) -> str:
+        """The key of a checkpoint's file that this process knows to have this content, if there is one."""
+        known = (key for key, (_, digest) in list(self._digests.items()) if digest == facts["sha256"])
+        return next(filter(CHECKPOINT_KEY.fullmatch, known), "")
+
     def remember(self, key: str, facts: FileFacts) -> None:
         """Note the content of a file that was just written or verified, which saves reading it again."""
         self._digests[key] = self.store.stat(key), facts["sha256"]

@@ -30,7 +30,7 @@ class State:
     For eval, predict and export, it needs neither `capture` nor `restore`.
     """
 
-    weights_file: str  # the model alone, in the framework's own format, such as "weights.ckpt"
+    weights_file: str  # the model alone, such as "weights.ckpt"; a name with no suffix is a folder
     best_file: str  # the name under which the best weights are published
 
     def shapes(self) -> dict[str, list[int]]:

@@ -44,6 +44,10 @@ class Store(Protocol):
     def put(self, source: Path, key: str) -> None:
         """Upload a file, and check that all of it arrived."""
 
+    def duplicate(self, source_key: str, key: str, size: int) -> bool:
+        """Have the store copy one of its own files, which saves an upload. False if it cannot."""
+        return False
+
     def delete(self, key: str) -> None:
         """Remove a file, if it exists."""
 

@@ -7,6 +7,7 @@ import importlib
 import itertools
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -93,6 +94,14 @@ class MoxingStore(Store):
             check_size(entry.size if (entry := self.stat(key)) else None, size)
 
         self._call("write", key, upload, source.stat().st_size)
+
+    def duplicate(self, source_key: str, key: str, size: int) -> bool:
+        self.before_change()
+        with suppress(Exception):  # the upload that follows has its retries, and reports what is wrong
+            copying = in_background(lambda: self.moxing.copy(f"{self.url}/{source_key}", f"{self.url}/{key}"))
+            copying.result(self.timeout + size / SLOWEST_BYTES_A_SECOND)
+            return bool((entry := self.stat(key)) and entry.size == size)
+        return False
 
     def delete(self, key: str) -> None:
         def remove(url: str) -> None:

@@ -19,6 +19,7 @@ from common.storage.threads import in_parallel
 T = TypeVar("T")
 
 PART_BYTES = 16 * files.MB
+LARGEST_COPY_BYTES = 5000 * files.MB
 MAX_PARTS = 10_000
 PART_THREADS = 4
 
@@ -142,6 +143,15 @@ class S3Store(Store):
             check_size(entry.size if (entry := self.stat(key)) else None, size)
 
         self._call("write", key, upload)
+
+    def duplicate(self, source_key: str, key: str, size: int) -> bool:
+        if size > LARGEST_COPY_BYTES:
+            return False
+        self.before_change()
+        with suppress(Exception):  # the upload that follows has its retries, and reports what is wrong
+            self.client.copy_object(**self._at(key), CopySource=self._at(source_key))
+            return bool(self.client.head_object(**self._at(key))["ContentLength"] == size)
+        return False
 
     def delete(self, key: str) -> None:
         def remove() -> None:

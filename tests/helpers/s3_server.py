@@ -54,6 +54,7 @@ class Bucket(ThreadingHTTPServer):
         self.url = f"s3://{self.name}/runs"
         self.fault = lambda method, path: None
         self.requests = []
+        self.bodies = []  # the size of each request's
         self.closing = threading.Event()
         self.env = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.server_port}",
@@ -93,6 +94,7 @@ class Forwarder(BaseHTTPRequestHandler):
         length = int(self.headers.get("Content-Length", 0))
         body = self.rfile.read(length)
         self.server.requests.append((self.command, self.path))
+        self.server.bodies.append(length)
         fault = self.server.fault(self.command, self.path)
         if fault == "hang":
             self.server.closing.wait()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from common.checkpoint import delete
 from common.checkpoint.claims import Claim, Status, claim_generations
-from common.checkpoint.manifest import Manifest, age_order, newest_first
+from common.checkpoint.manifest import Manifest, age_order, newest_first, ranked_files
 from common.checkpoint.rollback import kept_checkpoints
 from common.errors import JobError, ReplacedError, UserError
 from tools.runs import text
@@ -74,7 +74,8 @@ def _check_what_stays(run: RunSummary, newest: Manifest, keep: set[str]) -> None
         key = (
             place.key(best["checkpoint"], best["file"]) if is_kept else f"{place.run_name}/{record.best_copy}"
         )
-        if "sha256" not in best or not is_intact(place, key, best):
+        wanted = ranked_files(best).items()
+        if not (wanted and all(is_intact(place, key + ending, facts) for ending, facts in wanted)):
             problems.append(f"{key} is damaged or missing")
     if problems:
         raise JobError(

@@ -40,7 +40,9 @@ def pull(place: str, name: str, folder: str, overwrite: bool) -> None:
             weights
         )  # with any that validation chose for these weights
         files.write(scratch / "settings", to_yaml(settings).encode(errors="backslashreplace"))
-        _copy_all({weights_path: weights, settings_path: scratch / "settings"}, overwrite)
+        sources = {weights_path / path.relative_to(weights): path for path in (weights, *weights.rglob("*"))}
+        sources = {path: source for path, source in sources.items() if source.is_file()}
+        _copy_all({**sources, settings_path: scratch / "settings"}, overwrite)
 
     which = f"best weights ({describe(record.ranking[0]['row'])})" if record.ranking else "last weights"
     command = ["python", record.command.script, "--output_dir", str(target), f"--ckpt_load_name={own_name}"]
@@ -49,6 +51,8 @@ def pull(place: str, name: str, folder: str, overwrite: bool) -> None:
             f"The {which} are in {weights_path}, and all of the run's settings in {settings_path}."
         )
     )
+    if weights_path.is_dir():  # a load name cannot stand for a folder
+        return
     print("To predict with them, run:")
     print(text.printable(f"  {shlex.join(command)} --mode predict --input YOUR_IMAGES"))
 
@@ -60,7 +64,7 @@ def _download(run: RunSummary, newest: Manifest, scratch: FolderStore) -> Path:
     if record.ranking:
         path = found.best_weights()
     else:
-        path = found.download(place, place.key(newest.name, record.weights), newest.files[record.weights])
+        path = found.download_weights(place.key(newest.name, record.weights), newest.weights_files)
     if not path:
         raise JobError(
             f"the weights of {place.url} are damaged or missing: see what the command verify says."

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from common.checkpoint.manifest import MANIFEST, DamagedError, FileFacts, Manifest, newest_first
-from common.checkpoint.results import wanted_files
+from common.checkpoint.manifest import MANIFEST, DamagedError, FileFacts, Manifest, newest_first, ranked_files
+from common.checkpoint.results import wanted_best, wanted_files
 from common.checkpoint.stored import StoredRun
 from common.errors import JobError, StoreError, UserError
 from common.storage import FolderStore
@@ -68,14 +68,10 @@ def _problems(run: RunSummary) -> Iterator[str]:
 def _best_problems(run: RunSummary, newest: Manifest) -> Iterator[str]:
     """A best checkpoint that has no manifest. After a kill, its weights alone may have arrived."""
     place = run.place
-    for best in newest.record.ranking:
-        name, key = best["checkpoint"], place.key(best["checkpoint"], best["file"])
-        if (
-            key in place.entries
-            and MANIFEST not in place.sizes[name]
-            and "sha256" in best
-            and not is_intact(place, key, best)
-        ):
+    for wanted in (each for best in newest.record.ranking for each in wanted_best(best).values()):
+        key = place.key(wanted.checkpoint, wanted.file)
+        is_alone = key in place.entries and MANIFEST not in place.sizes[wanted.checkpoint]
+        if is_alone and not is_intact(place, key, wanted.facts):
             yield f"{key} fails its checksum"
 
 
@@ -88,10 +84,11 @@ def _result_problems(run: RunSummary, newest: Manifest) -> Iterator[str]:
                 yield f"{key} {_fault(place, key, 'does not match the newest checkpoint')}"
         return
     # After a kill the results may be a save behind, which the next start repairs.
-    key = f"{place.run_name}/{record.best_copy}"
-    known = {entry.get("sha256") for each in place.all_complete() for entry in each.record.ranking}
-    if key in place.entries and known and None not in known and _digest(place, key) not in known:
-        yield f"{key} fails its checksum"
+    ranked = [ranked_files(entry) for each in place.all_complete() for entry in each.record.ranking]
+    known = {facts["sha256"] for found in ranked for facts in found.values()}
+    for key in (f"{place.run_name}/{record.best_copy}{ending}" for ending in record.weights_endings):
+        if key in place.entries and ranked and all(ranked) and _digest(place, key) not in known:
+            yield f"{key} fails its checksum"
 
 
 def _digest(place: StoredRun, key: str) -> str:

@@ -6,7 +6,7 @@ import difflib
 import re
 from collections.abc import Callable, Collection, Iterable
 
-from common.checkpoint.manifest import Manifest
+from common.checkpoint.manifest import Manifest, ranking_facts
 from common.checkpoint.record import Record
 from common.errors import UserError
 from common.report import log
@@ -47,7 +47,9 @@ class BestEpoch:
             row = next((row for row in record.history if row["epoch"] == each.record.epoch), {})
             if row.get("step") == each.record.step:
                 place = {"checkpoint": each.name, "file": each.record.weights}
-                entries.setdefault(row["epoch"], {**place, **each.files[each.record.weights], "row": row})
+                entries.setdefault(
+                    row["epoch"], {**place, **ranking_facts(each.files, each.record.weights), "row": row}
+                )
         record.ranking = [dict(entries[epoch]) for epoch in sorted(entries)]
         self._rank_by(record, name, wanted)
         if stored is not None and record.ranking:

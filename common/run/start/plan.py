@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from common import files
 from common.checkpoint import earlier_formats, owned
 from common.checkpoint.earlier_formats import is_same_data
-from common.checkpoint.manifest import Manifest, sequence_of
+from common.checkpoint.manifest import Manifest, ranked_files, sequence_of
 from common.checkpoint.newest import FoundRun
 from common.checkpoint.record import Command, Record, changes
 from common.errors import UserError
@@ -187,7 +187,9 @@ class Planner:
             if record.ranking and (best := source.best_weights()):
                 file = f"best{model.suffix}"
                 record.ranking = [{**record.ranking[0], "checkpoint": "", "file": file}]
-                plan.carried = {file: best}
+                plan.carried = {
+                    file + ending: Path(f"{best}{ending}") for ending in ranked_files(record.ranking[0])
+                }
             else:
                 _begin_new_ranking(plan, "the best weights so far are lost")
         return plan
@@ -267,7 +269,7 @@ class Planner:
     def _note_what_is_in_the_way(self, plan: Plan, model: Model) -> None:
         own, suffix = self.lookup.own, model.suffix
         stored = own.newest or next((head for _, head in own.heads), None)
-        is_loaded_file = self.cfg.ckpt_load_name == own.name and bool(own.bare_file([suffix]))
+        is_loaded_file = self.cfg.ckpt_load_name == own.name and bool(suffix and own.bare_file([suffix]))
         plan.record.is_last_inside = stored.record.is_last_inside if stored else is_loaded_file
         warnings = []
         if own.is_lost:
@@ -310,7 +312,7 @@ class Planner:
         misfits = changes(then.settings, self.cfg.of_kind("model"))
         if not misfits and now.shapes not in ({}, then.shapes):
             misfits = [commands.misfit(then.shapes, now.shapes)]
-        if not record.weights.endswith(model.suffix) or (misfits and then.script != now.script):
+        if Path(record.weights).suffix != model.suffix or (misfits and then.script != now.script):
             raise other_script_error(self.lookup, record)
         if misfits:
             raise UserError(

@@ -77,6 +77,8 @@ def restore_on_all_ranks(group: Group, plan: Plan | None, state: State, scratch:
     if name and group.size > 1:
         if is_checkpoint:
             parts.share_folder(group, source, scratch)
+        elif group.share(bool(source and source.is_dir())):
+            parts.share_folder(group, source, scratch / name)
         else:
             group.share_files([source] if source else [], scratch)
         source = source or (scratch if is_checkpoint else scratch / name)
