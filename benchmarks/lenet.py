@@ -76,7 +76,12 @@ def accuracy(folder: Path) -> None:
         timed(owner, method)
     began = time.monotonic()
     train_lenet_ms.main(
-        [f"--data_url={MNIST}", f"--output_dir={folder}/local", f"--train_url={folder}/store"]
+        [
+            f"--data_url={MNIST}",
+            "--val_share=0",
+            f"--output_dir={folder}/local",
+            f"--train_url={folder}/store",
+        ]
     )
     wall = time.monotonic() - began
     saving = spent["_copy"] + spent["_commit"] + spent["_upload"]
