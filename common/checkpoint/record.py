@@ -74,6 +74,8 @@ class Record:
 
     finished: bool = False
     first_epoch: int = 0  # where the current schedule began
+    # Where that schedule ends, if it counts steps. An "epoch" is then the steps up to an evaluation.
+    last_step: int = 0
     epoch: int = 0
     step: int = 0
     sample: int = 0  # how far this epoch's order has been used
@@ -115,6 +117,24 @@ class Record:
         return self.first_epoch + int(self.settings["epoch_size"])
 
     @property
+    def first_step(self) -> int:
+        """Where the current schedule began."""
+        return self.step_after(self.first_epoch)
+
+    @property
+    def is_schedule_done(self) -> bool:
+        return self.step >= self.last_step if self.last_step else self.epoch >= self.last_epoch
+
+    @property
+    def unit(self) -> str:
+        """What people count this run in. It is a key of each row of the history."""
+        return "step" if self.last_step else "epoch"
+
+    @property
+    def place(self) -> str:
+        return f"step {self.step}" if self.last_step else f"epoch {self.epoch}, step {self.step}"
+
+    @property
     def is_at_epoch_end(self) -> bool:
         return bool(self.history) and self.history[-1]["step"] == self.step
 
@@ -132,16 +152,22 @@ class Record:
     @property
     def warning(self) -> str:
         """Why the result is no plain success, if it is not."""
-        return self.divergence or (
-            f"it ended early, inside epoch {self.epoch + 1}" if self.ended_early else ""
-        )
+        where = f"at {self.place}" if self.last_step else f"inside epoch {self.epoch + 1}"
+        return self.divergence or (f"it ended early, {where}" if self.ended_early else "")
 
     @property
     def divergence(self) -> str:
         row = self.history[-1] if self.history else {}
         deciding = [name for name in row if "loss" in name.lower() or name == self.monitor]
         names = [name for name in deciding if row[name] is None]
-        return f"{' and '.join(names)} of epoch {self.epoch} is infinite or NaN" if names else ""
+        return f"{' and '.join(names)} of {self.unit} {row[self.unit]} is infinite or NaN" if names else ""
+
+    def step_after(self, epoch: int) -> int:
+        return self.history[epoch - 1]["step"] if epoch else 0
+
+    def shown(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """A row of the history, for people. A run that counts steps has no epochs to speak of."""
+        return {name: value for name, value in row.items() if name != "epoch" or not self.last_step}
 
     def latest_metrics(self) -> dict[str, Any]:
         """The row of the latest epoch that had a validation."""

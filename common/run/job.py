@@ -53,7 +53,7 @@ class Poll(NamedTuple):
 
 class Job:
     def __init__(
-        self, cfg: Settings, script: Path, setup: Callable[[Any], Group] | None, best_epoch: BestEpoch
+        self, cfg: Settings, script: Script, setup: Callable[[Any], Group] | None, best_epoch: BestEpoch
     ) -> None:
         self.cfg, self._script, self._setup, self._best_epoch = cfg, script, setup, best_epoch
         self.group = Group()
@@ -91,7 +91,7 @@ class Job:
         self.stopper.listen()
         self._cleanup.callback(self.stopper.close)
         self.scratch = self._cleanup.enter_context(files.scratch_folder())
-        self.places = Places(cfg, self._script, self.group)
+        self.places = Places(cfg, Path(self._script.name), self.group)
         log.info(
             f"Device: {self.group.device or 'chosen by the script'}. Ranks: {self.group.size}. "
             f"Destination: {self.places.stores[-1].url}"
@@ -183,7 +183,7 @@ class Job:
         self.lookup = lookup = Lookup(cfg, places, FolderStore(self.scratch / "downloads"), self._best_epoch)
         lookup.require_source_name()
         inherited = {}
-        script = Script(self._script)
+        script = self._script
         if cfg.mode != "check" or cfg.ckpt_load_name:
             inherited = inherited_settings(lookup, script)
         self._planner = Planner(lookup, script, inherited)

@@ -39,6 +39,7 @@ from common.run.progress.training_log import TrainingLog
 from common.run.saving import parts
 from common.run.saving.boundaries import Boundaries
 from common.run.start import own_flags
+from common.run.start.command import Script
 from common.run.state import as_state
 from common.settings import Settings
 from common.storage import Store, archives, inputs
@@ -76,7 +77,7 @@ class Run:
         cfg = cfg or parse(with_defaults(**defaults))
         self.cfg = cfg
         self._best_epoch = BestEpoch(monitor, higher_is_better)
-        self._job = Job(cfg, Path(sys._getframe(1).f_code.co_filename), setup, self._best_epoch)
+        self._job = Job(cfg, Script.of(sys._getframe(1)), setup, self._best_epoch)
         self._checkpoint_to_rejoin: Path | None = None
         self._is_only_evaluating = False  # inside the one epoch of --mode eval
         self._is_resumed = False
@@ -240,6 +241,35 @@ class Run:
         self._show_progress(math.ceil(position.size / group_size), done=self.record.sample // group_size)
         return follow(items)
 
+    def steps(
+        self,
+        loader: Any,
+        total: int,
+        every: int = 0,
+        evaluate: Callable[[], Mapping[str, float]] | None = None,
+        accumulate: int = 0,
+    ) -> Iterator[Any]:
+        """The batches that are left of `total` steps, with no epochs. A loader that ends starts again.
+
+        `evaluate` returns what `epoch_done` takes. It runs after each `every` steps, and after the last.
+        """
+        record = self.record
+        self._count_in_steps(total)
+        for _ in self.epochs():
+            began = record.step_after(record.epoch)
+            end = min(began + (every or total), record.last_step)
+            for step, item in enumerate(self.iterate(loader, end - began, accumulate), record.step + 1):
+                yield item
+                if record.step != step:
+                    raise RuntimeError(
+                        "call run.step_done once for each item of run.steps. "
+                        "For several batches in a step, give run.steps accumulate=..."
+                    )
+            metrics = evaluate() if evaluate else {}
+            if not isinstance(metrics, Mapping):
+                raise TypeError(f"evaluate must return a dict such as {{'val_loss': 0.5}}, not {metrics!r}")
+            self.epoch_done(**metrics)
+
     def count_steps(self, samples: int, size: int = 0, max_steps: int = 0) -> int:
         """How many rows `batches` gives for a whole epoch."""
         per_step = (size or self.cfg.batch_size) * self.group.size
@@ -284,6 +314,8 @@ class Run:
     def fraction(self, ahead: int = 0) -> float:
         """How much of the schedule is done before the next step, or the one `ahead` of it: 0 to 1."""
         record = self.record
+        if record.last_step:
+            return min((record.step + ahead - record.first_step) / (record.last_step - record.first_step), 1)
         within = (record.sample + ahead * record.samples_per_step) / (self._position.size or math.inf)
         return (record.epoch - record.first_epoch + min(within, 1)) / self.cfg.epoch_size
 
@@ -323,7 +355,9 @@ class Run:
 
     def is_due(self, every: int) -> bool:
         """Whether this epoch is an `every`-th one, or the last."""
-        return (self.record.epoch + 1) % every == 0 or self.record.epoch + 1 == self.record.last_epoch
+        record = self.record
+        is_last = record.is_schedule_done if record.last_step else record.epoch + 1 == record.last_epoch
+        return (record.epoch + 1) % every == 0 or is_last
 
     def epoch_done(self, is_last: bool = False, /, **metrics: float) -> None:
         """Record an epoch's metrics, and save. With `is_last=True`, the run finishes early."""
@@ -344,7 +378,7 @@ class Run:
         is_position_known = self._position.is_known
         self._position.end_epoch()
         record.add_epoch(values)
-        record.finished = self.group.share(is_last) or record.epoch >= record.last_epoch
+        record.finished = self.group.share(is_last) or record.is_schedule_done
         self._best_epoch.rank(record, metrics)
         if not self._boundaries.rehearsal:
             self._log.epoch_done(values)
@@ -406,6 +440,15 @@ class Run:
             block, rows = np.split(rows, [steps if min(room, len(rows)) >= steps else 1])
             yield block
 
+    def _count_in_steps(self, total: int) -> None:
+        record = self.record
+        if record.finished or self.cfg.mode != "train":
+            return
+        done = record.step - record.first_step
+        if total < done + (not record.sample):  # the evaluation after the last step may still be due
+            raise UserError(f"this run has already trained {done} steps: make the total larger than that.")
+        record.last_step = record.first_step + total
+
     def _begin_data(self, samples: int, samples_per_step: int) -> None:
         self._boundaries.go_on()
         if self._job.check:
@@ -416,9 +459,11 @@ class Run:
     def _show_progress(self, steps: int, done: int) -> None:
         self._boundaries.index = done
         self._progress.close()
-        self._progress = Progress(
-            f"epoch {self.record.epoch + 1}/{self.record.last_epoch}", steps, "step", done
-        )
+        record = self.record
+        if record.last_step:
+            self._progress = Progress("step", record.last_step, "step", record.step)
+        else:
+            self._progress = Progress(f"epoch {record.epoch + 1}/{record.last_epoch}", steps, "step", done)
 
     def _read_values(self) -> None:
         for step, values in self._values.read():

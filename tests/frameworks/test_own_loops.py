@@ -223,16 +223,6 @@ def test_the_example_learns_and_resumes_on_other_workers(forked):
     assert broken.outcome() == straight.outcome()
 
 
-def test_the_manuals_stream(forked, tmp_path):
-    page = (ROOT / "docs/own-code.md").read_text()
-    (tmp_path / "mine.py").write_text(page.split("```python\n")[1].split("```")[0])
-    straight, broken = (forked(name, tmp_path / "mine.py") for name in ("straight", "broken"))
-    straight.run()
-    broken.run("--stop_after_steps", 14)
-    assert "Fast-forwarding over 56" in broken.run()
-    assert broken.outcome() == straight.outcome() and straight.result()["step"] == 30
-
-
 def test_a_stop_at_the_very_step_of_a_break(pair):
     straight, broken = pair("breaks")
     broken.run("--stop_after_steps", 10)

@@ -76,7 +76,7 @@ def test_the_reference_has_every_call_of_run_with_its_arguments_and_an_example()
         assert documented and re.findall(r"(?:[(*]|, )(\w+)", documented[1] or "") == arguments, name
 
 
-@pytest.mark.parametrize("code", blocks("docs/reference.md", "python"), ids=range(4))
+@pytest.mark.parametrize("code", blocks("docs/reference.md", "python"), ids=range(5))
 def test_an_example_of_the_reference_resumes_exactly(forked, tmp_path, code):
     (tmp_path / "example.py").write_text(code)
     straight, stopped = (forked(name, tmp_path / "example.py") for name in "ab")

@@ -36,7 +36,8 @@ def compare(place: str, names: list[str], picture: str) -> None:
     settings = _side_by_side([_settings(record) for record in records.values()])
     differing = [row for row in settings if len(set(row[1:])) > 1]
     _print_section("SETTINGS THAT DIFFER", records, differing or [("none", *[""] * len(records))])
-    for title, key in (("BEST EPOCH", "best"), ("LAST EPOCH", "metrics")):
+    unit = "STEP" if all(record.last_step for record in records.values()) else "EPOCH"
+    for title, key in ((f"BEST {unit}", "best"), (f"LAST {unit}", "metrics")):
         _print_section(title, records, _side_by_side([_scores(record, key) for record in records.values()]))
 
     from common.run.progress import plots  # only here, so that the other commands start without NumPy
@@ -76,7 +77,8 @@ def _settings(record: Record) -> dict[str, str]:
 
 
 def _scores(record: Record, key: str) -> dict[str, str]:
-    return {name: describe({"": value}).strip() for name, value in record.result()[key].items()}
+    row = record.shown(record.result()[key])
+    return {name: describe({"": value}).strip() for name, value in row.items()}
 
 
 def _side_by_side(columns: list[dict[str, str]]) -> list[tuple[str, ...]]:

@@ -65,8 +65,9 @@ def _as_object(run: RunSummary) -> dict[str, Any]:
         "status": status,
         "reason": reason,
         "epoch": record.epoch if record else 0,
-        "epochs": record.last_epoch if record else None,
+        "epochs": record.last_epoch if record and not record.last_step else None,
         "step": record.step if record else 0,
+        "steps": record.last_step if record and record.last_step else None,
         "best": dict(zip(("metric", "value", "epoch"), run.best_score)) if run.best_score else None,
         "exact": run.is_exact,
         "inexact_reason": run.inexact_reason,
@@ -81,8 +82,8 @@ def _as_row(run: RunSummary) -> tuple[object, ...]:
     return (
         run.name,
         facts["status"],
-        f"{facts['epoch']}/{facts['epochs']}" if run.record else "-",
-        facts["step"],
+        f"{facts['epoch']}/{facts['epochs']}" if facts["epochs"] else "-",
+        f"{facts['step']}/{facts['steps']}" if facts["steps"] else facts["step"],
         describe({score[0]: score[1]}) if score else "-",
         "unchecked" if run.is_exact and facts["resumes"].get("unchecked") else EXACT[run.is_exact],
         text.ago(run.last_seen),
@@ -100,7 +101,8 @@ def _print_section(title: str, rows: list[Any]) -> None:
 def _results(run: RunSummary, record: Record) -> list[tuple[str, str]]:
     result = record.result()
     best_file = f"{run.place.url}/{record.best_copy}" if record.ranking else ""
-    rows = {"last": describe(result["metrics"]), "best": describe(result["best"]), "best weights": best_file}
+    best = describe(record.shown(result["best"]))
+    rows = {"last": describe(result["metrics"]), "best": best, "best weights": best_file}
     rows["resumes"] = describe(record.resumes) if any(record.resumes.values()) else ""
     rows["not exact"] = run.inexact_reason
     return [(title, value) for title, value in rows.items() if value]
@@ -119,6 +121,7 @@ def _checkpoints(run: RunSummary, newest: Manifest) -> list[tuple[object, ...]]:
         if record.is_milestone:
             notes.append("kept by --keep_every_epochs")
         epoch = f"within {record.epoch + 1}" if record.sample else record.epoch
+        epoch = "-" if record.last_step else epoch
         size = text.size(sum(run.place.sizes[each.name].values()))
         rows.append((record.step, epoch, text.date(record.saved_at), size, each.name, ", ".join(notes)))
     return rows

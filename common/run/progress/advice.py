@@ -25,10 +25,10 @@ def log_outcome(cfg: Settings, record: Record | None) -> None:
         log.info("Stopped before the first step. Run the same command to continue.")
         return
     outcome = "Finished" if record.finished else "Stopped and saved"
-    log.info(f"{outcome} at epoch {record.epoch}, step {record.step}.")
+    log.info(f"{outcome} at {record.place}.")
     for title, key in (("Last", "metrics"), ("Best", "best")):
         if metrics := record.result()[key]:
-            log.info(f"{title}: {describe(metrics)}")
+            log.info(f"{title}: {describe(record.shown(metrics))}")
     if record.inexact:
         log.info(f"This run may differ from an unbroken one: {record.inexact}.")
     if record.divergence:
@@ -37,9 +37,12 @@ def log_outcome(cfg: Settings, record: Record | None) -> None:
         )
     elif record.ended_early:
         name = cfg.ckpt_save_name
+        where = f"inside epoch {record.epoch + 1} of {record.last_epoch}"
+        if record.last_step:
+            where = f"at step {record.step} of {record.last_step}"
         log.warning(
-            f"the script left its loop inside epoch {record.epoch + 1} of {record.last_epoch}, so the run has ended "
-            "early. If a caught error did that, remove its cause. To train the epochs that are left, run:\n"
+            f"the script left its loop {where}, so the run has ended early. If a caught error did that, "
+            f"remove its cause. To train the {record.unit}s that are left, run:\n"
             f"  {command(cfg, ckpt_load_name=name, ckpt_save_name=f'{name}-continued')}"
         )
 
@@ -75,7 +78,10 @@ def lower_learning_rate(cfg: Settings, newest: Record | None) -> str:
         and is_this_command
         and newest.ranking[0]["row"]["epoch"] > newest.first_epoch
     ):
-        flags["resume_from"], place = "best", f"the best epoch, {newest.ranking[0]['row']['epoch']},"
+        flags["resume_from"], place = (
+            "best",
+            f"the best {newest.unit}, {newest.ranking[0]['row'][newest.unit]},",
+        )
     return f"To go back to {place} with a lower learning rate, run:\n  {command(cfg, **flags)}"
 
 

@@ -72,7 +72,9 @@ class BestEpoch:
         self._rank_by(record, name, self._direction(record, name))
         if record.higher_is_better is not None and not self._has_told:
             self._has_told = True
-            log.info(f"The best epoch is the one with the {_extreme(record.higher_is_better)} {name}.")
+            log.info(
+                f"The best {record.unit} is the one with the {_extreme(record.higher_is_better)} {name}."
+            )
         if row[name] is not None:
             record.rank_epoch(_score(record, row[name]))
 

@@ -12,12 +12,12 @@ from common.checkpoint.owned import CURVES, EVENTS
 from common.checkpoint.record import Record
 from common.report import optional
 
-BY_STEP = "by_step/"  # the other tags count epochs
+BY_STEP = "by_step/"  # the other tags count in the run's unit
 CHINESE_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "Microsoft YaHei", "Heiti TC", "WenQuanYi Zen Hei")
 
 
 def write_events(folder: Path, record: Record) -> None:
-    rows = [(wall_time, "", row["epoch"], row) for row, wall_time in zip(record.history, record.times)]
+    rows = [(wall_time, "", row[record.unit], row) for row, wall_time in zip(record.history, record.times)]
     rows += [(point["time"], BY_STEP, point["step"], point) for point in record.curve]
     writer = rows and optional("tensorboard.summary.writer.record_writer", "TensorBoard events")
     if not writer:
@@ -55,6 +55,7 @@ def curves_of(runs: Mapping[str, Record]) -> bytes:
     names = _metric_names([row for record in runs.values() for row in record.history])
     if not names or not (figures := optional("matplotlib.figure", "curves")):
         return b""
+    unit = "step" if any(record.last_step for record in runs.values()) else "epoch"
     columns = min(len(names), 3)
     rows = -(-len(names) // columns)
     legend_inches = 0.25 * -(-(len(runs) + 2) // columns)
@@ -64,13 +65,13 @@ def curves_of(runs: Mapping[str, Record]) -> bytes:
     legend: dict[str, Any] = {}
     marks: dict[str, Any] = {}
     for place, name in enumerate(names, 1):
-        axes = figure.add_subplot(rows, columns, place, title=_literal(name), xlabel="epoch")
+        axes = figure.add_subplot(rows, columns, place, title=_literal(name), xlabel=unit)
         for number, (label, record) in enumerate(runs.items()):
             color = f"C{number}"
             points = [row for row in record.history if row.get(name) is not None]
-            epochs, values = [row["epoch"] for row in points], [row[name] for row in points]
-            legend[_literal(label)] = axes.plot(epochs, values, marker=".", color=color)[0]
-            marks |= _mark_best_and_restarts(axes, record, name, color)
+            places, values = [row[unit] for row in points], [row[name] for row in points]
+            legend[_literal(label)] = axes.plot(places, values, marker=".", color=color)[0]
+            marks |= _mark_best_and_restarts(axes, record, name, unit, color)
         axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
         axes.grid(alpha=0.3)
     legend = {label: line for label, line in (legend | marks).items() if label}
@@ -82,25 +83,25 @@ def curves_of(runs: Mapping[str, Record]) -> bytes:
     return buffer.getvalue()
 
 
-def _mark_best_and_restarts(axes: Any, record: Record, name: str, color: str) -> dict[str, Any]:
+def _mark_best_and_restarts(axes: Any, record: Record, name: str, unit: str, color: str) -> dict[str, Any]:
     """Returns what it drew, by its label in the legend."""
     marks = {}
     best = record.ranking[0]["row"] if record.ranking else {}
     if best.get(name) is not None:
         style = {"linestyle": "", "markersize": 14, "color": color, "markeredgecolor": "black"}
-        marks["best epoch"] = axes.plot(best["epoch"], best[name], marker="*", **style)[0]
-    for epoch in _restart_epochs(record):
-        marks["restart"] = axes.axvline(epoch, color=color, linestyle=":", linewidth=1)
+        marks[f"best {unit}"] = axes.plot(best[unit], best[name], marker="*", **style)[0]
+    for place in _restarts(record, unit):
+        marks["restart"] = axes.axvline(place, color=color, linestyle=":", linewidth=1)
     return marks
 
 
-def _restart_epochs(record: Record) -> set[float]:
-    """Where each later job began, in epochs. One whose work a rollback undid is left out."""
+def _restarts(record: Record, unit: str) -> set[float]:
+    """Where each later job began. One whose work a rollback undid is left out."""
     ends = [0, *(row["step"] for row in record.history)]
     steps = [start["first_step"] for start in record.starts]
     kept = [step for index, step in enumerate(steps) if step == min(steps[index:])]
     return {
-        epoch + (step - begin) / (end - begin)
+        step if unit == "step" else epoch + (step - begin) / (end - begin)
         for step in kept
         for epoch, (begin, end) in enumerate(zip(ends, ends[1:]))
         if begin < step <= end

@@ -25,7 +25,7 @@ class TrainingLog:
         self._read_learning_rate = state.learning_rate
         self._points_without_losses: dict[int, dict[str, Any]] = {}
         self._last_point_step = record.curve[-1]["step"] if record.curve else 0
-        self._epoch_seconds: list[float] = []
+        self._seconds_a_unit: list[float] = []
         self.epoch_begins()
 
     def epoch_begins(self) -> None:
@@ -56,6 +56,8 @@ class TrainingLog:
         record, seconds = self.record, time.monotonic() - self._began
         steps = record.step - self._first_step
         parts = [f"epoch {record.epoch}/{record.last_epoch}", f"step {record.step}", describe(values)]
+        if record.last_step:
+            parts[:2] = [f"step {record.step}/{record.last_step}"]
         if self._learning_rate is not None and not values.keys() & {"lr", "learning_rate"}:
             parts.append(f"lr {self._learning_rate:.3g}")
         if steps and record.samples_per_step and self._stepped_at > self._began:
@@ -71,11 +73,14 @@ class TrainingLog:
 
     def _time_left(self, seconds_a_step: float) -> timedelta:
         record = self.record
-        steps_before = record.history[-2]["step"] if len(record.history) > 1 else 0
-        self._epoch_seconds.append(seconds_a_step * (record.step - steps_before))
-        typical = statistics.fmean(self._epoch_seconds[1:] or self._epoch_seconds)  # the first one compiles
-        epochs_left = 0 if record.finished else record.last_epoch - record.epoch
-        return timedelta(seconds=round(typical * epochs_left))
+        if record.last_step:
+            unit_steps, units_left = 1, record.last_step - record.step
+        else:
+            unit_steps = record.step - record.step_after(record.epoch - 1)
+            units_left = record.last_epoch - record.epoch
+        self._seconds_a_unit.append(seconds_a_step * unit_steps)
+        typical = statistics.fmean(self._seconds_a_unit[1:] or self._seconds_a_unit)  # the first one compiles
+        return timedelta(seconds=0 if record.finished else round(typical * units_left))
 
 
 def _rounded(value: float) -> float:

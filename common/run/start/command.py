@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import linecache
+import os
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from common import files
@@ -16,9 +20,22 @@ from common.settings import Settings
 class Script:
     """The file that this job was started from."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, text: bytes = b"") -> None:
         self.name = path.name
-        self._text = path.read_bytes() if path.is_file() else b""
+        self._text = text or (path.read_bytes() if path.is_file() else b"")
+
+    @classmethod
+    def of(cls, caller: FrameType) -> Script:
+        """In a notebook, it has the notebook's name, and the text of the cells that led to this call."""
+        path = Path(caller.f_code.co_filename)
+        frames = [frame for frame, _ in traceback.walk_stack(caller) if "get_ipython" in frame.f_globals]
+        cells = [frame.f_code.co_filename for frame in frames if frame.f_globals["__name__"] == "__main__"]
+        text = "".join(line for cell in cells for line in linecache.getlines(cell)).encode()
+        if caller.f_code.co_filename not in cells:
+            return cls(path)
+        session = os.environ.get("JPY_SESSION_NAME", "")
+        is_named = session.endswith(".ipynb") and "-jvsc-" not in session  # VS Code adds a random part
+        return cls(Path(session if is_named else "notebook.ipynb"), text)
 
     def command(self, cfg: Settings) -> Command:
         """Without the data and the model, which are known only later."""
@@ -59,8 +76,8 @@ def hints(record: Record, now: Command, cfg: Settings, found: list[str]) -> str:
     for name in [name for name in cfg.own_values if any(each.startswith(f"{name} was") for each in found)][
         :1
     ]:
-        flag = name.removeprefix("args.")
-        text += f" If {flag} cannot change the result, write Run(args, free=[{flag!r}])."
+        if "." not in (flag := name.removeprefix("args.")):  # other values are a trainer's
+            text += f" If {flag} cannot change the result, write Run(args, free=[{flag!r}])."
     if not record.finished and not is_same_data(record.command.data, now.data):
         instead = ", in place of --pretrained" if record.command.pretrained else ""
         instead += ", and without --resume_from" if now.resume_from else ""

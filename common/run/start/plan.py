@@ -119,14 +119,16 @@ class Planner:
         record = source.newest.record
         self._check_fit(record, command, model)
         if cfg.resume_from:
-            log.info(f"Using the weights of {name!r} at epoch {record.epoch}, step {record.step}.")
+            log.info(f"Using the weights of {name!r} at {record.place}.")
         elif cfg.weights == "best" and record.ranking:
             if not (best := source.best_weights()):
                 raise UserError(f"cannot read the best weights of {name!r}: use --weights last.")
-            log.info(f"Using the best weights of {name!r}: {describe(record.ranking[0]['row'])}")
+            log.info(
+                f"Using the best weights of {name!r}: {describe(record.shown(record.ranking[0]['row']))}"
+            )
             return Plan(record, weights=best)
         else:
-            log.info(f"Using the last weights of {name!r}: epoch {record.epoch}  step {record.step}")
+            log.info(f"Using the last weights of {name!r}: {record.place.replace(', ', '  ')}")
         return Plan(record, weights=source.path / record.weights)
 
     def _differences(self, record: Record, now: Command) -> list[str]:
@@ -142,16 +144,14 @@ class Planner:
         record.command = replace(command, pretrained=stored.command.pretrained, data=stored.command.data)
         record.inherited = self.cfg.earlier_values(stored.settings) | stored.inherited
         if record.finished:
-            aim = (
-                f"It ended early. To train it on to epoch {record.last_epoch}"
-                if record.ended_early
-                else "To train it further"
-            )
+            end = f"{record.unit} {record.last_step or record.last_epoch}"
+            aim = f"It ended early. To train it on to {end}" if record.ended_early else "To train it further"
             plan.note(
                 f"{own.name!r} is already finished. {aim}, add --ckpt_load_name {own.name} with a new --ckpt_save_name."
             )
         else:
-            plan.note(f"Continuing {own.name!r} from step {record.step}, in epoch {record.epoch + 1}.")
+            where = f" of {record.last_step}" if record.last_step else f", in epoch {record.epoch + 1}"
+            plan.note(f"Continuing {own.name!r} from step {record.step}{where}.")
         return plan
 
     def _start(self, command: Command) -> Plan:
@@ -207,6 +207,10 @@ class Planner:
             record.samples_per_step = 0
             action = f"Training the finished run {name!r} further"
         record.finished = record.ended_early = False
+        if record.last_step:  # the script gives its total only later
+            record.last_step = 0
+            plan.note(f"{action} from step {record.step}.")
+            return
         last_epoch = record.first_epoch + self.cfg.epoch_size
         if last_epoch <= record.epoch:
             raise UserError(
