@@ -41,7 +41,8 @@ def train_resume_evaluate_export(tmp_path, script, flags, stop):
     straight, broken = Machine(tmp_path / "straight"), Machine(tmp_path / "broken")
 
     def call(machine, *more):
-        script.main(list(map(str, [*machine.places, *flags.split(), *more])))
+        recipe = [] if "--mode" in more else flags.split()
+        script.main(list(map(str, [*machine.places, *recipe, *more])))
         machine.wipe()
 
     call(straight)
