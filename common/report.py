@@ -110,7 +110,7 @@ class Progress:
                 desc=title, total=total or None, initial=done, unit=unit, unit_scale=unit == "B", leave=False
             )
 
-    def advance(self, count: int = 1, **values: float) -> None:
+    def advance(self, count: int = 1, /, **values: float) -> None:
         self.done += count
         if self.own_bar is not None:
             self.own_bar.set_postfix_str(describe(values), refresh=False)

@@ -164,3 +164,19 @@ class ForkedMachine(Machine):
         ending, output = int(self.server.stdout.readline()), said.read_text()
         assert ending == status and "Traceback" not in output, output
         return output
+
+
+def stop_in_both_ways(machine, terminate_at=3, die_at=17):
+    """A SIGTERM, then a SIGKILL, then the rest, each on an empty disk. Returns all that was printed."""
+    said = machine.run(env={"TERMINATE_AT": str(terminate_at)}, status=143)
+    machine.wipe()
+    said += machine.run("--save_every_steps", 5, env={"DIE_AT": str(die_at)}, status=-9)
+    machine.wipe()
+    return said + machine.run()
+
+
+def assert_resumes_exactly(straight, broken, **steps):
+    said = straight.run() + stop_in_both_ways(broken, **steps)
+    assert broken.outcome() == straight.outcome() and "warning:" not in said, said
+    assert broken.result()["exact"] and broken.result()["resumes"] == {"checked": 2, "unchecked": 0}, said
+    assert said.count("matched the losses and the state") == 2, said

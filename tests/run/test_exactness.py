@@ -113,7 +113,7 @@ def test_a_setting_changed_on_purpose_is_no_alarm(toy):
     assert "Resume checked" in said and "warning" not in said and toy.result()["exact"] is True
 
 
-@pytest.mark.parametrize(("forgotten", "step"), [("scheduler", 14), ("counter", 11), ("generator", 11)])
+@pytest.mark.parametrize(("forgotten", "step"), [("counter", 11), ("generator", 11)])
 def test_forgotten_state_is_caught(forgetful, forgotten, step):
     said = resume_after_a_kill(forgetful, FORGET=forgotten)
     warning = re.search(rf"warning: .* at step {step}, loss is (\S+), but it was (\S+) before", said)

@@ -15,12 +15,15 @@ import tensorflow as tf
 
 from common import files
 from common.errors import NonFiniteError, UserError
+from common.frameworks.digests import BUFFERS, OPTIMIZER, WEIGHTS, free_name, of_arrays
 from common.frameworks.keras import weights_files
+from common.frameworks.unsaved import Unsaved
 from common.run import state
 from common.run.machine.environment import cores
 
 VARIABLES_FILE = "variables.npz"
 COUNTERS_FILE = "counters.json"
+OTHER = "other optimizer "
 PATIENCE = ("wait", "cooldown_counter", "stopped_epoch")
 COUNTERS = ("best", "best_epoch", "_ema_weights_in_model", *PATIENCE)  # the third is SwapEMAWeights'
 
@@ -43,6 +46,9 @@ class State(state.State):
         self.first_rate = self.learning_rate()
         self._arrays: dict[str, np.ndarray] = {}  # what was restored
         self._counters: dict[str, Any] = {}
+        self._are_counters_pending = False  # restored, but not yet given to the callbacks
+        self._unsaved = Unsaved((keras.optimizers.Optimizer,), _progress)
+        self._frozen = {id(variable) for variable in model.non_trainable_variables}
         constants = {name: each for name, each in self._variables().items() if not each.trainable}
         self._never_finite = {name for name, each in constants.items() if not _is_finite(each.numpy())}
         try:
@@ -74,6 +80,31 @@ class State(state.State):
     def learning_rate(self) -> float:
         return float(keras.ops.convert_to_numpy(self.model.optimizer.learning_rate))
 
+    def seed(self, random: np.random.Generator) -> None:
+        if not self._unsaved.has_begun:
+            self._unsaved.begin([self.model.optimizer])
+
+    def left_out(self) -> list[str]:
+        saved = [self.model.optimizer, *self._other_optimizers().values()]
+        saved += [getattr(each, "inner_optimizer", None) for each in saved]
+        names = sorted({type(each).__name__ for each in self._unsaved.moved() if each not in saved})
+        advice = "make it and its variables attributes of the model"
+        return [f"{OPTIMIZER} {name} steps but is not saved: {advice}" for name in names]
+
+    def digests(self) -> dict[str, str]:
+        parts: dict[str, list[keras.Variable]] = {}
+        for name, variable in self._variables().items():
+            part = BUFFERS if id(variable) in self._frozen else WEIGHTS
+            parts.setdefault(part if name.startswith("model/") else OPTIMIZER, []).append(variable)
+        # Unlike `numpy`, this makes no copy on a CPU.
+        found = {
+            part: of_arrays(np.asarray(v.value.read_value()) for v in each) for part, each in parts.items()
+        }
+        for callback in () if self._are_counters_pending else self.callbacks:
+            text = _as_json(_counters_of(callback))
+            found[free_name(f"the callback {type(callback).__name__}", found)] = of_arrays([], text)
+        return found
+
     def capture(self) -> Callable[[Path], None]:
         variables = self._variables()
         by_id = {id(each): each for each in (*variables.values(), *self.published.variables)}
@@ -83,12 +114,14 @@ class State(state.State):
         for name, parts in self._metrics().items():
             arrays[name] = np.stack([part.numpy() for part in parts])
         for name, callback in self._callbacks().items():
-            counters[name] = {key: getattr(callback, key) for key in COUNTERS if hasattr(callback, key)}
-            if hasattr(callback, "state_dict"):
-                counters[name]["state_dict"] = callback.state_dict()
+            counters[name] = _counters_of(callback)
             for index, array in enumerate(getattr(callback, "best_weights", None) or ()):
                 arrays[f"{name}/best_weights/{index}"] = array
-        text = json.dumps(counters, default=lambda value: np.asarray(value).tolist())
+        places = {id(variable): place for place, variable in enumerate(self.model.variables)}
+        for name, optimizer in self._other_optimizers().items():
+            if optimizer.built:  # by its first step, so a restart has to know for which variables
+                counters[name] = [places[id(variable)] for variable in optimizer._trainable_variables]
+        text = _as_json(counters)
 
         def write(folder: Path) -> None:
             for name, array in arrays.items():
@@ -104,9 +137,17 @@ class State(state.State):
     def restore(self, folder: Path) -> None:
         self._arrays = weights_files.read_variables(folder / VARIABLES_FILE, folder / self.weights_file)
         self._counters = json.loads((folder / COUNTERS_FILE).read_text())
-        if {name for name in self._arrays if name.startswith(("model/", "optimizer/"))} != set(
-            self._variables()
-        ):
+        self._are_counters_pending = True
+        for name, optimizer in self._other_optimizers().items():
+            if name in self._counters and not optimizer.built:
+                with self.model.distribute_strategy.scope():
+                    optimizer.build([self.model.variables[place] for place in self._counters[name]])
+        wanted = {
+            name
+            for name in self._variables()
+            if not name.startswith(OTHER) or name.split("/")[0] in self._counters
+        }
+        if {name for name in self._arrays if name.startswith(("model/", "optimizer/", OTHER))} != wanted:
             raise UserError(state.OTHER_OPTIMIZER)
         self._apply_variables()
 
@@ -126,6 +167,7 @@ class State(state.State):
         return all(name in self._metrics() for name in self._arrays if name.startswith("metrics/"))
 
     def apply_counters(self) -> None:
+        self._are_counters_pending = False
         for name, callback in self._callbacks().items():
             for key, value in self._counters.get(name, {}).items():
                 if key == "state_dict":
@@ -150,7 +192,8 @@ class State(state.State):
 
     def _apply_variables(self) -> None:
         for name, variable in self._variables().items():
-            variable.assign(self._arrays[name])
+            if name in self._arrays:
+                variable.assign(self._arrays[name])
         if self._counters["first_rate"] != self.first_rate:  # a changed --lr
             self._use_first_rate()
 
@@ -160,9 +203,33 @@ class State(state.State):
 
     def _variables(self) -> dict[str, keras.Variable]:
         # `variables`, unlike `weights`, includes the state of dropout's seed generators.
+        variables = _named("model", self.model.variables) | _named(
+            "optimizer", self.model.optimizer.variables
+        )
+        for name, optimizer in self._other_optimizers().items():
+            variables |= _named(name, optimizer.variables if optimizer.built else [])
+        return variables
+
+    def _other_optimizers(self) -> dict[str, keras.optimizers.Optimizer]:
+        """Those that a model with its own `train_step` holds, as a GAN does, or one of the models in it."""
+        found = {id(self.model.optimizer): ("", self.model.optimizer)}
+        for number, model in enumerate([self.model, *self.model.layers]):
+            for name, value in sorted(vars(model).items()):
+                items = (
+                    value.values()
+                    if isinstance(value, dict)
+                    else value
+                    if isinstance(value, (list, tuple))
+                    else [value]
+                )
+                for index, item in enumerate(items):
+                    if isinstance(item, keras.optimizers.Optimizer):
+                        found.setdefault(id(item), (f"{OTHER}{number}.{name}.{index}", item))
+        own = set(map(id, self.model.variables))
         return {
-            **_named("model", self.model.variables),
-            **_named("optimizer", self.model.optimizer.variables),
+            name: each
+            for name, each in found.values()
+            if name and own >= set(map(id, each._trainable_variables))
         }
 
     def _metrics(self) -> dict[str, Sequence[Any]]:
@@ -190,6 +257,21 @@ class Saved(state.State):
 
     def load_weights(self, path: Path, partial: bool) -> None:
         self.model = weights_files.load_model(path)
+
+
+def _counters_of(callback: Any) -> dict[str, Any]:
+    counters = {key: getattr(callback, key) for key in COUNTERS if hasattr(callback, key)}
+    return {**counters, "state_dict": callback.state_dict()} if hasattr(callback, "state_dict") else counters
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, default=lambda item: np.asarray(item).tolist())
+
+
+def _progress(optimizer: keras.optimizers.Optimizer) -> int:
+    """Its count of steps, unless all it has is that count and a fixed learning rate, as plain SGD does."""
+    is_plain = isinstance(optimizer.learning_rate, keras.Variable) and len(optimizer.variables) <= 2
+    return 0 if is_plain else int(optimizer.iterations.numpy())
 
 
 def _named(kind: str, variables: Sequence[keras.Variable]) -> dict[str, keras.Variable]:

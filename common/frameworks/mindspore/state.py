@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,18 @@ import numpy as np
 from mindspore import nn
 
 from common.errors import NonFiniteError, UserError
+from common.frameworks.digests import AVERAGED, BUFFERS, OPTIMIZER, STATISTICS, WEIGHTS, of_arrays
 from common.frameworks.mindspore import cpu, devices
 from common.frameworks.mindspore.devices import LOSS_SCALE_PREFIX
+from common.frameworks.unsaved import Unsaved
 from common.report import log
 from common.run import state
 
 # At import, because a user's own loop may run operators before it enters a Run.
 IS_ONEDNN_CAPPED = cpu.cap_onednn()
 
-OPTIMIZER_FILE = "optimizer.ckpt"
+OPTIMIZER_FILE, DIFFERING_FILE = "optimizer.ckpt", "parts.ckpt"
+OTHERS = "the other parameters"
 # An optimizer's own parameters of these names come from the settings. A stored value would hide a change.
 NOT_RESTORED = ("learning_rate", "momentum")
 AMP_WRAPPER = re.compile(r"(?<![^.])_backbone\.")  # mixed precision puts this into the names of parameters
@@ -66,6 +69,10 @@ class State(state.State):
         self._never_finite = {
             name for name, p in constants if not p.requires_grad and not _is_finite(p.asnumpy())
         }
+        self._parts = self._split()
+        self._saved_cells = cells
+        self._unsaved = Unsaved((nn.Optimizer,), _progress)
+        self._lost: list[str] = []  # what the restored checkpoint did not hold
         if others:
             _warn_of_stock_dropout(cells)
 
@@ -87,6 +94,30 @@ class State(state.State):
             value = value(ms.Tensor(np.maximum(optimizer.global_step.asnumpy() - 1, 0)))
         return float(value.asnumpy().item())
 
+    def seed(self, random: np.random.Generator) -> None:
+        if not self._unsaved.has_begun:
+            self._unsaved.begin(self._saved_cells)
+            self._lost = []
+
+    def left_out(self) -> list[str]:
+        names = sorted({type(each).__name__ for each in self._unsaved.moved()})
+        return self._lost + [f"{OPTIMIZER} {name} steps but is not saved: give it to State" for name in names]
+
+    def digests(self) -> dict[str, str]:
+        def array_of(name: str, parameter: ms.Parameter) -> np.ndarray:
+            array = parameter.asnumpy()
+            # A checkpoint flushes these denormals, and so does the sum.
+            return array + np.float32(1e-30) if name in self.rest and array.dtype == np.float32 else array
+
+        return {part: of_arrays(array_of(*each) for each in members) for part, members in self._parts.items()}
+
+    def capture_differing(self, names: Collection[str]) -> Callable[[Path], None]:
+        copies = {key: parameter.asnumpy().copy() for key, parameter in self._members(names).items()}
+        return lambda folder: _write(copies, folder / DIFFERING_FILE)
+
+    def restore_differing(self, folder: Path) -> None:
+        assign(self._members(self._parts), read(folder / DIFFERING_FILE))
+
     def check_has(self, optimizer: nn.Optimizer | None) -> None:
         if optimizer is not None and not any(optimizer is each for each in self.optimizers):
             raise ValueError("give Resumable the optimizer too: a restart would lose its state")
@@ -106,9 +137,7 @@ class State(state.State):
                         # A dead unit's momentum decays to a denormal, which a new process's first steps flush.
                         array[np.abs(array) < np.finfo(np.float32).tiny] = 0
                 if arrays:
-                    tensors = [{"name": name, "data": ms.Tensor.from_numpy(a)} for name, a in arrays.items()]
-                    ms.save_checkpoint(tensors, str(folder / file))
-                    (folder / file).chmod(0o644)  # MindSpore's 0400 would hide it from a platform's sync
+                    _write(arrays, folder / file)
 
         return write
 
@@ -128,10 +157,7 @@ class State(state.State):
         ]
         if _shapes(stored) != _shapes({name: p for name, p in self.rest.items() if name not in lost}):
             raise UserError(state.OTHER_OPTIMIZER)
-        if lost:
-            log.warning(
-                f"the checkpoint does not hold {', '.join(sorted(lost))}, so this resume is not exact"
-            )
+        self._lost = [f"the checkpoint does not hold {', '.join(sorted(lost))}"] if lost else []
         assign(self.rest, stored)
 
     def begin_new_schedule(self) -> None:
@@ -148,6 +174,28 @@ class State(state.State):
             is_there = all(name in found and found[name].size == p.size for name, p in self.rest.items())
             assign(self.rest, found if is_there else {})
             state.tell_optimizer(is_there)
+
+    def _split(self) -> dict[str, list[tuple[str, ms.Parameter]]]:
+        """The parameters of each part, by its name for people."""
+        trained = set(map(id, self._trained_weights.values()))
+        optimized = {id(p) for each in self.optimizers for p in each.parameters}
+        of_optimizers = {id(p) for each in self.optimizers for p in each.get_parameters()} - optimized
+        published = set(map(id, self.weights.values()))
+        parts: dict[str, list[tuple[str, ms.Parameter]]] = {}
+        for name, parameter in (*self.weights.items(), *self.rest.items()):
+            if id(parameter) in of_optimizers:
+                part = OPTIMIZER
+            elif "moving_mean" in name or "moving_variance" in name:
+                part = STATISTICS
+            elif id(parameter) in trained or id(parameter) in optimized:
+                part = WEIGHTS if parameter.requires_grad else BUFFERS
+            else:
+                part = AVERAGED if id(parameter) in published else OTHERS
+            parts.setdefault(part, []).append((name, parameter))
+        return parts
+
+    def _members(self, parts: Collection[str]) -> dict[str, ms.Parameter]:
+        return {f"{part}/{index}": p for part in parts for index, (_, p) in enumerate(self._parts[part])}
 
 
 def read(path: Path) -> dict[str, np.ndarray]:
@@ -167,6 +215,19 @@ def assign(parameters: Mapping[str, ms.Parameter], arrays: Mapping[str, np.ndarr
     for name in parameters.keys() & arrays.keys():
         parameter = parameters[name]
         parameter.set_data(ms.Tensor(arrays[name].reshape(parameter.shape), parameter.dtype))
+
+
+def _write(arrays: Mapping[str, np.ndarray], path: Path) -> None:
+    ms.save_checkpoint(
+        [{"name": name, "data": ms.Tensor.from_numpy(a)} for name, a in arrays.items()], str(path)
+    )
+    path.chmod(0o644)  # MindSpore's 0400 would hide it from a platform's sync
+
+
+def _progress(optimizer: nn.Optimizer) -> int:
+    """Its count of steps, unless it is plain SGD at a fixed learning rate, which has no state to lose."""
+    is_plain = type(optimizer) in (nn.SGD, nn.Momentum) and not optimizer.momentum.asnumpy().any()
+    return 0 if is_plain and not optimizer.dynamic_lr else int(optimizer.global_step.asnumpy().item())
 
 
 def _weights_of(net: nn.Cell) -> dict[str, ms.Parameter]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,22 @@ import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from common.errors import NonFiniteError, UserError
 from common.frameworks import plain
-from common.frameworks.torch import devices
-from common.frameworks.torch.weights_files import load_fitting, read, shapes_of, unwrap
+from common.frameworks.digests import AVERAGED, BUFFERS, OPTIMIZER, STATISTICS, WEIGHTS, free_name
+from common.frameworks.torch import devices, optimizers
+from common.frameworks.torch.digests import digests_of
+from common.frameworks.torch.weights_files import load_fitting, make_room_in_buffers, read, shapes_of, unwrap
+from common.frameworks.unsaved import Unsaved
 from common.report import log
 from common.run import state
 from common.run.machine.environment import cores
 
-TRAINER_FILE = "trainer.pth"
+TRAINER_FILE, DIFFERING_FILE = "trainer.pth", "parts.pth"
+GRADIENTS = "the gradients"
+OF_BATCH_NORM = ("running_mean", "running_var", "num_batches_tracked")
 MAX_THREADS_A_CORE = 4  # more would make a resumed run crawl
 # By name, since importing these classes is slow, and not every version has them.
 SHARDED = ("FullyShardedDataParallel", "FSDPModule", "DTensor", "ZeroRedundancyOptimizer", "DeepSpeedEngine")
@@ -58,19 +65,33 @@ class State(state.State):
         self._schedulers = [
             other for other in others if isinstance(getattr(other, "optimizer", None), Optimizer)
         ]
+        self._schedulers += [each for each in self._inner().values() if self._is_driven_by(each)]
         self._first_schedules = [_encoded(scheduler.state_dict()) for scheduler in self._schedulers]
         self._host = devices.HostCopies()
-        self._never_finite = {name for name, tensor in self._tensors().items() if not _is_finite(tensor)}
+        # Of copies, since a tensor that NumPy has seen can no longer be resized, as quantization does.
+        self._never_finite = {
+            name for name, tensor in self._tensors().items() if not _is_finite(_own_copy(tensor))
+        }
         # Each parameter's gradient and its version, when any optimizer stepped and when its own did.
         self._at_any_step: Gradients = {}
         self._at_own_step: Gradients = {}
-        for optimizer in self.optimizers:
-            optimizer.register_step_post_hook(self._note_step)
+        # A wrapper such as Lookahead runs no hooks itself, but the optimizer inside it does.
+        self._wrappers = {
+            id(each): optimizer
+            for optimizer in self.optimizers
+            for each in (optimizer, *optimizers.held_by([optimizer]).values())
+        }
+        _call_after_each_step(self._note_step)
+        self._unsaved = Unsaved(optimizers.KINDS, optimizers.progress)
+        self._as_stored: dict[str, Any] = {}  # the options and schedules that the stored run began with
+        self._has_same_precision = True
 
     def shapes(self) -> dict[str, list[int]]:
         return shapes_of(self.published.state_dict())
 
     def seed(self, random: np.random.Generator) -> None:
+        if not self._unsaved.has_begun:
+            self._unsaved.begin([*self.others, *self._inner().values()])
         number = int(random.integers(2**63))
         if torch.cuda.is_initialized() or hasattr(torch, "npu") or torch.backends.mps.is_available():
             torch.manual_seed(number)
@@ -103,6 +124,30 @@ class State(state.State):
         """Whether a backward pass has run since any optimizer last stepped."""
         return self._differ_from(self._at_any_step)
 
+    def left_out(self) -> list[str]:
+        moved = self._unsaved.moved()
+        lost = [each for each in moved if isinstance(each, Optimizer)]
+        lost += [each for each in moved if self._is_driven_by(each) and optimizers.needs_its_count(each)]
+        return sorted({f"{_name_of(each)} steps but is not saved: give it to State" for each in lost})
+
+    def digests(self) -> dict[str, str]:
+        return digests_of({name: content for name, (_, content) in self._parts().items()})
+
+    def capture_differing(self, names: Collection[str]) -> Callable[[Path], None]:
+        parts = {name: content for name, (_, content) in self._parts().items() if name in names}
+        copies = plain.encode(parts, lambda _, tensor: _own_copy(tensor))
+        return lambda folder: torch.save(copies, folder / DIFFERING_FILE)
+
+    def restore_differing(self, folder: Path) -> None:
+        stored = read(folder / DIFFERING_FILE)
+        for name, (owner, _) in self._parts().items():
+            if isinstance(owner, nn.Module) and name in stored:
+                self._load_into(owner, {**owner.state_dict(), **stored[name]})
+            elif owner is not None and name in stored:
+                self._load_into(owner, stored[name])
+        self._set_gradients(stored.get(GRADIENTS, {}))
+        self._use_changed_settings()
+
     def capture(self) -> Callable[[Path], None]:
         parameters = self._parameters()
         names = {id(parameter): name for name, parameter in parameters.items()}
@@ -114,14 +159,19 @@ class State(state.State):
             "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
             "evaluating": [name for name, module in self._layers().items() if not module.training],
         }
-        if self._differ_from(self._at_own_step):  # a script may carry them over to a later step
-            trainer["gradients"] = {name: p.grad for name, p in parameters.items() if p.grad is not None}
+        if gradients := self._gradients():
+            trainer["gradients"] = gradients
+        if inner := self._inner():
+            trainer["inner"] = {place: each.state_dict() for place, each in inner.items()}
         contents = {self.weights_file: {"state_dict": self.published.state_dict()}, TRAINER_FILE: trainer}
         copies: dict[str, torch.Tensor] = {}
+        places: dict[int, tuple[str, torch.Tensor]] = {}  # it holds each tensor, so that no other gets its id
 
         def copy_tensor(place: str, tensor: torch.Tensor) -> torch.Tensor:
+            if id(tensor) in places and place.startswith(f"/{TRAINER_FILE}/inner/"):
+                return copies[places[id(tensor)][0]]  # its wrapper has saved it
             place += "+" if place in copies else ""
-            copies[place] = self._copy(place, tensor)
+            copies[place], places[id(tensor)] = self._copy(place, tensor), (place, tensor)
             return copies[place]
 
         contents = plain.encode(contents, copy_tensor)
@@ -143,7 +193,12 @@ class State(state.State):
         trainer = read(folder / TRAINER_FILE)
         if len(trainer["others"]) != len(self.others) or len(trainer["options"]) != len(self.options):
             raise UserError(state.OTHER_OPTIMIZER)
-        _load_into(self.published, read(folder / self.weights_file)["state_dict"])
+        weights = read(folder / self.weights_file)["state_dict"]
+        self._has_same_precision = all(
+            getattr(weights.get(name), "dtype", p.dtype) == p.dtype
+            for name, p in self.published.named_parameters()
+        )
+        self._load_into(self.published, weights)
         parameters = self._parameters()
         if "frozen" in trainer:  # format 1 did not store this
             for name, parameter in parameters.items():
@@ -153,19 +208,14 @@ class State(state.State):
                 module.training = name not in trainer["evaluating"]
         self._add_groups(trainer, parameters)
         for other, stored in zip(self.others, trainer["others"]):
-            _load_into(other, stored)
-        for name, gradient in trainer.get("gradients", {}).items():
-            parameters[name].grad = gradient.to(parameters[name].device)
-
-        # A value that the script now sets differently is a changed setting, and beats the stored one.
-        for group, then, now in zip(
-            self._first_groups(), plain.decode(trainer["options"], self.options), self.options
-        ):
-            group.update(_changed(then, now))
-        first_schedules = plain.decode(trainer.get("first_schedules", []), None)
-        for scheduler, then, now in zip(self._schedulers, first_schedules, self._first_schedules):
-            if changed := _changed(then, now):
-                _load_into(scheduler, {**_encoded(scheduler.state_dict()), **changed})
+            self._load_into(other, stored)
+        for place, each in self._inner().items():
+            if place in trainer.get("inner", ()):
+                with suppress(ValueError):  # it has other groups now, which its digest shows
+                    self._load_into(each, trainer["inner"][place])
+        self._set_gradients(trainer.get("gradients", {}))
+        self._as_stored = {key: trainer.get(key, []) for key in ("options", "first_schedules")}
+        self._use_changed_settings()
 
     def begin_new_schedule(self) -> None:
         """For training a finished run further: each scheduler starts again, and the optimizers carry on."""
@@ -173,7 +223,7 @@ class State(state.State):
             if len(first.get("base_lrs", scheduler.optimizer.param_groups)) == len(
                 scheduler.optimizer.param_groups
             ):
-                _load_into(scheduler, copy.deepcopy(first))
+                self._load_into(scheduler, copy.deepcopy(first))
         for group, options in zip(self._first_groups(), self.options) if self._schedulers else ():
             group.update(_cloned(options))
 
@@ -189,6 +239,81 @@ class State(state.State):
                 state.tell_optimizer(is_loaded=False)
             for group, options in zip(self._groups(), self.options):
                 group.update(options)
+
+    def _use_changed_settings(self) -> None:
+        """A value that the script now sets differently beats the stored one."""
+        options = plain.decode(self._as_stored["options"], self.options)
+        for group, then, now in zip(self._first_groups(), options, self.options):
+            group.update(_changed(then, now))
+        first_schedules = plain.decode(self._as_stored["first_schedules"], None)
+        for scheduler, then, now in zip(self._schedulers, first_schedules, self._first_schedules):
+            if changed := _changed(then, now):
+                self._load_into(scheduler, {**_encoded(scheduler.state_dict()), **changed})
+
+    def _load_into(self, owner: Any, stored: Any) -> None:
+        live = owner.state_dict()
+        content = plain.decode(stored, live)
+        if isinstance(owner, nn.Module):
+            content._metadata = (
+                live._metadata
+            )  # the layers' versions, without which some expect an old layout
+            for name, tensor in live.items():
+                if isinstance(tensor, nn.parameter.UninitializedTensorMixin) and not content[name].numel():
+                    content[name] = tensor
+            if self._has_same_precision:
+                make_room_in_buffers(owner, content)
+        groups = list(owner.param_groups) if isinstance(owner, Optimizer) else []
+        owner.load_state_dict(content)
+        for number, group in enumerate(
+            groups
+        ):  # the script may hold on to a group, so it stays the same dict
+            group.update(owner.param_groups[number])
+            owner.param_groups[number] = group
+        if groups and self._has_same_precision:
+            optimizers.undo_casts(owner, content)
+
+    def _parts(self) -> dict[str, tuple[Any, Any]]:
+        """Each part's owner and its content, by a name for people."""
+        parts: dict[str, tuple[Any, Any]] = {}
+        for owner in {
+            id(each): each for each in (self.model, self.published, *self.others, *self._inner().values())
+        }.values():
+            if not isinstance(owner, nn.Module):
+                parts[free_name(_name_of(owner), parts)] = owner, owner.state_dict()
+                continue
+            whose = AVERAGED if owner is self.published else type(owner).__name__
+            by_kind: dict[str, dict[str, Any]] = {}
+            weights = {name for name, _ in owner.named_parameters(remove_duplicate=False)}
+            for name, entry in owner.state_dict().items():
+                kind = WEIGHTS if name in weights else STATISTICS if name.endswith(OF_BATCH_NORM) else BUFFERS
+                by_kind.setdefault(kind, {})[name] = entry
+            for kind, entries in by_kind.items():
+                parts[free_name(kind if owner is self.model else f"{kind} in {whose}", parts)] = (
+                    owner,
+                    entries,
+                )
+        if gradients := self._gradients():
+            parts[GRADIENTS] = None, gradients
+        return parts
+
+    def _inner(self) -> dict[str, Any]:
+        return optimizers.held_by([self.model, *self.others])
+
+    def _is_driven_by(self, scheduler: Any) -> bool:
+        driven = None if isinstance(scheduler, Optimizer) else getattr(scheduler, "optimizer", None)
+        return any(
+            driven is each for each in (*self.optimizers, *optimizers.held_by(self.optimizers).values())
+        )
+
+    def _gradients(self) -> dict[str, torch.Tensor]:
+        """Those that the script carries over to a later step."""
+        parameters = self._parameters() if self._differ_from(self._at_own_step) else {}
+        return {name: p.grad for name, p in parameters.items() if p.grad is not None}
+
+    def _set_gradients(self, gradients: Mapping[str, torch.Tensor]) -> None:
+        parameters = self._parameters()
+        for name, gradient in gradients.items():
+            parameters[name].grad = gradient.to(parameters[name].device)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -225,7 +350,11 @@ class State(state.State):
 
     def _trained_places(self) -> tuple[str, ...]:
         """Where the values are that training changes, and that must never be infinite."""
-        places = []
+        places = [
+            f"/{TRAINER_FILE}/inner/{place}/"
+            for place, each in self._inner().items()
+            if isinstance(each, Optimizer)
+        ]
         owners = {f"/{self.weights_file}/state_dict/": self.published}
         owners |= {f"/{TRAINER_FILE}/others/{number}/": other for number, other in enumerate(self.others)}
         for prefix, owner in owners.items():
@@ -240,7 +369,10 @@ class State(state.State):
         """Give each optimizer the groups that the script added as it trained."""
         names = iter(trainer.get("groups", ()))
         for optimizer, stored in zip(self.others, trainer["others"]):
-            for number, _ in enumerate(stored["param_groups"] if isinstance(optimizer, Optimizer) else ()):
+            groups = (
+                stored.get("param_groups", optimizer.param_groups) if isinstance(optimizer, Optimizer) else ()
+            )
+            for number, _ in enumerate(groups):
                 members = next(names, [""])
                 if number < len(optimizer.param_groups):
                     continue
@@ -252,12 +384,12 @@ class State(state.State):
                 optimizer.add_param_group({"params": [parameters[name] for name in members]})
                 _ignore_adding_again(optimizer, optimizer.param_groups[-1]["params"])
 
-    def _note_step(self, stepped: Optimizer, *_: object) -> None:
-        for optimizer in self.optimizers:
+    def _note_step(self, stepped: Optimizer) -> None:
+        for optimizer in self.optimizers if id(stepped) in self._wrappers else ():
             gradients = [(p, p.grad) for group in optimizer.param_groups for p in group["params"]]
             noted = {id(p): (weakref.ref(grad), grad._version) for p, grad in gradients if grad is not None}
             self._at_any_step |= noted
-            if optimizer is stepped:
+            if optimizer is self._wrappers[id(stepped)]:
                 self._at_own_step |= noted
 
     def _differ_from(self, noted: Gradients) -> bool:
@@ -270,11 +402,34 @@ class State(state.State):
         return False
 
     def _copy(self, place: str, tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
-            return torch.empty(0)  # a lazy layer that has not run yet
-        if tensor.layout != torch.strided or tensor.is_quantized:
-            return tensor.detach().cpu().clone()
+        is_lazy = isinstance(tensor, nn.parameter.UninitializedTensorMixin)
+        if is_lazy or tensor.layout != torch.strided or tensor.is_quantized:
+            return _own_copy(tensor)
         return self._host.copy(place, tensor)
+
+
+def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
+    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+        return torch.empty(0)  # a lazy layer that has not run yet
+    return tensor.detach().cpu().clone()
+
+
+def _name_of(owner: Any) -> str:
+    if isinstance(owner, Optimizer):
+        return f"{OPTIMIZER} {type(owner).__name__}"
+    is_scheduler = isinstance(owner, optimizers.KINDS) or "Scheduler" in type(owner).__name__
+    return f"the {'scheduler' if is_scheduler else 'object'} {type(owner).__name__}"
+
+
+def _call_after_each_step(method: Callable[[Optimizer], None]) -> None:
+    """Of any optimizer, for as long as the method's object lives."""
+    reference = weakref.WeakMethod(method)
+
+    def hook(optimizer: Optimizer, *_: object) -> None:
+        if alive := reference():
+            alive(optimizer)
+
+    register_optimizer_step_post_hook(hook)
 
 
 def _refuse_sharded(*owners: Any) -> None:
@@ -286,21 +441,6 @@ def _refuse_sharded(*owners: Any) -> None:
             f"{found} spreads the state over the ranks, and such state cannot be saved yet: "
             "use DistributedDataParallel with an ordinary optimizer."
         )
-
-
-def _load_into(owner: Any, stored: Any) -> None:
-    live = owner.state_dict()
-    content = plain.decode(stored, live)
-    if isinstance(owner, nn.Module):
-        content._metadata = live._metadata  # the layers' versions, without which some expect an old layout
-        for name, tensor in live.items():
-            if isinstance(tensor, nn.parameter.UninitializedTensorMixin) and not content[name].numel():
-                content[name] = tensor
-    groups = list(owner.param_groups) if isinstance(owner, Optimizer) else []
-    owner.load_state_dict(content)
-    for number, group in enumerate(groups):  # the script may hold on to a group, so it stays the same dict
-        group.update(owner.param_groups[number])
-        owner.param_groups[number] = group
 
 
 def _ignore_adding_again(optimizer: Optimizer, restored: list[nn.Parameter]) -> None:

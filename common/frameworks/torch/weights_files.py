@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 import re
 import sys
@@ -86,8 +87,11 @@ def read(path: Path) -> Any:
 def load_fitting(model: nn.Module, path: Path, content: Any, partial: bool) -> None:
     """Load a file's `state_dict` entry, or the file itself if it is one, whatever wrapped the model."""
     entries = content.get("state_dict", content.get("model", content)) if isinstance(content, dict) else {}
+    found = _by_own_names(entries if isinstance(entries, dict) else {}, list(model.state_dict()))
+    if not partial:  # a buffer of one value or none, such as a quantization observer's, grows in training
+        large = {name for name, shape in shapes_of(model.state_dict()).items() if math.prod(shape) > 1}
+        make_room_in_buffers(model, {name: entry for name, entry in found.items() if name not in large})
     wanted = model.state_dict()
-    found = _by_own_names(entries if isinstance(entries, dict) else {}, list(wanted))
     shapes = shapes_of(wanted)
     # A lazy layer takes any shape, and extra state has none.
     shapeless = [name for name in wanted if name in found and name not in shapes]
@@ -95,6 +99,22 @@ def load_fitting(model: nn.Module, path: Path, content: Any, partial: bool) -> N
     names = state.fitting(path, shapes, shapes_of(found), partial)
     loaded = {name: plain.decode(found[name], wanted[name]) for name in {*names, *shapeless}}
     model.load_state_dict(loaded, strict=False)
+
+
+def make_room_in_buffers(model: nn.Module, stored: Mapping[str, Any]) -> None:
+    """Training may have given a buffer another type or shape, or its first value. Loading would not."""
+    device = next((p.device for p in model.parameters()), None)
+    for prefix, layer in model.named_modules():
+        for name, buffer in layer._buffers.items():
+            value = stored.get(f"{prefix}.{name}".lstrip("."))
+            if not isinstance(value, torch.Tensor) or isinstance(
+                buffer, nn.parameter.UninitializedTensorMixin
+            ):
+                continue
+            if buffer is None or (buffer.dtype, buffer.shape) != (value.dtype, value.shape):
+                layer._buffers[name] = torch.empty_like(
+                    value, device=device if buffer is None else buffer.device
+                )
 
 
 def shapes_of(entries: Mapping[str, Any]) -> dict[str, list[int]]:

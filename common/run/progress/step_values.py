@@ -10,6 +10,8 @@ from common.checkpoint.record import Record
 from common.errors import DivergedError
 from common.frameworks.in_use import keep_numbers, read_numbers
 from common.run.machine.ranks import Group
+from common.run.progress.best_epoch import known_direction
+from common.run.saving.check import losses_among
 
 READ_EVERY_STEPS = 16
 MAX_SKIPPED_IN_A_ROW = 50  # a loss scale that is halved this often is 0
@@ -58,9 +60,11 @@ class StepValues:
     def _count(self, step: int, values: dict[str, float]) -> dict[str, float]:
         """One step at a time, so that the sums do not depend on when they were read."""
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
-        self._skipped = self._skipped + 1 if len(finite) < len(values) else 0
+        # Another value, such as one batch's IoU, may be undefined while training is sound.
+        diverged = [name for name in losses_among(values) if name not in finite and not known_direction(name)]
+        self._skipped = self._skipped + 1 if diverged else 0
         if self._skipped > (MAX_SKIPPED_IN_A_ROW if self.may_skip else 0):
-            name = next(name for name in values if name not in finite)
+            name = diverged[0]
             raise DivergedError(f"training diverged at step {step}: {name} is {values[name]}.")
         for name, value in finite.items():
             total, count = self.record.sums.get(name, (0.0, 0))

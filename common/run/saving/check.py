@@ -48,6 +48,7 @@ class ResumeCheck:
         self._resumes_before = record.resumes = record.resumes or {"checked": 0, "unchecked": 0}
 
         if plan.is_resume:
+            record.left_out = record.left_out or digests.state.left_out()  # what an older checkpoint lacks
             check_restored(record, digests.state.digests() if record.digests else {})
         is_same_course = writer.inexact == record.inexact and not changes(
             environment.deciding_part(writer.environment), environment.deciding_part(record.environment)

@@ -1,0 +1,96 @@
+"""What PyTorch's `state_dict` and `load_state_dict` lose of an optimizer or a scheduler."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections import deque
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch.optim import Optimizer, lr_scheduler
+
+from common.frameworks.torch.digests import digests_of
+
+KINDS = (Optimizer, lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
+MOST_IN_A_LIST = 16
+
+_told_the_epoch: WeakSet[Any] = WeakSet()
+
+
+def held_by(owners: Iterable[Any]) -> dict[str, Any]:
+    """The optimizers and schedulers inside these objects, by their place. SAM has one, which it does not save."""
+    waiting = [(str(number), owner) for number, owner in enumerate(owners)]
+    seen, found = {id(owner) for _, owner in waiting}, {}
+    for place, owner in waiting:
+        for name, value in getattr(owner, "__dict__", {}).items():
+            items = (
+                value.values()
+                if isinstance(value, dict)
+                else value
+                if type(value) in (list, tuple)
+                else [value]
+            )
+            for index, item in enumerate(islice(items, MOST_IN_A_LIST)):
+                if isinstance(item, KINDS) and id(item) not in seen:
+                    seen.add(id(item))
+                    found[f"{place}.{name}.{index}"] = item
+                    waiting.append((f"{place}.{name}.{index}", item))
+    return found
+
+
+def undo_casts(optimizer: Optimizer, stored: Mapping[str, Any]) -> None:
+    """`load_state_dict` casts each tensor to the type of its parameter, and garbles text."""
+    if not {"state", "param_groups"} <= stored.keys():
+        return
+    for group, stored_group in zip(optimizer.param_groups, stored["param_groups"]):
+        for parameter, index in zip(group["params"], stored_group["params"]):
+            loaded = optimizer.state.get(parameter, {})
+            for key in loaded.keys() & stored["state"].get(index, {}).keys() - {"step"}:
+                loaded[key] = _uncast(loaded[key], stored["state"][index][key])
+
+
+def progress(each: Any) -> object:
+    """It changes with the state that a restart would lose. Plain SGD has none."""
+    if isinstance(each, Optimizer):
+        return digests_of({"state": list(getattr(each, "state", {}).values())})
+    _note_epochs(each.__class__)
+    return getattr(each, "last_epoch", 0)
+
+
+def needs_its_count(scheduler: Any) -> bool:
+    """Not if each step multiplies the learning rate alike, or if the script says which epoch it is."""
+    kind = type(scheduler)
+    if kind is lr_scheduler.ExponentialLR or (kind is lr_scheduler.StepLR and scheduler.step_size == 1):
+        return False
+    return scheduler not in _told_the_epoch or isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
+
+
+@functools.cache
+def _note_epochs(kind: Any) -> None:
+    step, signature = kind.step, inspect.signature(kind.step)
+
+    @functools.wraps(step)
+    def noting(scheduler: Any, *arguments: Any, **options: Any) -> Any:
+        if signature.bind(scheduler, *arguments, **options).arguments.get("epoch") is not None:
+            _told_the_epoch.add(scheduler)
+        return step(scheduler, *arguments, **options)
+
+    kind.step = noting
+
+
+def _uncast(loaded: Any, stored: Any) -> Any:
+    if isinstance(loaded, torch.Tensor) and isinstance(stored, torch.Tensor):
+        return loaded if loaded.dtype == stored.dtype else stored.to(loaded.device)
+    if type(loaded) is not type(stored):  # the optimizer's own load_state_dict has chosen that
+        return loaded
+    if type(stored) in (list, tuple) and len(loaded) == len(stored):
+        return type(stored)(map(_uncast, loaded, stored))
+    if type(stored) is dict and loaded.keys() == stored.keys():
+        return {key: _uncast(loaded[key], stored[key]) for key in stored}
+    if type(stored) is deque:
+        return deque(map(_uncast, loaded, stored), stored.maxlen)
+    return stored if isinstance(stored, str) else loaded

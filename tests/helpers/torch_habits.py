@@ -1,0 +1,258 @@
+"""PyTorch code as other projects write it: python torch_habits.py --habit NAME
+
+TERMINATE_AT signals the job after that step. DIE_AT kills it there, once what it saved is uploaded.
+"""
+
+import argparse
+import collections
+import copy
+import math
+import os
+import signal
+
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+
+from common.frameworks.torch import State, parallel, setup
+from common.run import Run
+
+X = torch.randn(48, 6, generator=torch.Generator().manual_seed(0))
+Y = X.sum(1, keepdim=True)
+
+
+class Sam(torch.optim.Optimizer):
+    """As github.com/davda54/sam: the optimizer inside it is not in its state_dict."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+        self.base_optimizer = torch.optim.Adam(self.param_groups)
+        self.param_groups = self.base_optimizer.param_groups
+
+    def step(self):
+        self.base_optimizer.step()
+
+
+class PreciseMomentum(torch.optim.Optimizer):
+    """Its state has other types than the weights."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            first = {"momentum": torch.zeros(p.shape), "rises": torch.zeros(p.shape, dtype=torch.int64)}
+            own = self.state[p] = self.state[p] or {
+                **first,
+                "norms": collections.deque(maxlen=2),
+                "rule": "mean",
+            }
+            own["momentum"].mul_(0.9).add_(p.grad)
+            own["rises"] += p.grad > 0
+            own["norms"].append(p.grad.float().norm())
+            norm = getattr(torch.stack(list(own["norms"])), own["rule"])()
+            p.sub_(0.01 * own["momentum"] / (1 + norm + own["rises"] % 2))
+
+
+class Memory(nn.Module):
+    """Its buffers change their type and their shape, and one has no value at first."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.tensor(0))
+        self.register_buffer("queue", torch.empty(0))
+        self.register_buffer("first", None)
+
+    def forward(self, x):
+        mean = x.detach().mean()
+        self.total, self.queue = self.total + mean, torch.cat([self.queue, mean[None]])[-5:]
+        self.first = mean if self.first is None else self.first
+        return x + (self.total + self.queue.sum() + self.first) / 100
+
+
+class Tally:
+    """Each rank counts in another place, so only the order of the values differs."""
+
+    def __init__(self):
+        self.counts = torch.zeros(1000)
+
+    def state_dict(self):
+        return {"counts": self.counts}
+
+    def load_state_dict(self, state):
+        self.counts = state["counts"]
+
+
+class Rounding(Tally):
+    def load_state_dict(self, state):
+        self.counts = state["counts"].round()
+
+
+class Habits:
+    def __init__(self, run):
+        self.run = run
+        torch.manual_seed(1)
+        self.use(nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1)))
+
+    def use(self, net):
+        self.net, self.optimizer = net, torch.optim.Adam(net.parameters(), 0.01)
+
+    def step(self, x, y):
+        self.net.zero_grad()
+        loss = (self.net(x.to(next(self.net.parameters()).dtype)) - y).square().mean()
+        loss.backward()
+        self.optimizer.step()
+        return loss.item()
+
+    def done(self, **values):
+        self.run.step_done(**values)
+        if str(self.run.record.step) == os.environ.get("DIE_AT"):
+            self.run.wait_until_saved()
+            os.killpg(0, signal.SIGKILL)
+        if str(self.run.record.step) == os.environ.get("TERMINATE_AT"):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def train(self, *others, after_step=dict, state=None):
+        self.run.resume(state or State(self.net, self.optimizer, *others))
+        for _ in self.run.epochs():
+            for rows in self.run.batches(len(X)):
+                loss = self.step(X[rows], Y[rows])
+                self.done(loss=loss, **(after_step() or {}))
+            self.run.epoch_done()
+
+    # These end identical:
+
+    def inner_optimizer(self):
+        self.optimizer = Sam(self.net.parameters())
+        self.train()
+
+    def lookahead(self):
+        from timm.optim import create_optimizer_v2
+
+        self.optimizer = create_optimizer_v2(self.net, "lookahead_adam", lr=0.01)
+        self.train()
+
+    def timm_plateau(self):
+        """Its state_dict leaves out how long it has waited."""
+        from timm.scheduler import PlateauLRScheduler
+
+        scheduler = PlateauLRScheduler(self.optimizer, decay_rate=0.5, patience_t=6)
+        self.train(scheduler, after_step=lambda: scheduler.step(self.run.record.step + 1, 1.0))
+
+    def precise_momentum(self):
+        self.optimizer = PreciseMomentum(self.net.bfloat16().parameters())
+        self.train()
+
+    def changing_buffers(self):
+        self.use(nn.Sequential(Memory(), self.net))
+        self.train()
+
+    def quantization_aware(self):
+        from torch.ao import quantization
+
+        net = nn.Sequential(quantization.QuantStub(), nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 1))
+        net.qconfig = quantization.get_default_qat_qconfig("fbgemm")
+        self.use(quantization.prepare_qat(net))
+        self.train()
+
+    def lazy_and_averaged(self):
+        self.use(nn.Sequential(nn.Linear(6, 8), nn.LazyBatchNorm1d(), nn.LazyLinear(1)))
+        averaged = copy.deepcopy(self.net[0])
+
+        def average():
+            averaged.weight.data.lerp_(self.net[0].weight.data, 0.1)
+
+        self.train(averaged, after_step=average)
+
+    def nothing_to_lose(self):
+        """None of these is in State, and none needs to be."""
+        self.optimizer = torch.optim.SGD(self.net.parameters(), 0.01)
+        saved, unused = (torch.optim.Adam(self.net[place].parameters(), 0.01) for place in (0, 3))
+        decay, told = (
+            lr_scheduler.ExponentialLR(saved, 0.9),
+            lr_scheduler.CosineAnnealingWarmRestarts(saved, 5),
+        )
+        unused.step()
+
+        def more():
+            saved.step()
+            decay.step()
+            told.step(self.run.record.step)
+            torch.optim.Adam(self.net[3].parameters(), 0.001).step()
+
+        self.train(state=State(self.net, saved), after_step=more)
+
+    def undefined_iou(self):
+        self.train(after_step=lambda: {"iou": math.nan if self.run.record.step % 3 else 0.5})
+
+    def running_mean(self):
+        means = [0.0]
+
+        def smoothed():
+            means.append(0.9 * means[-1] + 0.1 * self.net[0].bias.sum().item())
+            return {"smooth_loss": means[-1]}
+
+        self.train(after_step=smoothed)
+
+    def samples_by_index(self, count=lambda run, _: run.index):
+        """DCGAN draws pictures in training mode, which moves the statistics of BatchNorm."""
+        loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, Y), 4, shuffle=True)
+        self.run.resume(State(self.net, self.optimizer))
+        for _ in self.run.epochs():
+            for number, batch in enumerate(self.run.iterate(loader)):
+                loss = self.step(*batch)
+                if count(self.run, number) % 7 == 0:
+                    self.net(X)
+                self.done(loss=loss)
+            self.run.epoch_done()
+
+    def own_on_each_rank(self):
+        tally, rank = Tally(), self.run.group.rank
+        self.net = parallel(self.net)
+
+        def count():
+            tally.counts[rank] += 1
+            return {"count": tally.counts[rank].item()}
+
+        self.train(tally, after_step=count)
+
+    # These cannot:
+
+    def samples_by_enumerate(self):
+        self.samples_by_index(lambda _, number: number)
+
+    def forgotten_optimizer(self):
+        self.train(state=State(self.net))
+
+    def forgotten_scheduler(self):
+        self.train(after_step=lr_scheduler.StepLR(self.optimizer, 20).step)
+
+    def lossy_restore(self):
+        tally = Rounding()
+        tally.counts += 0.25
+        self.train(tally)
+
+    def batch_drawn_ahead(self):
+        """As nanoGPT."""
+
+        def get_batch():
+            rows = torch.randint(len(X), (4,))
+            return X[rows], Y[rows]
+
+        self.run.resume(State(self.net, self.optimizer))
+        batch = get_batch()
+        for _ in self.run.epochs():
+            for _ in self.run.batches(len(X)):
+                loss = self.step(*batch)
+                batch = get_batch()
+                self.done(loss=loss)
+            self.run.epoch_done()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--habit")
+    arguments = parser.parse_known_args()[0]
+    with Run(arguments, setup, epoch_size=2, batch_size=4) as opened:
+        getattr(Habits(opened), arguments.habit)()
