@@ -2,13 +2,11 @@ import compileall
 import gc
 import os
 import re
-import subprocess
-import sys
 
 import pytest
 
 from tests.helpers import s3_server
-from tests.helpers.support import DOUBLES, ROOT, ForkedMachine, Machine
+from tests.helpers.support import DOUBLES, ROOT, ForkedMachine, Machine, start_fork_server
 
 # Whatever cloud or platform the tests are started on, they must not find it.
 for name in list(os.environ):
@@ -78,9 +76,7 @@ def unbroken(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def fork_server():
-    command, pipe = [sys.executable, "-m", "tests.helpers.fork_server"], subprocess.PIPE
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    with subprocess.Popen(command, cwd=ROOT, env=environment, stdin=pipe, stdout=pipe, text=True) as server:
+    with start_fork_server() as server:
         yield server
 
 

@@ -1,5 +1,6 @@
 """Start scripts as forks of a process that has imported PyTorch, which saves seconds at each start.
 
+Its arguments are more modules to import.
 Each line of input describes one start. Each line of output is its exit status.
 """
 
@@ -43,6 +44,7 @@ def main():
         "torchvision",
         "torchdata.stateful_dataloader",
         "common.frameworks.torch",
+        *sys.argv[1:],
     ):
         importlib.import_module(module)
     for line in sys.stdin:

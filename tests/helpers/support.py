@@ -150,6 +150,12 @@ def assert_survives_kills(trial, expected, kills=3, seed=0):
     assert all(kill.resumed_step >= kill.kept_step > 0 for kill in resumed), trial.kills
 
 
+def start_fork_server(*modules):
+    command, pipe = [sys.executable, "-m", "tests.helpers.fork_server", *modules], subprocess.PIPE
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    return subprocess.Popen(command, cwd=ROOT, env=environment, stdin=pipe, stdout=pipe, text=True)
+
+
 class ForkedMachine(Machine):
     """A machine whose jobs start as forks of tests/helpers/fork_server.py."""
 

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import importlib
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
 
 from common.errors import UserError
-from common.run.machine.environment import processor_flags
+from common.report import log
+from common.run.machine.environment import cores, processor_flags
 from common.run.machine.launch import find_launch
 from common.settings import Settings
 
 DEVICE_TYPES = {"GPU": "cuda", "Ascend": "npu", "CPU": "cpu"}
 BACKENDS = {"cuda": "nccl", "npu": "hccl", "cpu": "gloo"}
+MAX_THREADS_A_CORE = 4  # more would make a resumed run crawl
 
 
 def device(cfg: Settings) -> torch.device:
@@ -38,6 +41,23 @@ def name_of(own: torch.device) -> str:
     if own.type in ("cuda", "npu"):
         return str(getattr(torch, own.type).get_device_name(own))
     return own.type.upper()
+
+
+def environment_of(model: torch.nn.Module) -> dict[str, Any]:
+    own = next((p.device for p in model.parameters()), torch.device("cpu"))
+    if own.type == "cpu":
+        return {"threads": torch.get_num_threads()}
+    return {"device": name_of(own), "deterministic": torch.are_deterministic_algorithms_enabled()}
+
+
+def restore_threads(stored: Mapping[str, Any], environment: Mapping[str, Any]) -> None:
+    """On a CPU, the number of threads decides the bits, and the number of cores does not."""
+    threads, now = stored.get("threads"), environment.get("threads")
+    if not (stored.get("device") == "CPU" and threads and now):
+        return
+    if now != threads and threads <= MAX_THREADS_A_CORE * cores():
+        log.info(f"To stay exact, the number of threads is {threads} as before the restart, not {now}.")
+        torch.set_num_threads(threads)
 
 
 def is_accelerator(own: torch.device) -> bool:

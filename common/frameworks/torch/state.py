@@ -22,14 +22,11 @@ from common.frameworks.torch import devices, optimizers
 from common.frameworks.torch.digests import digests_of
 from common.frameworks.torch.weights_files import load_fitting, make_room_in_buffers, read, shapes_of, unwrap
 from common.frameworks.unsaved import Unsaved
-from common.report import log
 from common.run import state
-from common.run.machine.environment import cores
 
 TRAINER_FILE, DIFFERING_FILE = "trainer.pth", "parts.pth"
 GRADIENTS = "the gradients"
 OF_BATCH_NORM = ("running_mean", "running_var", "num_batches_tracked")
-MAX_THREADS_A_CORE = 4  # more would make a resumed run crawl
 # By name, since importing these classes is slow, and not every version has them.
 SHARDED = ("FullyShardedDataParallel", "FSDPModule", "DTensor", "ZeroRedundancyOptimizer", "DeepSpeedEngine")
 
@@ -99,22 +96,10 @@ class State(state.State):
             torch.default_generator.manual_seed(number)
 
     def environment(self) -> dict[str, Any]:
-        own = next((p.device for p in self.model.parameters()), torch.device("cpu"))
-        if own.type == "cpu":
-            return {"threads": torch.get_num_threads()}
-        return {
-            "device": devices.name_of(own),
-            "deterministic": torch.are_deterministic_algorithms_enabled(),
-        }
+        return devices.environment_of(self.model)
 
     def restore_environment(self, stored: Mapping[str, Any]) -> None:
-        """On a CPU, the number of threads decides the bits, and the number of cores does not."""
-        threads, now = stored.get("threads"), self.environment().get("threads")
-        if not (stored.get("device") == "CPU" and threads and now):
-            return
-        if now != threads and threads <= MAX_THREADS_A_CORE * cores():
-            log.info(f"To stay exact, the number of threads is {threads} as before the restart, not {now}.")
-            torch.set_num_threads(threads)
+        devices.restore_threads(stored, self.environment())
 
     def learning_rate(self) -> float | None:
         """That of the first group of parameters."""

@@ -206,11 +206,11 @@ class Boundaries:
             self._copy()
         if decision.save is Save.NOW:
             self._saved_at = time.monotonic()
-            self._is_save_due = False
+            self._is_save_due, self._steps_delayed = False, 0
         self._is_release_due = decision.save is Save.NOW
         self._is_stop_pending = decision.should_stop
         self._boundary_at = self._step_began = time.monotonic()
-        if decision.should_stop and not can_wait:
+        if (decision.should_stop or self.state.keeps_position) and not can_wait:
             self.go_on()
 
     def _rehearse_or_stop(self) -> None:

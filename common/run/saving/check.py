@@ -47,6 +47,7 @@ class ResumeCheck:
         self._is_open = False  # its outcome has not been told yet
         self._resumes_before = record.resumes = record.resumes or {"checked": 0, "unchecked": 0}
 
+        self._is_restored_unchanged = plan.is_resume
         if plan.is_resume:
             record.left_out = record.left_out or digests.state.left_out()  # what an older checkpoint lacks
             check_restored(record, digests.state.digests() if record.digests else {})
@@ -67,6 +68,13 @@ class ResumeCheck:
             self._count("unchecked")
         if not self._losses:
             self.report()
+
+    def compare_restored(self) -> None:
+        """For a trainer that restores itself only after `run.resume`."""
+        if self._is_restored_unchanged and not self.record.inexact:
+            check_restored(self.record, self.digests.state.digests())
+            if self.record.inexact:
+                self._give_up()
 
     def epoch_begins(self, samples: int, samples_per_step: int) -> None:
         before = self.record.inexact

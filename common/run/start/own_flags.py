@@ -36,7 +36,7 @@ IF_IT_IS_YOURS = "If the script reads that flag itself, put its value into args 
 
 def settings_from(args: argparse.Namespace, free: Collection[str], defaults: Mapping[str, Any]) -> Settings:
     """The script's own values, and the usual flags that are on the command line beside them."""
-    own = {name: _storable(value) for name, value in vars(args).items()}
+    own = {name: storable(value) for name, value in vars(args).items()}
     if unknown := sorted(set(free) - own.keys()):
         raise TypeError(f"free names {unknown[0]!r}, but the Namespace has only {', '.join(own)}")
     config = with_defaults(**defaults)
@@ -135,7 +135,7 @@ def _fits(value: Any, cfg: Settings, name: str) -> bool:
     return isinstance(value, str) or about.low <= value <= about.high
 
 
-def _storable(value: Any) -> Any:
+def storable(value: Any) -> Any:
     """The value as JSON, in a form that is the same in every process."""
     if isinstance(value, Enum):
         return value.name
@@ -144,12 +144,12 @@ def _storable(value: Any) -> Any:
     if isinstance(value, float):
         return value if abs(value) < float("inf") else str(value)
     if isinstance(value, (list, tuple)):
-        return [_storable(item) for item in value]
+        return [storable(item) for item in value]
     if isinstance(value, (set, frozenset)):
         return sorted(map(str, value))
     if isinstance(value, (Mapping, argparse.Namespace)):
         items = value.items() if isinstance(value, Mapping) else vars(value).items()
-        return {str(name): _storable(item) for name, item in items}
+        return {str(name): storable(item) for name, item in items}
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return re.sub(r" at 0x[0-9a-f]+", "", str(value))
