@@ -5,6 +5,7 @@ FLOOR = .venv-floor
 FLOOR_TESTS = tests/settings tests/storage tests/machine/test_{launch,platforms,ranks}.py \
 	tests/run/test_{properties,running,starting}.py tests/data/test_mnist.py tests/scripts/test_lenet.py \
 	tests/frameworks/test_solver.py
+TRANSFORMERS_4 = .venv/transformers-4
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # pip would compile on one core, and the packages' own tests too. Like pip, ignore files that do not compile.
@@ -12,7 +13,7 @@ COMPILE = PYTHONWARNINGS=ignore $(BIN)/python -m compileall -qq -j 0 -x 'site-pa
 # The tests need only torchvision's transforms. Later releases do not import beside a CPU-only PyTorch.
 TORCHVISION = torchvision==0.16.2
 
-.PHONY: demo test test-long test-floor lint
+.PHONY: demo test test-long test-floor test-transformers-4 lint
 
 demo: .venv/.demo  ## train LeNet on the built-in sample
 	$(BIN)/python train_lenet_ms.py
@@ -27,6 +28,10 @@ test-floor: $(FLOOR)/.ready  ## the core, LeNet and the Solver, on the oldest ve
 	$(FLOOR)/bin/python -m compileall -q *.py common tasks tools examples
 	$(FLOOR)/bin/python -m pytest --numprocesses 2 -ra $(FLOOR_TESTS) \
 		tests/project/test_install.py::test_a_bare_copy_with_only_mindspore
+
+test-transformers-4: .venv/.dev $(TRANSFORMERS_4)/.ready  ## Trainer and accelerate, on the last releases for Python 3.9
+	USE_TF=0 PYTHONPATH=$(CURDIR)/$(TRANSFORMERS_4) $(BIN)/python -m pytest --numprocesses 2 -ra \
+		tests/frameworks/test_{huggingface,other_trainers}.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -48,6 +53,11 @@ $(BIN)/python:
 	$(INSTALL) --no-deps timm  # the timm extra would replace that torchvision
 	$(COMPILE)
 	touch $@ .venv/.demo
+
+$(TRANSFORMERS_4)/.ready: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $(TRANSFORMERS_4) \
+		transformers==4.57.6 accelerate==1.10.1 peft==0.17.1 tokenizers==0.22.2 huggingface_hub==0.36.2
+	touch $@
 
 $(FLOOR)/.ready: pyproject.toml constraints-floor.txt
 	$(FLOOR_PYTHON) -m venv $(FLOOR)

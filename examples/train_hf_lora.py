@@ -17,7 +17,14 @@ from pydoc_data.topics import topics
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, set_seed
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Trainer,
+    TrainingArguments,
+    default_data_collator,
+    set_seed,
+)
 
 from common.frameworks.huggingface import Resumable  # new
 from common.run import Run  # new
@@ -66,6 +73,7 @@ def make_trainer(args: argparse.Namespace) -> Trainer:
     return Trainer(
         get_peft_model(model, adapter),
         arguments,
+        default_data_collator,
         train_dataset=samples[: -args.val_samples],
         eval_dataset=samples[-args.val_samples :],
         processing_class=tokenizer,

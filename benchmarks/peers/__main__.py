@@ -22,6 +22,8 @@ CONTENDERS = {
     "Lightning ModelCheckpoint": ("torch", "stock"),
     "Our SaveCheckpoint": ("torch", "callback"),
     "Ours, PyTorch": ("torch", "ours"),
+    "Hugging Face Trainer": ("trainer", "stock"),
+    "Ours, Trainer": ("trainer", "ours"),
     "Keras BackupAndRestore": ("keras", "stock"),
     "Ours, Keras": ("keras", "ours"),
 }
@@ -57,11 +59,9 @@ def facts(folder: Path) -> tuple[dict[str, Any], Counter[int]]:
 
 
 def after_damage(contender: tuple[str, str], folder: Path, is_cut: bool) -> str:
-    saves = [
-        path
-        for path in (folder / "saves").rglob("*")
-        if path.suffix in (".ckpt", ".pth", ".npz", ".h5", ".zip")
-    ]
+    suffixes = (".safetensors",) if contender[0] == "trainer" else (".ckpt", ".pth", ".npz", ".h5", ".zip")
+    saves = [path for path in (folder / "saves").rglob("*") if path.suffix in suffixes]
+    saves = [path for path in saves if path.parent.name not in ("best", "last")]
     saves = [path for path in saves if "best" not in path.name and "previous" not in path.name]
     newest = max(saves, key=lambda path: path.stat().st_mtime)
     stamp, content, before = newest.stat(), bytearray(newest.read_bytes()), len(trace(folder))

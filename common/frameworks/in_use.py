@@ -17,6 +17,7 @@ import numpy as np
 
 FRAMEWORKS = ("mindspore", "torch", "tensorflow", "keras")
 ADAPTERS = {
+    "accelerate": "common.frameworks.torch.prepared",
     "torch": "common.frameworks.torch.data",
     "mindspore": "common.frameworks.mindspore.data",
     "tensorflow": "common.frameworks.keras.data",

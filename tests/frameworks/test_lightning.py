@@ -296,6 +296,9 @@ def test_training_does_not_wait_for_the_store(tmp_path, bucket, straight):
     bucket.fault = hold_uploads
     assert train(tmp_path / "first", bucket.url, trainer={"callbacks": [Watch()]})[0] == straight
     assert len(bucket.paths("PUT")) <= 4  # the first archive and the last, each with its previous one
+    assert (
+        sum(size > 1000 for size in bucket.bodies) == len(bucket.paths("PUT")) / 2
+    )  # the bucket copies those
     assert torch.load(SaveCheckpoint(1, path_final_save=bucket.url).fetch_latest())["epoch"] == 6
 
 

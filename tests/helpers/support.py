@@ -68,7 +68,8 @@ class Machine:
         self.folder, self.script, self.flags = folder, script, list(flags)
         self.local, self.store = folder / "local", folder / "store"
         self.places = ["--output_dir", self.local, "--train_url", self.store]
-        self.env = {"PYTHONPATH": str(ROOT), "RESUMABLE_TRAINING_CACHE": str(folder / "cache")}
+        paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        self.env = {"PYTHONPATH": paths, "RESUMABLE_TRAINING_CACHE": str(folder / "cache")}
         self.launcher = [sys.executable]
         folder.mkdir(parents=True, exist_ok=True)
 

@@ -66,6 +66,7 @@ class Resumable(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         run = self.run
         run._count_in_steps(state.max_steps)
+        run._progress.line_time = math.inf  # Trainer shows its own progress
         state.compute_steps(args, state.max_steps)  # a resumed Trainer would keep the stored intervals
         if args.save_strategy == "steps" and "save_every_steps" not in run.cfg.given:
             run.cfg.fill_in("save_every_steps", int(state.save_steps))

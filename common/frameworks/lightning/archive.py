@@ -144,13 +144,23 @@ class Sender:
             return
         try:
             self._make_room()
+            has_sent = self._sent.exists()
+            if has_sent:
+                self._keep_as_previous(self._sent)
             self._store.put(self._sending, NAME)
             self._replaced = self._store.stat(NAME)
-            self._store.put(self._sent if self._sent.exists() else self._sending, PREVIOUS)
+            if not has_sent:
+                self._keep_as_previous(self._sending)
         except JobError as error:
             self._error = error
             raise
         self._sending.replace(self._sent)
+
+    def _keep_as_previous(self, sent: Path) -> None:
+        """A bucket copies its logs.zip by itself, if that is still the file that was sent."""
+        store = self._store
+        if not (store.stat(NAME) == self._replaced and store.duplicate(NAME, PREVIOUS, sent.stat().st_size)):
+            store.put(sent, PREVIOUS)
 
     def _make_room(self) -> None:
         """Make sure that nothing is lost when logs.zip is replaced."""

@@ -165,8 +165,9 @@ def _seed_and_return(seed: int, indices: Iterable[int]) -> Iterable[int]:
 
 def _private_copy(loader: Any, seed: int) -> Any:
     """Workers that outlived a pass would keep state that a restart cannot have."""
-    own = copy.copy(loader)
+    own = copy.copy(getattr(loader, "base_dataloader", loader))  # accelerate wraps the real one
     vars(own).update(persistent_workers=False, in_order=True, _iterator=None)
+    vars(own).update(_initial_iter_for_state_dict=False)  # or torchdata would expect that iterator
     own.worker_init_fn = partial(_begin_worker, loader.worker_init_fn)
     own.generator = torch.Generator().manual_seed(seed)
     return own

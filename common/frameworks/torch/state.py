@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from common.errors import NonFiniteError, UserError
 from common.frameworks import plain
 from common.frameworks.digests import AVERAGED, BUFFERS, OPTIMIZER, STATISTICS, WEIGHTS, free_name
-from common.frameworks.torch import devices, optimizers
+from common.frameworks.torch import devices, frozen, optimizers
 from common.frameworks.torch.digests import digests_of
 from common.frameworks.torch.weights_files import load_fitting, make_room_in_buffers, read, shapes_of, unwrap
 from common.frameworks.unsaved import Unsaved
@@ -37,13 +37,16 @@ class State(state.State):
     """A model, and anything else with `state_dict` and `load_state_dict`: optimizer, Solver, scheduler.
 
     `published` is a copy of the model, such as an averaged one, that is published in its place.
+    With `trainable_only`, tensors that are still as the script made them are left out of each checkpoint.
     """
 
     weights_file = "weights.pth"
     best_file = "model_best.pth"
     restores_in_place = True
 
-    def __init__(self, model: nn.Module, *others: Any, published: nn.Module | None = None) -> None:
+    def __init__(
+        self, model: nn.Module, *others: Any, published: nn.Module | None = None, trainable_only: bool = False
+    ) -> None:
         _refuse_sharded(model, *others, published)
         self.model = self.published = unwrap(model)
         self.others = others
@@ -54,6 +57,12 @@ class State(state.State):
             if is_wrapper and not any(other is published for other in others):
                 self.others += (published,)  # it counts the models that it has averaged
         self.optimizers = [other for other in others if isinstance(other, Optimizer)]
+        for scaler in {getattr(optimizer, "scaler", None) for optimizer in self.optimizers} - {None}:
+            self.others += () if any(scaler is other for other in others) else (scaler,)  # accelerate's
+        modules = (self.published, *self._modules()) if trainable_only else ()
+        self._frozen = {id(module): frozen.Frozen(module) for module in dict.fromkeys(modules)}
+        if self.optimizers and not trainable_only:
+            frozen.suggest_leaving_out(self._modules())
         scalers = [getattr(other, "scaler", other) for other in others]  # a Solver has one inside
         self.has_loss_scale = any(hasattr(each, "get_scale") and each.is_enabled() for each in scalers)
         self._first_counts = [len(optimizer.param_groups) for optimizer in self.optimizers]
@@ -136,8 +145,9 @@ class State(state.State):
     def capture(self) -> Callable[[Path], None]:
         parameters = self._parameters()
         names = {id(parameter): name for name, parameter in parameters.items()}
+        weights, *others = map(self._to_store, (self.published, *self.others))
         trainer = {
-            "others": [other.state_dict() for other in self.others],
+            "others": [other["state_dict"] for other in others],
             "options": self.options,
             "first_schedules": self._first_schedules,
             "groups": [[names.get(id(p), "") for p in group["params"]] for group in self._groups()],
@@ -148,11 +158,16 @@ class State(state.State):
             trainer["gradients"] = gradients
         if inner := self._inner():
             trainer["inner"] = {place: each.state_dict() for place, each in inner.items()}
-        contents = {self.weights_file: {"state_dict": self.published.state_dict()}, TRAINER_FILE: trainer}
+        if self._frozen:
+            trainer[frozen.KEY] = [other.get(frozen.KEY, {}) for other in others]
+        contents = {self.weights_file: weights, TRAINER_FILE: trainer}
+        first_places = _first_places(self._tensors())
         copies: dict[str, torch.Tensor] = {}
         places: dict[int, tuple[str, torch.Tensor]] = {}  # it holds each tensor, so that no other gets its id
 
         def copy_tensor(place: str, tensor: torch.Tensor) -> torch.Tensor:
+            if first_places.get(place) in copies:
+                return copies[first_places[place]]  # tied weights are stored once
             if id(tensor) in places and place.startswith(f"/{TRAINER_FILE}/inner/"):
                 return copies[places[id(tensor)][0]]  # its wrapper has saved it
             place += "+" if place in copies else ""
@@ -178,7 +193,7 @@ class State(state.State):
         trainer = read(folder / TRAINER_FILE)
         if len(trainer["others"]) != len(self.others) or len(trainer["options"]) != len(self.options):
             raise UserError(state.OTHER_OPTIMIZER)
-        weights = read(folder / self.weights_file)["state_dict"]
+        weights = frozen.completed(self.published, read(folder / self.weights_file))["state_dict"]
         self._has_same_precision = all(
             getattr(weights.get(name), "dtype", p.dtype) == p.dtype
             for name, p in self.published.named_parameters()
@@ -192,8 +207,11 @@ class State(state.State):
             for name, module in self._layers().items():
                 module.training = name not in trainer["evaluating"]
         self._add_groups(trainer, parameters)
-        for other, stored in zip(self.others, trainer["others"]):
-            self._load_into(other, stored)
+        for number, (other, stored) in enumerate(zip(self.others, trainer["others"])):
+            left_out = trainer[frozen.KEY][number] if frozen.KEY in trainer else {}
+            self._load_into(
+                other, frozen.completed(other, {"state_dict": stored, frozen.KEY: left_out})["state_dict"]
+            )
         for place, each in self._inner().items():
             if place in trainer.get("inner", ()):
                 with suppress(ValueError):  # it has other groups now, which its digest shows
@@ -215,7 +233,7 @@ class State(state.State):
     def load_weights(self, path: Path, partial: bool) -> None:
         content = read(path)
         for model in {self.model, self.published}:
-            load_fitting(model, path, content, partial)
+            load_fitting(model, path, content if partial else frozen.completed(model, content), partial)
         if self.optimizers and not partial:
             try:
                 self.optimizers[0].load_state_dict(content["optimizer"])
@@ -224,6 +242,12 @@ class State(state.State):
                 state.tell_optimizer(is_loaded=False)
             for group, options in zip(self._groups(), self.options):
                 group.update(options)
+
+    def _to_store(self, owner: Any) -> dict[str, Any]:
+        if not (of_owner := self._frozen.get(id(owner))):
+            return {"state_dict": owner.state_dict()}
+        unchanged = of_owner.unchanged()
+        return {"state_dict": of_owner.without(unchanged), frozen.KEY: unchanged}
 
     def _use_changed_settings(self) -> None:
         """A value that the script now sets differently beats the stored one."""
@@ -415,6 +439,16 @@ def _call_after_each_step(method: Callable[[Optimizer], None]) -> None:
             alive(optimizer)
 
     register_optimizer_step_post_hook(hook)
+
+
+def _first_places(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """For each place, the first one that holds the very same values in memory."""
+    by_memory: dict[tuple[Any, ...], str] = {}
+    return {
+        place: by_memory.setdefault((t.device, t.data_ptr(), t.dtype, t.shape, t.stride()), place)
+        for place, t in tensors.items()
+        if type(t) is torch.Tensor and t.layout == torch.strided and not t.is_quantized and t.numel()
+    }
 
 
 def _refuse_sharded(*owners: Any) -> None:
