@@ -6,6 +6,7 @@ The two take turns in one process. Our time includes opening the run, the upload
 from __future__ import annotations
 
 import argparse
+import importlib
 import statistics
 import sys
 import tempfile
@@ -17,7 +18,8 @@ from benchmarks.measure import seconds
 from common.frameworks.huggingface import Resumable
 from common.run import Run
 from common.settings import Settings
-from examples import train_hf_lora
+
+train_hf_lora = importlib.import_module("examples.train_hf_lora")
 
 
 def train(is_ours: bool, folder: Path) -> tuple[float, int, list[torch.Tensor]]:

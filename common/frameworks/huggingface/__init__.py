@@ -68,8 +68,6 @@ class Resumable(TrainerCallback):
         run._count_in_steps(state.max_steps)
         run._progress.line_time = math.inf  # Trainer shows its own progress
         state.compute_steps(args, state.max_steps)  # a resumed Trainer would keep the stored intervals
-        if args.save_strategy == "steps" and "save_every_steps" not in run.cfg.given:
-            run.cfg.fill_in("save_every_steps", int(state.save_steps))
         self.state.begin(objects["train_dataloader"])
         if self.state.stored and run._job.check:
             run._job.check.compare_restored()
@@ -90,7 +88,7 @@ class Resumable(TrainerCallback):
         self._evaluations.append(metrics)  # a later callback may add to them
 
     def on_epoch_end(self, args: Any, *_: Any, **__: Any) -> None:
-        if args.eval_strategy == "no" or args.save_strategy == "epoch":
+        if args.eval_strategy == "no":
             self._evaluations.append({})
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
@@ -104,7 +102,7 @@ class Resumable(TrainerCallback):
             "training_step": self._training_step,
             "_load_optimizer_and_scheduler": self.state.load_optimizer,
             "_load_rng_state": lambda *_: None,  # the position does that, at the right moment
-            "_save_checkpoint": lambda *_, **__: None,  # the run decides when
+            "_save_checkpoint": lambda *_, **__: self.run._boundaries.ask_for_save(),
         }
         for name, wrapper in wrappers.items():
             undo.callback(setattr, trainer, name, getattr(trainer, name))

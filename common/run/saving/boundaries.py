@@ -100,6 +100,10 @@ class Boundaries:
             self.job.saver.release()
         self._is_release_due = False
 
+    def ask_for_save(self) -> None:
+        """At the next boundary. Every rank must ask alike."""
+        self._is_save_due = True
+
     def step_done(self, steps: int) -> None:
         """Call it once the record and the position have moved on by these steps."""
         cfg, step, position = self.job.cfg, self.record.step, self.position
