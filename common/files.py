@@ -18,6 +18,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from common import platforms
 from common.errors import UserError
 from common.report import log
 
@@ -68,18 +69,28 @@ def replacing(path: Path) -> Iterator[Path]:
             temporary.unlink()
 
 
+def is_running(pid: int) -> bool:
+    """Whether this machine has such a process."""
+    try:
+        if os.name == "posix":  # on Windows, this call would interrupt it
+            os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass  # another user's
+    return True
+
+
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """A temporary folder. Those that killed processes left on this machine are cleared first."""
+    root = Path(platforms.large_disk() or tempfile.gettempdir())
     prefix = f"resumable-{digest(socket.gethostname().encode())[:8]}-"
-    for folder in Path(tempfile.gettempdir()).glob(f"{prefix}*") if os.name == "posix" else ():
-        try:
-            os.kill(int(folder.name.split("-")[2]), 0)
-        except ProcessLookupError:
-            shutil.rmtree(folder, ignore_errors=True)
-        except (PermissionError, ValueError):
-            pass  # another user's
-    with tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-") as name:
+    for folder in root.glob(f"{prefix}*"):
+        with suppress(ValueError):
+            if not is_running(int(folder.name.split("-")[2])):
+                shutil.rmtree(folder, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-", dir=root) as name:
         yield Path(name)
 
 

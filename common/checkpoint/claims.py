@@ -16,6 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from common import files
 from common.errors import ReplacedError, StoreError
 from common.storage import Store
 
@@ -45,7 +46,7 @@ class Status:
     pid: int = field(default_factory=os.getpid)
     process_space: str = ""
     started_at: float = field(default_factory=time.time)
-    updated_at: float = 0.0
+    updated_at: float = 0.0  # by the store's clock, which all machines share
     state: str = "running"  # or "finished", "stopped" or "failed"
     error: str = ""
 
@@ -66,20 +67,6 @@ class Status:
     def describe(self) -> str:
         started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self.started_at))
         return f"job {self.generation} (host {self.host}, process {self.pid}, started {started})"
-
-    def is_alive(self) -> bool:
-        """A good guess. Safety never depends on it: it only protects a job from a different command."""
-        if self.state != "running" or time.time() - self.updated_at > ALIVE_SECONDS:
-            return False
-        if self.process_space != process_space() or os.name != "posix":
-            return True
-        try:
-            os.kill(self.pid, 0)
-        except ProcessLookupError:
-            return False
-        except PermissionError:
-            pass  # another user's process
-        return self.pid != os.getpid()
 
 
 def claim_generations(keys: Iterable[str]) -> dict[str, int]:
@@ -116,6 +103,16 @@ def read_statuses(store: Store, keys: Iterable[str]) -> list[Status]:
     return statuses
 
 
+def live_job(store: Store, run_name: str, statuses: Sequence[Status]) -> Status | None:
+    """The newest of these jobs, if it seems to be alive. The safety of checkpoints never depends on this guess."""
+    if not statuses or (job := statuses[0]).state != "running":
+        return None
+    if job.process_space == process_space() and (job.pid == os.getpid() or not files.is_running(job.pid)):
+        return None
+    # Earlier releases wrote their own time, which may lie in the future.
+    return job if abs(store.now(f"{run_name}/{FOLDER}") - job.updated_at) <= ALIVE_SECONDS else None
+
+
 class Claim:
     """This job's claim on a run. Until `take` succeeds, it only watches for higher claims."""
 
@@ -123,6 +120,7 @@ class Claim:
         self.store, self.run_name, self.status = store, run_name, status
         self.key = status.key(run_name)
         self.is_taken = False
+        self._clock_error = 0.0  # how far the store's clock is ahead of this machine's
 
     def take(self) -> bool:
         """Write the claim, then look for rivals. Of two jobs that tie, at least one sees the other."""
@@ -139,8 +137,14 @@ class Claim:
         self.store.delete(self.key)
 
     def write(self) -> None:
-        self.status.updated_at = time.time()
-        self.store.write(self.key, json.dumps(vars(self.status)).encode())
+        """The file's own date would not do for `updated_at`, since a copy of a dead run gets a new one."""
+        for _ in range(2):
+            self.status.updated_at = time.time() + self._clock_error
+            self.store.write(self.key, json.dumps(vars(self.status)).encode())
+            entry = self.store.stat(self.key)
+            if not entry or abs(entry.modified - self.status.updated_at) < HEARTBEAT_SECONDS:
+                return
+            self._clock_error += entry.modified - self.status.updated_at
 
     def check(self) -> None:
         """Raise ReplacedError if a later job has claimed the run."""

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import copy
+import secrets
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
-from common import files
+from common import files, platforms
 from common.errors import JobError, StoreError
 from common.redaction import safe_error_text
 
@@ -22,6 +23,7 @@ PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.0, 1.0, 1.0, 1.0)
 class Entry(NamedTuple):
     size: int
     stamp: str  # changes when the content does
+    modified: float = 0.0  # by the store's own clock
 
 
 class Store(Protocol):
@@ -62,6 +64,20 @@ class Store(Protocol):
             Path(folder, "file").write_bytes(content)
             self.put(Path(folder, "file"), key)
 
+    def now(self, folder: str) -> float:
+        """The time by the store's own clock, from a file that is written in this folder for a moment."""
+        key = f"{folder}/.clock-{secrets.token_hex(4)}"
+        with suppress(StoreError):
+            self.write(key, b"")
+            entry = self.stat(key)
+            self.delete(key)
+            if entry:
+                return entry.modified
+        return time.time()  # the place is read-only
+
+    def inside(self, folder: str) -> Store:
+        """The store of a subfolder, over the same connection."""
+
     def guarded(self, guard: Callable[[], None]) -> Store:
         """The same store, which calls `guard` before each change. If that raises, nothing changes."""
         store = copy.copy(self)
@@ -98,7 +114,7 @@ def retried(
 @contextmanager
 def downloaded(store: Store, key: str) -> Iterator[Path]:
     """A temporary copy of one file."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=platforms.large_disk() or None) as folder:
         store.get(key, Path(folder, "file"))
         yield Path(folder, "file")
 

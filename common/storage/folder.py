@@ -51,8 +51,11 @@ class FolderStore(Store):
         with self._failing_to("read", key), suppress(*ABSENT):
             found = (self.root / key).stat()
             if stat.S_ISREG(found.st_mode):
-                return Entry(found.st_size, f"{found.st_mtime_ns}-{found.st_ino}")
+                return Entry(found.st_size, f"{found.st_mtime_ns}-{found.st_ino}", found.st_mtime)
         return None
+
+    def inside(self, folder: str) -> Store:
+        return FolderStore(self.root / folder)
 
     def is_behind_link(self, key: str, folder: str = "") -> bool:
         """Whether the way to a key leads through a link. Only `folder` may be one."""

@@ -33,8 +33,8 @@ def cache_dir() -> Path:
     """Outside the output folder, which a platform may upload whole."""
     if chosen := os.environ.get("RESUMABLE_TRAINING_CACHE"):
         return Path(chosen)
-    if platforms.current() and os.access("/cache", os.W_OK):
-        return Path("/cache/resumable-training")
+    if disk := platforms.large_disk():
+        return Path(disk, "resumable-training")
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "resumable-training")
 
 

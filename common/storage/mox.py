@@ -63,9 +63,14 @@ class MoxingStore(Store):
                 if _is_absent(error):
                     return None
                 raise
-            return None if found.is_directory else Entry(found.length, str(found.mtime_nsec))
+            if found.is_directory:
+                return None
+            return Entry(found.length, str(found.mtime_nsec), found.mtime_nsec / 1e9)
 
         return self._call("read", key, look)
+
+    def inside(self, folder: str) -> Store:
+        return MoxingStore(self.moxing, f"{self.url}/{folder}", self.timeout)
 
     def digest(self, key: str) -> str:
         return downloaded_digest(self, key)  # moxing reports no checksum

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import base64
+import copy
 import hashlib
 import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -84,7 +86,8 @@ def _is_final(error: Exception) -> bool:
 
 def _entry(size: int, described: dict[str, Any]) -> Entry:
     # With the time, so that a file that was written again with equal content counts as new.
-    return Entry(size, f"{described['ETag']}{int(described['LastModified'].timestamp())}")
+    modified = int(described["LastModified"].timestamp())
+    return Entry(size, f"{described['ETag']}{modified}", modified)
 
 
 class S3Store(Store):
@@ -114,6 +117,18 @@ class S3Store(Store):
     def stat(self, key: str) -> Entry | None:
         head = self._head(key)
         return _entry(head["ContentLength"], head) if head else None
+
+    def now(self, folder: str) -> float:
+        """Each answer has the server's time, so keys that may only read are enough."""
+        query = {"Bucket": self.bucket, "Prefix": f"{self.prefix}{folder}/", "MaxKeys": 1}
+        answer = self._call("list", folder, lambda: self.client.list_objects(**query))
+        date = answer["ResponseMetadata"]["HTTPHeaders"].get("date")
+        return parsedate_to_datetime(date).timestamp() if date else super().now(folder)
+
+    def inside(self, folder: str) -> Store:
+        store = copy.copy(self)  # a client of its own would take 13 MB
+        store.prefix, store.url = f"{self.prefix}{folder}/", f"{self.url}/{folder}"
+        return store
 
     def digest(self, key: str) -> str:
         noted = {name.lower(): value for name, value in (self._head(key) or {}).get("Metadata", {}).items()}

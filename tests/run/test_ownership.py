@@ -1,13 +1,15 @@
 """Two jobs on one run, as real processes, on a folder, S3 and moxing."""
 
+import json
 import shutil
 import signal
 import time
 
 import pytest
 
+from common.checkpoint.claims import live_job
 from common.storage import FolderStore, open_store
-from tests.helpers.support import DOUBLES, ROOT, outcome, snapshot, wait_until
+from tests.helpers.support import DOUBLES, ROOT, outcome, runs, snapshot, wait_until
 
 RESULTS = ("checkpoint.ckpt", "checkpoint/best.ckpt", "checkpoint/result.json", "checkpoint/metrics.jsonl")
 
@@ -108,6 +110,44 @@ def test_another_command_takes_over_a_live_run_only_with_overwrite(toy):
     assert toy.result()["step"] == 30
 
 
+def with_clock(machine, seconds):
+    """The machine's clock is so far ahead, and no other machine sees its processes."""
+    machine.edit(
+        "cfg = parse(",
+        f"import socket; socket.gethostname = lambda: 'far{seconds}'; true_time = time.time; "
+        f"time.time = lambda: true_time() + {seconds}; cfg = parse(",
+    )
+
+
+def test_a_wrong_clock_does_not_make_a_live_job_look_dead(toy, store):
+    second = toy.other_disk("second")
+    with_clock(toy, -180)
+    with_clock(second, 8 * 3600)
+    job = toy.start("--hang_at", 12)
+    try:
+        wait_until(lambda: has_saved(store))
+        assert "is training" in second.run("--ckpt_load_name", "checkpoint", "--lr", 0.02, status=2)
+        assert json.loads(runs("list", store.url, "--json"))[0]["status"] == "running"
+    finally:
+        job.kill()
+        job.communicate()
+    assert not [key for key in store.list() if ".clock" in key]
+
+
+def test_a_dead_job_with_a_fast_clock_blocks_nothing_even_in_a_new_copy(toy):
+    second = toy.other_disk("second")
+    with_clock(toy, 8 * 3600)
+    with_clock(second, 0)
+    toy.run("--die_at", 12, status=-9)
+    path = next(toy.store.glob("checkpoint/.jobs/.*.json"))
+    status = json.loads(path.read_text())
+    assert abs(status["updated_at"] - path.stat().st_mtime) < 30
+    path.write_text(json.dumps(status | {"updated_at": status["updated_at"] - 130}))  # two minutes pass
+    assert json.loads(runs("list", toy.store, "--json"))[0]["status"] == "killed"
+    second.run("--ckpt_load_name", "checkpoint", "--lr", 0.02)
+    assert toy.result()["status"] == "finished"
+
+
 def test_a_write_that_lands_after_the_successor_finished_is_repaired(toy, bucket):
     toy.places[-1], store = bucket.url, open_store(bucket.url)
     second, before = toy.other_disk("second"), []
@@ -151,8 +191,8 @@ def test_the_status_file_tells_how_each_job_ended_and_only_a_few_are_kept(toy):
     jobs = toy.trial().jobs()
     assert [job.generation for job in jobs] == [7, 6, 5, 4, 3]
     assert [job.state for job in jobs] == ["finished", "failed", "running", "stopped", "stopped"]
-    assert "diverged" in jobs[1].error and not jobs[2].is_alive()
     assert (jobs[0].first_step, jobs[0].step) == (5, 30) and jobs[0].updated_at > began
+    assert "diverged" in jobs[1].error and not live_job(FolderStore(toy.store), "checkpoint", jobs[2:])
 
 
 def test_an_old_disk_with_a_higher_generation_leaves_the_run_that_overwrote_it(toy):

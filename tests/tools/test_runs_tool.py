@@ -6,8 +6,10 @@ import shutil
 import pytest
 from PIL import Image
 
+from common.storage import FolderStore, open_store, s3
 from tests.helpers.support import Machine, flip_a_bit, runs, snapshot, wait_until
 from tests.release import frozen
+from tools.runs import main
 
 LOSSES = ("--val_losses", "5,2,3,4,6", "--epoch_size", 5)
 
@@ -209,6 +211,17 @@ def test_on_s3_it_reads_weights_only_when_it_needs_them(toy, bucket, tmp_path):
     assert len([path for path in bucket.paths("GET")[before:] if ".ckpt" in path or "rest.json" in path]) == 1
     assert "Freed" in runs("prune", bucket.url, "checkpoint", "--yes")
     assert "intact (2 checkpoints)" in runs("verify", bucket.url)
+
+
+def test_list_makes_one_client_for_all_runs(week, bucket, monkeypatch, capsys):
+    store = open_store(bucket.url)
+    for key in FolderStore(week).list():
+        store.put(week / key, key)
+    clients, connect = [], s3.connect
+    monkeypatch.setattr(s3, "connect", lambda *given: clients.append(given) or connect(*given))
+    main(["list", bucket.url, "--json"])
+    assert {run["name"]: run for run in json.loads(capsys.readouterr().out)} == listed(week)
+    assert len(clients) == 1
 
 
 def test_on_moxing(week, moxing):

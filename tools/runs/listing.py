@@ -19,11 +19,10 @@ INDENT = "  "
 
 def list_runs(place: str, as_json: bool) -> None:
     """print a row for each run"""
-    runs = read_all(place)
     if as_json:
-        print(json.dumps([_as_object(run) for run in runs], indent=2))
-    elif runs:
-        print_runs(runs)
+        print(json.dumps(read_all(place, _as_object), indent=2))
+    elif rows := read_all(place, _as_row):
+        text.print_table([HEADINGS, *rows])
     else:
         print(f"There are no runs in {text.printable(place)}.")
 

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from common import files
-from common.checkpoint.claims import CLAIM_KEY, Status, read_statuses, with_starts
-from common.checkpoint.manifest import DamagedError, Manifest
+from common.checkpoint.claims import CLAIM_KEY, Status, live_job, read_statuses, with_starts
+from common.checkpoint.manifest import DamagedError, Manifest, newest_first
 from common.checkpoint.newest import add_best_checksums, has_changed
 from common.checkpoint.record import Record
 from common.checkpoint.results import RESULT
 from common.checkpoint.stored import CHECKPOINT_KEY, StoredRun
 from common.errors import StoreError, UserError
 from common.settings import WEIGHT_SUFFIXES
-from common.storage import is_url, open_store
+from common.storage import Store, is_url, open_store
 from common.storage.threads import in_parallel
+
+T = TypeVar("T")
 
 READ_TRIES = 10
 NAMES_SHOWN = 20
@@ -31,16 +34,13 @@ class RunSummary:
     place: StoredRun
     newest: Manifest | None = None  # complete, and with its history
     jobs: list[Status] = field(default_factory=list)  # the newest first
+    live_job: Status | None = None
     result: dict[str, Any] = field(default_factory=dict)  # as it is published
     problem: str = ""  # why the run cannot be read
 
     @property
     def record(self) -> Record | None:
         return self.newest.record if self.newest else None
-
-    @property
-    def live_job(self) -> Status | None:
-        return self.jobs[0] if self.jobs and self.jobs[0].is_alive() else None
 
     def status(self) -> tuple[str, str]:
         """One of running, finished, stopped, failed and killed, with a reason if there is one."""
@@ -93,10 +93,9 @@ class RunSummary:
 
     @property
     def last_seen(self) -> float:
-        times = [job.updated_at for job in self.jobs]
-        if self.record:
-            times += [self.record.saved_at, *self.record.times[-1:]]
-        return max(times, default=0.0)
+        if self.jobs:
+            return max(job.updated_at for job in self.jobs)
+        return max([self.record.saved_at, *self.record.times[-1:]]) if self.record else 0.0
 
     def size(self) -> int:
         """In bytes, with the last weights, which lie beside the run's folder."""
@@ -120,12 +119,12 @@ class RunSummary:
         return self.newest
 
 
-def names_in(location: str) -> list[str]:
+def names_in(location: str, store: Store) -> list[str]:
     """The runs at any depth, since a platform gives each job a folder of its own."""
     if not is_url(location) and not files.at(location).is_dir():
         raise UserError(f"{location} is not a folder: give the folder or the URL that --train_url named.")
     names = set()
-    for key in open_store(location).list():
+    for key in store.list():
         parts = key.split("/")
         for depth in range(len(parts) - 1):
             rest = "/".join(["name", *parts[depth:]])
@@ -137,27 +136,28 @@ def names_in(location: str) -> list[str]:
     return sorted(names)
 
 
-def read_all(location: str) -> list[RunSummary]:
-    return in_parallel(lambda name: _read(location, name), names_in(location))
+def read_all(location: str, reduce: Callable[[RunSummary], T], threads: int = 8) -> list[T]:
+    """What `reduce` makes of each run. The histories of all runs together may not fit in memory."""
+    store = open_store(location)
+    return in_parallel(lambda name: reduce(_read(store, name)), names_in(location, store), threads)
 
 
 def read_one(location: str, name: str) -> RunSummary:
-    name = name.strip("/")
+    name, store = name.strip("/"), open_store(location)
     if not {"", ".", ".."} & set(name.split("/")):
         # As with --ckpt_load_name, the name of the last weights stands for their run.
         for each in dict.fromkeys([name, *(name.removesuffix(suffix) for suffix in WEIGHT_SUFFIXES)]):
-            run = _read(location, each)
+            run = _read(store, each)
             if run.place.sizes or run.jobs or run.problem:
                 return run
-    names = names_in(location)
+    names = names_in(location, store)
     shown = ", ".join(names[:NAMES_SHOWN]) + (" and more" if len(names) > NAMES_SHOWN else "")
     raise UserError(f"there is no run named {name!r} in {location}. It holds: {shown or 'no runs'}.")
 
 
-def _read(location: str, name: str) -> RunSummary:
+def _read(store: Store, name: str) -> RunSummary:
     folder, _, own_name = name.rpartition("/")
-    store = open_store(f"{location.rstrip('/')}/{folder}" if folder else location)
-    place = StoredRun(store, own_name).scan()
+    place = StoredRun(store.inside(folder) if folder else store, own_name).scan()
     for tries_left in reversed(range(READ_TRIES)):  # a live job may delete what this is reading
         run = RunSummary(name, place)
         try:
@@ -177,9 +177,10 @@ def _read(location: str, name: str) -> RunSummary:
 def _fill_in(run: RunSummary) -> None:
     place = run.place
     run.jobs = read_statuses(place.store, place.entries)
-    for manifest in place.all_complete():
+    run.live_job = live_job(place.store, place.run_name, run.jobs)
+    for name in newest_first(place.sizes):
         with suppress(DamagedError):
-            run.newest = place.with_history(manifest)
+            run.newest = place.with_history(place.complete(name))
             add_best_checksums(run.newest, [place])
             break
     if (key := f"{place.run_name}/{RESULT}") in place.entries:

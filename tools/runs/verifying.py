@@ -16,24 +16,23 @@ from tools.runs.summary import RunSummary, read_all, read_one
 
 def verify(place: str, name: str | None) -> None:
     """check every checksum, and exit with status 1 on damage"""
-    runs = [read_one(place, name)] if name else read_all(place)
-    if not runs:
+    outcomes = dict([_verify(read_one(place, name))] if name else read_all(place, _verify, threads=1))
+    if not outcomes:
         raise UserError(f"there are no runs in {place}: give the folder or the URL that --train_url named.")
-    damaged = []
-    for run in runs:
-        problems = list(_problems(run))
-        count = sum(MANIFEST in sizes for sizes in run.place.sizes.values())
-        outcome = "DAMAGED" if problems else f"intact ({count} checkpoint{'s' * (count != 1)})"
-        print(text.printable(f"{run.name}: {outcome}"), flush=True)
-        for problem in problems:
-            print(text.printable(f"  {problem}"), flush=True)
-        if problems:
-            damaged.append(run.name)
-    if damaged:
+    if damaged := [each for each, outcome in outcomes.items() if outcome == "DAMAGED"]:
         raise JobError(
             f"there is damage in {text.printable(', '.join(damaged))}. If an intact checkpoint is left, run the "
             "training command again: it goes on from there, and writes the results again."
         )
+
+
+def _verify(run: RunSummary) -> tuple[str, str]:
+    problems = list(_problems(run))
+    count = sum(MANIFEST in sizes for sizes in run.place.sizes.values())
+    outcome = "DAMAGED" if problems else f"intact ({count} checkpoint{'s' * (count != 1)})"
+    for line in (f"{run.name}: {outcome}", *(f"  {problem}" for problem in problems)):
+        print(text.printable(line), flush=True)
+    return run.name, outcome
 
 
 def is_intact(place: StoredRun, key: str, facts: FileFacts) -> bool:

@@ -15,6 +15,7 @@ from common.checkpoint.claims import (
     Claim,
     Status,
     claim_generations,
+    live_job,
     process_space,
     read_statuses,
     with_starts,
@@ -23,6 +24,7 @@ from common.checkpoint.manager import CheckpointManager
 from common.checkpoint.manifest import generation_of, record_from_json, record_to_json
 from common.checkpoint.newest import FoundRun
 from common.checkpoint.record import Record, changes
+from common.checkpoint.stored import StoredRun
 from common.errors import JobError, StoreError, UserError
 from common.run.machine.ranks import Group
 from common.run.saving import parts
@@ -115,7 +117,7 @@ def _claim(lookup: Lookup, decide: Callable[[], Plan]) -> tuple[Plan, Claim]:
         earlier = read_statuses(destination.store, destination.entries)
         status = Status(highest + 1, process_space=process_space(), command=plan.record.command.summary())
         if not lookup.cfg.overwrite:
-            _refuse_if_another_command_is_alive(destination.url, earlier, status)
+            _refuse_if_another_command_is_alive(destination, earlier, status)
         status.run_id, status.first_step = plan.record.run_id, plan.record.step
         claim = Claim(destination.store, own.name, status)
         try:
@@ -147,12 +149,13 @@ def _highest_generation(found: FoundRun) -> int:
     return max([0, *claims, *map(generation_of, found.checkpoints)])
 
 
-def _refuse_if_another_command_is_alive(url: str, earlier: list[Status], own: Status) -> None:
+def _refuse_if_another_command_is_alive(place: StoredRun, earlier: list[Status], own: Status) -> None:
     for other in earlier:
         differences = changes(other.command, own.command)
-        if other.generation == earlier[0].generation and differences and other.is_alive():
+        is_newest = other.generation == earlier[0].generation
+        if is_newest and differences and live_job(place.store, place.run_name, [other]):
             raise UserError(
-                f"{other.describe()} is training {url} with another command: {'; '.join(differences)}. "
+                f"{other.describe()} is training {place.url} with another command: {'; '.join(differences)}. "
                 "Choose another --ckpt_save_name, or replace that run with --overwrite true. If that job "
                 f"has just died, start again in {ALIVE_SECONDS // 60} minutes."
             )

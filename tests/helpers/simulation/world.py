@@ -27,7 +27,7 @@ class Disk:
         if content is None:
             self.files.pop(key, None)
         else:
-            self.files[key] = content, Entry(len(content), str(next(self.world.stamps)))
+            self.files[key] = content, Entry(len(content), str(next(self.world.stamps)), self.world.now)
 
 
 class MemoryStore(FolderStore):
