@@ -54,16 +54,18 @@ def fsync(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, is_durable: bool = True) -> Iterator[Path]:
     """Yield a hidden temporary path that becomes `path` only once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # A fixed name, so the next write clears what a kill left; a digest, so it is never too long.
     temporary = path.with_name(f".{digest(os.fsencode(path.name))[:16]}{PARTIAL}")
     try:
         yield temporary
-        fsync(temporary)
+        if is_durable:
+            fsync(temporary)
         os.replace(temporary, path)
-        fsync(path.parent)
+        if is_durable:
+            fsync(path.parent)
     finally:
         with suppress(OSError):
             temporary.unlink()

@@ -3,7 +3,7 @@
 record     what a checkpoint says about its run
 manifest   the stored format: names, manifests and checksums
 stored     what one place holds under a run's name
-newest     chooses the newest checkpoint among the places, and downloads it
+newest     chooses the newest checkpoint among the places, and downloads or links it
 rollback   chooses an older checkpoint for --resume_from
 embedded   the settings that a weights file carries
 claims     which job owns the run, and each job's status file

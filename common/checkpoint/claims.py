@@ -54,6 +54,7 @@ class Status:
     command: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict)
     inexact: str = ""
+    origin_step: int = -1  # where the run's first job began, which in a fork is a step of its source
     first_step: int = 0
     step: int = 0
     samples: int = 0
@@ -139,12 +140,13 @@ class Claim:
     def write(self) -> None:
         """The file's own date would not do for `updated_at`, since a copy of a dead run gets a new one."""
         for _ in range(2):
-            self.status.updated_at = time.time() + self._clock_error
+            self.status.updated_at = began = time.time() + self._clock_error
             self.store.write(self.key, json.dumps(vars(self.status)).encode())
-            entry = self.store.stat(self.key)
-            if not entry or abs(entry.modified - self.status.updated_at) < HEARTBEAT_SECONDS:
+            entry, ended = self.store.stat(self.key), time.time() + self._clock_error
+            error = entry.modified - min(max(entry.modified, began), ended) if entry else 0
+            if abs(error) < HEARTBEAT_SECONDS:
                 return
-            self._clock_error += entry.modified - self.status.updated_at
+            self._clock_error += error
 
     def check(self) -> None:
         """Raise ReplacedError if a later job has claimed the run."""

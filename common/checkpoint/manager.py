@@ -26,7 +26,7 @@ from common.checkpoint.manifest import (
     ranking_facts,
 )
 from common.checkpoint.newest import FoundRun
-from common.checkpoint.publish import Publisher
+from common.checkpoint.publish import OWN_HISTORIES, Publisher
 from common.checkpoint.record import Record
 from common.checkpoint.results import (
     WantedFile,
@@ -63,7 +63,7 @@ def write_checkpoint(
         for entry in record.ranking:
             if not entry["checkpoint"]:
                 entry.update(ranking_facts(listed, entry["file"]), checkpoint=name)
-        history = encode_history(record)
+        history, record.rows_digest = encode_history(record), record.digest_of_rows(record.epoch)
         store.write(f"{folder_key}/{HISTORY}", history)
         content = encode_manifest(listed, facts_of(history), record)
         try:
@@ -94,7 +94,9 @@ class CheckpointManager:
         # Beside a destination, the local folder belongs to this job alone.
         self.local = Publisher(found.places[0], (lambda: None) if has_remote else claim.check, self._source)
         self.remote = Publisher(found.places[1], claim.check, self._source) if has_remote else None
-        self.is_hurried = False  # the job must end soon, so only the newest checkpoint matters
+        self.is_hurried = False  # the job must end soon, so only the newest and the milestones matter
+        self.is_out_of_time: Callable[[], bool] = lambda: False  # even for the milestones
+        self.restored: set[str] = set()  # may be read where it lies, so it stays until training has begun
 
         self._lock = threading.Lock()
         self._published: Published | None = None
@@ -126,10 +128,12 @@ class CheckpointManager:
     def publish_locally(self, is_ending: bool) -> None:
         if not (newest := self.newest):
             return
+        if is_ending:
+            self.restored = set()
         place = self.local.place
         with self._lock, self._repairing(self.local):
             place.scan()
-            spare = self._uploading | self._unsynced(self.local, is_ending)
+            spare = self._uploading | self._spare(self.local, is_ending)
             if self.remote and not self._has_uploaded:  # an overwritten run stays until the new one is safe
                 spare |= place.sizes.keys() - {each.name for each in self.local.usable(newest)}
             self.local.match(newest, is_ending, spare, is_destination=not self.remote)
@@ -182,7 +186,7 @@ class CheckpointManager:
             for best in (entry for entry in record.ranking[:1] if entry["checkpoint"] != newest.name):
                 for wanted in wanted_best(best).values():
                     remote.put(place.key(wanted.checkpoint, wanted.file), wanted)
-            if not remote.put_data(newest, should_stop=lambda: self.is_hurried and has_newer()):
+            if not remote.put_data(newest, should_stop=lambda _: self.is_hurried and has_newer()):
                 if has_newer():
                     return
                 raise JobError(f"the checkpoint {newest.name} was damaged or deleted before its upload")
@@ -196,29 +200,38 @@ class CheckpointManager:
         wanted_there = wanted_checkpoints([*kept, *remote.usable(newest)], record.settings["keep_last"])
         older = [each for each in kept if each.name in wanted_there and each.name != newest.name]
         # Part of an older checkpoint may have arrived already, and the rest is about to follow.
-        spare = self._unsynced(remote, is_ending) | {each.name for each in older}
+        spare = self._spare(remote, is_ending) | {each.name for each in older}
         remote.match(newest, is_ending, spare, is_destination=True)
 
-        def should_stop() -> bool:
+        has_sent = False
+
+        def should_stop(each: Manifest) -> bool:
+            if each.record.is_milestone:  # one goes in any case, or slow uploads would never send any
+                return self.is_out_of_time() or (has_sent and has_newer())
             return self.is_hurried or has_newer()
 
-        sent = [each for each in older if remote.put_data(each, should_stop) and remote.put_manifest(each)]
-        if sent:
+        for each in sorted(older, key=lambda each: not each.record.is_milestone):
+            is_old = each not in kept[:OWN_HISTORIES]
+            has_sent |= remote.put_data(each, should_stop, is_old) and remote.put_manifest(each)
+        if has_sent:
             place.scan()
-            remote.match(newest, is_ending, self._unsynced(remote, is_ending), is_destination=True)
+            remote.match(newest, is_ending, self._spare(remote, is_ending), is_destination=True)
         remote.check()
 
-    def _unsynced(self, publisher: Publisher, is_ending: bool) -> set[str]:
+    def _spare(self, publisher: Publisher, is_ending: bool) -> set[str]:
+        """The checkpoints that stay for now, although retention may drop them."""
         if not self.is_synced or publisher is not (self.remote or self.local):
-            return set()
-        return wanted_until_synced(publisher.place.all_complete(), time.time(), is_ending)
+            return self.restored
+        return self.restored | wanted_until_synced(publisher.place.all_complete(), time.time(), is_ending)
 
     def _source(self, wanted: WantedFile, may_download: bool) -> Path | None:
         """A verified copy of a checkpoint's file on this machine."""
         key = self.local.place.key(wanted.checkpoint, wanted.file)
         # An earlier process's file may have been damaged here, and must not replace a good copy.
         is_own = self.claim.is_taken and generation_of(wanted.checkpoint) == self.claim.status.generation
-        for store in (self.folder, self.found.downloads):
+        # While the download takes its room on the disk, no local result is copied from it.
+        is_restoring = self.restored and not may_download
+        for store in (self.folder,) if is_restoring else (self.folder, self.found.downloads):
             if store.stat(key) and (is_own or store.digest(key) == wanted.facts["sha256"]):
                 return store.root / key
         if may_download and self.remote:

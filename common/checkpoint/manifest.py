@@ -22,6 +22,7 @@ FIRST = "-first"
 # Format 1 has this pattern too, so older scripts see a newer checkpoint and refuse it by its version.
 NAME_PATTERN = rf"\d{{6,}}-[0-9a-f]{{8}}(?:{FIRST})?"
 DIGITS = 6
+SMALL_HISTORY_BYTES, SMALL_HISTORY_SHARE = 20_000, 0.1  # of the checkpoint's other files
 
 T = TypeVar("T")
 FileFacts = dict[str, Any]  # {"size", "sha256"}
@@ -50,6 +51,14 @@ class Manifest:
     @property
     def weights_files(self) -> dict[str, FileFacts]:
         return files_under(self.files, self.record.weights)
+
+    @property
+    def may_share_history(self) -> bool:
+        """Whether its history is so large that, once it is old, it is read from a later checkpoint."""
+        if not (self.history_file and self.record.rows_digest):
+            return False
+        rest = sum(facts["size"] for facts in self.files.values())
+        return bool(self.history_file["size"] > max(SMALL_HISTORY_BYTES, SMALL_HISTORY_SHARE * rest))
 
     def leads_to(self, later: Record) -> bool:
         """Whether this checkpoint belongs to that record's run, and no rollback has left it behind."""

@@ -1,15 +1,17 @@
-"""Choose a run's newest good checkpoint, and download it into scratch space. Nothing else is changed."""
+"""Choose a run's newest good checkpoint, and download or link it into scratch space. No run is changed."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from common.checkpoint.claims import claim_generations, live_job, read_statuses
 from common.checkpoint.manifest import (
     FIRST,
+    MANIFEST,
     DamagedError,
     FileFacts,
     IncompleteError,
@@ -35,8 +37,10 @@ class FoundRun:
     name: str
     places: list[StoredRun]
     downloads: FolderStore
+    needed: Callable[[Manifest], Collection[str]] = lambda manifest: manifest.files  # the files to fetch
+    steady: list[StoredRun] = field(default_factory=list)  # folders in which no other job deletes anything
     heads: list[tuple[StoredRun, Manifest]] = field(default_factory=list)  # each place's newest manifest
-    newest: Manifest | None = None  # verified, with its files in `self.path`
+    newest: Manifest | None = None  # verified, with its needed files in `self.path`
     is_newest_local: bool = False
     skipped: list[str] = field(default_factory=list)  # newer checkpoints that are damaged or stale
     is_lost: bool = False  # a run got somewhere, and nothing of it can be resumed
@@ -55,15 +59,29 @@ class FoundRun:
         return " and ".join(place.url for place in self.places if place.sizes or place.other_files)
 
     def download(self, place: StoredRun, key: str, facts: FileFacts) -> Path | None:
-        """A copy of one file in scratch space, or None if the place has no good one."""
-        if key not in place.entries:
-            return None
-        place.store.get(key, self.downloads.root / key)
-        if self.downloads.digest(key) != facts["sha256"]:
+        """One file in scratch space, or None if the place has no good one."""
+        return None if self.download_all(place, {key: facts}) else self.downloads.root / key
+
+    def download_all(self, place: StoredRun, wanted: dict[str, FileFacts]) -> list[str]:
+        """Returns the keys of which the place has no good file."""
+
+        def arrives(key: str) -> bool:
+            if place in self.steady and CHECKPOINT_KEY.fullmatch(key):  # such a file never changes
+                if not place.holds(key, wanted[key]):
+                    return False
+                self.downloads.link(Path(place.store.url, key), key)
+            elif place.store.fetch(key, self.downloads.root / key) == wanted[key]["sha256"]:
+                place.remember(key, wanted[key])
+            else:
+                return False
+            return True
+
+        if absent := [key for key in wanted if key not in place.entries]:
+            return absent
+        damaged = [key for key, is_good in zip(wanted, in_parallel(arrives, wanted)) if not is_good]
+        for key in damaged:
             self.downloads.delete(key)
-            return None
-        place.remember(key, facts)
-        return self.downloads.root / key
+        return damaged
 
     def download_weights(self, key: str, by_ending: Mapping[str, FileFacts]) -> Path | None:
         """A verified copy of a weights file or folder, from whichever place has a good one."""
@@ -114,12 +132,22 @@ class FoundRun:
             )
 
 
-def find_newest(name: str, stores: Sequence[Store], downloads: FolderStore) -> FoundRun:
-    """Look a name up. A job that is still running may delete what this is reading: then it looks again."""
+def find_newest(
+    name: str,
+    stores: Sequence[Store],
+    downloads: FolderStore,
+    needed: Callable[[Manifest], Collection[str]],
+    is_locked: bool = False,
+) -> FoundRun:
+    """Look a name up. A job that is still running may delete what this is reading: then it looks again.
+
+    `is_locked` says that this job holds the name's lock in the first place.
+    """
     places = [StoredRun(store, name).scan() for store in stores]
     for tries_left in reversed(range(LOOKUP_TRIES)):
-        found = FoundRun(name, places, downloads)
+        found = FoundRun(name, places, downloads, needed)
         try:
+            found.steady = _steady_folders(places, is_locked)
             warnings = _choose(found)
         except StoreError:
             if tries_left and has_changed(places):
@@ -145,6 +173,24 @@ def names_in(stores: Sequence[Store]) -> list[str]:
     return sorted({match[1] for store in stores for key in store.list() if (match := pattern.fullmatch(key))})
 
 
+def _steady_folders(places: Sequence[StoredRun], is_locked: bool) -> list[StoredRun]:
+    """The places whose checkpoints can be read where they are, since no job is about to delete them."""
+    folders = [place for place in places if isinstance(place.store, FolderStore) and place.sizes]
+    own = [place for place in folders if is_locked and place is places[0]]
+    if folders == own:
+        return own
+    claimed = [place for place in places if place.has_claims]
+    if not claimed:  # the job's claims may lie at a destination that this command does not name
+        return [
+            place for place in folders if place in own or ((head := place.head()) and head.record.finished)
+        ]
+    for place in claimed:
+        newest_claim = list(claim_generations(place.entries))[:1]
+        if live_job(place.store, place.run_name, read_statuses(place.store, newest_claim)):
+            return own
+    return folders
+
+
 def _choose(found: FoundRun) -> list[str]:
     """Fill in the newest checkpoint that passes its checksums. Returns warnings about those that do not."""
     found.heads = [(place, head) for place in found.places if (head := place.head())]
@@ -155,7 +201,8 @@ def _choose(found: FoundRun) -> list[str]:
             try:
                 found.newest = fetch(found, place, name)
             except DamagedError as error:
-                warnings.append(f"skipping the damaged checkpoint {place.url}/checkpoints/{name}: {error}")
+                kind = "damaged" if MANIFEST in place.sizes[name] else "unfinished"
+                warnings.append(f"skipping the {kind} checkpoint {place.url}/checkpoints/{name}: {error}")
                 # With no manifest and no results, it was the first to be sent to this place.
                 is_first = name.endswith(FIRST) or not (place.head() or place.epochs_shown())
                 got_further |= not (isinstance(error, IncompleteError) and is_first)
@@ -197,11 +244,11 @@ def _progress(manifest: Manifest) -> tuple[int, int, int, bool]:
 def fetch(found: FoundRun, place: StoredRun, name: str) -> Manifest:
     """Download a checkpoint, or raise DamagedError."""
     manifest = place.complete(name)
-    for file, facts in manifest.files.items():
-        if not found.download(place, place.key(name, file), facts):
-            raise DamagedError(f"{file} fails its checksum")
     manifest = place.with_history(manifest)
     add_best_checksums(manifest, found.places)
+    wanted = {place.key(name, file): manifest.files[file] for file in found.needed(manifest)}
+    if damaged := found.download_all(place, wanted):
+        raise DamagedError(f"{damaged[0].removeprefix(place.key(name, ''))} fails its checksum")
     return manifest
 
 

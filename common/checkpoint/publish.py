@@ -9,10 +9,11 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from common.checkpoint import delete
-from common.checkpoint.manifest import MANIFEST, FileFacts, Manifest, age_order, facts_of
+from common.checkpoint.manifest import HISTORY, MANIFEST, FileFacts, Manifest, age_order, facts_of
 from common.checkpoint.results import RESULT, WantedFile, wanted_checkpoints, wanted_files
 from common.checkpoint.stored import StoredRun
 
+OWN_HISTORIES = 2  # the newest checkpoints never share theirs
 SMALLEST_COPY_BYTES = 16 * 1024
 
 FindSource = Callable[[WantedFile, bool], "Path | None"]  # the flag: whether it is worth a download
@@ -46,6 +47,11 @@ class Publisher:
         if usable := self.usable(newest):
             keep = wanted_checkpoints(usable, record.settings["keep_last"]) | set(spare)
             delete.delete_old_checkpoints(place, self.store, usable[0], keep)
+            if usable[0].name == newest.name:
+                older = [
+                    each for each in usable[OWN_HISTORIES:] if each.name in keep and each.name not in spare
+                ]
+                delete.delete_repeated_histories(place, self.store, newest, older)
         if self.unconfirmed:
             self.check()
 
@@ -78,13 +84,18 @@ class Publisher:
         twin = self.place.twin_of(facts) if facts["size"] >= SMALLEST_COPY_BYTES else ""
         return twin not in ("", key) and self.store.duplicate(twin, key, facts["size"])
 
-    def put_data(self, manifest: Manifest, should_stop: Callable[[], bool]) -> bool:
-        """Copy a checkpoint's files here, without its manifest. Returns whether all of them are here."""
+    def put_data(
+        self, manifest: Manifest, should_stop: Callable[[Manifest], bool], is_old: bool = False
+    ) -> bool:
+        """Copy a checkpoint's files here, without its manifest. Returns whether all of them are here.
+
+        An old one goes without a history that it can share with a later one.
+        """
         for file, facts in manifest.all_files.items():
             key = self.place.key(manifest.name, file)
-            if self.place.holds(key, facts):
+            if self.place.holds(key, facts) or (file == HISTORY and is_old and manifest.may_share_history):
                 continue
-            if should_stop() or not self.put(key, WantedFile(facts, None, manifest.name, file)):
+            if should_stop(manifest) or not self.put(key, WantedFile(facts, None, manifest.name, file)):
                 return False
         return True
 

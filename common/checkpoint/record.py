@@ -102,6 +102,8 @@ class Record:
     higher_is_better: bool | None = None  # of that metric; None while it is unknown
     ended_early: bool = False  # the script left its loop in the middle of an epoch
     rollbacks: list[str] = field(default_factory=list)  # each checkpoint that the run has gone back to
+    milestones: list[list[int]] = field(default_factory=list)  # the kept epochs, as [first, last, every]
+    rows_digest: str = ""  # of the history, so that a later checkpoint's can stand in for it
     curve: list[dict[str, Any]] = field(default_factory=list)  # some steps' losses and learning rate
     starts: list[dict[str, Any]] = field(default_factory=list)  # the jobs that have trained the run
 
@@ -178,6 +180,9 @@ class Record:
         self._lines += map(json.dumps, self.history[len(self._lines) :])
         return self._lines
 
+    def digest_of_rows(self, epochs: int) -> str:
+        return files.digest("\n".join(self.history_lines()[:epochs]).encode())
+
     def add_epoch(self, values: Mapping[str, float]) -> None:
         self.epoch += 1
         row: dict[str, Any] = {"epoch": self.epoch, "step": self.step}
@@ -187,6 +192,12 @@ class Record:
             )
         self.history.append(row)
         self.times.append(time.time())
+        every = self.settings.get("keep_every_epochs")
+        if every and self.epoch % every == 0:
+            if self.milestones and self.milestones[-1][1:] == [self.epoch - every, every]:
+                self.milestones[-1][1] = self.epoch
+            else:
+                self.milestones.append([self.epoch, self.epoch, every])
 
     def rank_epoch(self, score: float) -> None:
         """Enter the epoch that just ended among the best. Its checkpoint is named when it is committed."""
@@ -203,6 +214,7 @@ class Record:
         return replace(
             self,
             sums=copy.deepcopy(self.sums),
+            milestones=copy.deepcopy(self.milestones),
             history=list(self.history),
             times=list(self.times),
             curve=list(self.curve),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from common.checkpoint.manifest import (
     FileFacts,
     IncompleteError,
     Manifest,
+    age_order,
     decode_history,
     decode_manifest,
     facts_of,
@@ -35,6 +37,7 @@ class StoredRun:
         self.entries: dict[str, Entry] = {}  # every file under the name, by key
         self.sizes: dict[str, dict[str, int]] = {}  # checkpoint: file: size
         self.other_files: dict[str, int] = {}  # the visible files beside the checkpoints: their sizes
+        self._with_history: list[str] = []  # the checkpoints that have their own, newest first
         # What was learned from a file holds for as long as its entry stays the same.
         self._manifests: dict[str, tuple[Entry | None, Manifest]] = {}
         self._digests: dict[str, tuple[Entry | None, str]] = {}
@@ -50,6 +53,7 @@ class StoredRun:
                 self.sizes.setdefault(match[1], {})[match[2]] = entry.size
             elif "/." not in key:
                 self.other_files[key] = entry.size
+        self._with_history = newest_first(name for name, sizes in self.sizes.items() if HISTORY in sizes)
         self._manifests = {name: known for name, known in self._manifests.items() if name in self.sizes}
         self._digests = {
             key: known for key, known in self._digests.items() if key in self.entries or "/" not in key
@@ -94,7 +98,7 @@ class StoredRun:
         """A checkpoint's manifest. Its record may lack the history: see `with_history`."""
         key = self.key(name, MANIFEST)
         if key not in self.entries:
-            raise IncompleteError("it has no manifest")
+            raise IncompleteError("it has no manifest, as after a kill during a save or an upload")
         if name not in self._manifests or self._manifests[name][0] != self.entries[key]:
             content = self.store.read(key)
             self._manifests[name] = (
@@ -104,6 +108,8 @@ class StoredRun:
         return self._manifests[name][1]
 
     def with_history(self, manifest: Manifest) -> Manifest:
+        if self.lacks_history(manifest):
+            return self._with_shared_history(manifest)
         record = replace(manifest.record, _lines=[])
         if manifest.history_file:
             content = self.store.read(self.key(manifest.name, HISTORY))
@@ -112,10 +118,36 @@ class StoredRun:
             decode_history(content, record)
         return replace(manifest, record=record)
 
+    def lacks_history(self, manifest: Manifest) -> bool:
+        """Whether a later checkpoint must supply it."""
+        return manifest.may_share_history and HISTORY not in self.sizes[manifest.name]
+
+    def _with_shared_history(self, manifest: Manifest) -> Manifest:
+        own = manifest.record
+        for each in self._later_with_history(manifest):
+            with suppress(DamagedError):
+                later = self.with_history(each).record
+                if later.digest_of_rows(own.epoch) == own.rows_digest:
+                    record = replace(own, history=later.history[: own.epoch], _lines=[])
+                    record.times = later.times[: own.epoch]
+                    record.curve = [point for point in later.curve if point["step"] <= own.step]
+                    record.starts = [start for start in later.starts if start["generation"] <= own.generation]
+                    return replace(manifest, record=record)
+        raise DamagedError(f"no later checkpoint has a good {HISTORY} for it")
+
+    def _later_with_history(self, manifest: Manifest) -> Iterator[Manifest]:
+        for name in self._with_history:
+            with suppress(DamagedError):
+                if age_order(name) > age_order(manifest.name) and manifest.leads_to(
+                    self.manifest(name).record
+                ):
+                    yield self.manifest(name)
+
     def complete(self, name: str) -> Manifest:
         """The manifest of a checkpoint whose files are all here, at their full size."""
         manifest = self.manifest(name)
-        for file, facts in manifest.all_files.items():
+        is_shared = self.lacks_history(manifest) and any(self._later_with_history(manifest))
+        for file, facts in (manifest.files if is_shared else manifest.all_files).items():
             if self.sizes[name].get(file, -1) < facts["size"]:
                 raise IncompleteError(f"{file} is missing or cut short")
         return manifest

@@ -91,6 +91,7 @@ class Job:
         self.stopper.listen()
         self._cleanup.callback(self.stopper.close)
         self.scratch = self._cleanup.enter_context(files.scratch_folder())
+        self._downloads = FolderStore(self.scratch / "downloads")
         self.places = Places(cfg, Path(self._script.name), self.group)
         log.info(
             f"Device: {self.group.device or 'chosen by the script'}. Ranks: {self.group.size}. "
@@ -112,7 +113,7 @@ class Job:
         if not group.device and state.environment():  # the script has chosen the device by now
             launch.check_device(state.environment().get("device", "CPU"), cfg)
         plan = group.together(lambda: None if group.rank else self._plan(data, model))
-        restored = takeover.restore_on_all_ranks(group, plan, state, self.scratch)
+        restored = takeover.restore_on_all_ranks(group, plan, state, self._downloads.root)
         if cfg.mode != "train":
             return restored
         record = restored.record
@@ -130,6 +131,15 @@ class Job:
         group.together(lambda: self._begin_saving(plan) if plan else None)
         self.watchdog.start(group.network, record)
         return restored
+
+    def forget_source(self) -> None:
+        """Training has begun, so what was restored is not read again."""
+        carried = self.saver.plan.carried.values() if self.saver else ()
+        for key in self._downloads.list():
+            if self._downloads.root / key not in carried and not key.endswith(files.PARTIAL):
+                self._downloads.delete(key)
+        if self.saver:
+            self.saver.manager.restored = set()
 
     @property
     def seconds_to_save(self) -> float:
@@ -180,7 +190,7 @@ class Job:
         if is_training:
             self._cleanup.enter_context(places.lock_local_folder())
         places.check_reachable()
-        self.lookup = lookup = Lookup(cfg, places, FolderStore(self.scratch / "downloads"), self._best_epoch)
+        self.lookup = lookup = Lookup(cfg, places, self._downloads, self._best_epoch)
         lookup.require_source_name()
         inherited = {}
         script = self._script

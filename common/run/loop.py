@@ -162,8 +162,7 @@ class Run:
     @property
     def loaded_weights(self) -> Path | None:
         """Before `resume`, on rank 0: the weights file of the run that --ckpt_load_name continues."""
-        found = self._job.lookup.continued()
-        return found.path / found.newest.record.weights if found and found.newest else None
+        return self._job.lookup.loaded_weights()
 
     @cached_property
     def input(self) -> Path:
@@ -328,6 +327,9 @@ class Run:
         position = self._position
         if self._is_only_evaluating:
             raise UserError("--mode eval must not train: take the loop's batches from run.iterate.")
+        if not self._has_stepped:
+            self._checkpoint_to_rejoin = None
+            self._job.forget_source()
         self._boundaries.go_on()
         steps = self._values.add(values)
         self.record.step += steps

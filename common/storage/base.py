@@ -43,6 +43,11 @@ class Store(Protocol):
     def get(self, key: str, target: Path) -> None:
         """Download a file. `target` appears only when it is complete."""
 
+    def fetch(self, key: str, target: Path) -> str:
+        """Download a file into scratch space, where it need not survive a crash. Returns its SHA-256."""
+        self.get(key, target)
+        return files.digest(target)
+
     def put(self, source: Path, key: str) -> None:
         """Upload a file, and check that all of it arrived."""
 

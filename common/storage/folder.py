@@ -77,6 +77,13 @@ class FolderStore(Store):
         with self._failing_to("copy", key, self._size(key)):
             files.copy(self.root / key, target)
 
+    def link(self, source: Path, key: str) -> None:
+        """Make a key stand for a file that stays where it is."""
+        with self._failing_to("write", key):
+            (self.root / key).parent.mkdir(parents=True, exist_ok=True)
+            (self.root / key).unlink(missing_ok=True)
+            (self.root / key).symlink_to(source.absolute())
+
     def write(self, key: str, content: bytes) -> None:
         with self._failing_to("write", key):
             self._replace(key, io.BytesIO(content))

@@ -7,16 +7,19 @@ import copy
 import hashlib
 import os
 import re
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 from common import files
 from common.errors import JobError, UserError
 from common.storage.base import Entry, Store, check_size, downloaded_digest, retried
-from common.storage.threads import in_parallel
+from common.storage.threads import in_background, in_parallel
 
 T = TypeVar("T")
 
@@ -135,14 +138,10 @@ class S3Store(Store):
         return str(noted.get("sha256") or downloaded_digest(self, key))
 
     def get(self, key: str, target: Path) -> None:
-        def download() -> None:
-            response = self.client.get_object(**self._at(key))
-            with files.replacing(target) as temporary:
-                with temporary.open("wb") as file:
-                    file.writelines(response["Body"].iter_chunks(files.MB))
-                check_size(temporary.stat().st_size, response["ContentLength"])
+        self._call("download", key, lambda: self._download(key, target, is_durable=True))
 
-        self._call("download", key, download)
+    def fetch(self, key: str, target: Path) -> str:
+        return self._call("download", key, lambda: self._download(key, target, is_durable=False))
 
     def put(self, source: Path, key: str) -> None:
         def upload() -> None:
@@ -174,6 +173,41 @@ class S3Store(Store):
             self.client.delete_object(**self._at(key))
 
         self._call("delete", key, remove)
+
+    def _download(self, key: str, target: Path, is_durable: bool) -> str:
+        # boto3's download_file joins its threads at exit, and hashing would then have to read the file again.
+        hashed = hashlib.sha256()
+        with files.replacing(target, is_durable) as temporary, temporary.open("wb") as file:
+            for part in self._parts_of(key):
+                hashed.update(part)
+                file.write(part)
+        return hashed.hexdigest()
+
+    def _parts_of(self, key: str) -> Iterator[bytes]:
+        """A file's content in order. One connection is slow, so the next few parts are on their way meanwhile."""
+        first = self.client.get_object(**self._at(key))
+        size = first["ContentLength"]
+        if size <= PART_BYTES:
+            yield first["Body"].read()
+            return
+        first["Body"].close()
+
+        def read(start: int) -> tuple[str, bytes]:
+            end = min(start + PART_BYTES, size)
+            response = self.client.get_object(**self._at(key), Range=f"bytes={start}-{end - 1}")
+            return response["ETag"], response["Body"].read()
+
+        def ask(start: int) -> Future[tuple[str, bytes]]:
+            return in_background(lambda: self._call("download", key, lambda: read(start)))
+
+        asked = map(ask, range(0, size, PART_BYTES))
+        coming = deque(islice(asked, PART_THREADS))
+        while coming:
+            version, part = coming.popleft().result()
+            if version != first["ETag"]:
+                raise OSError("it has changed meanwhile")
+            coming.extend(islice(asked, 1))
+            yield part
 
     def _put_parts(self, descriptor: int, size: int, key: str) -> None:
         # boto3's upload_file joins its threads at exit, so a hung store would hang the job. It also sends

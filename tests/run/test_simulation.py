@@ -12,6 +12,7 @@ SCHEDULES = 300
 def test_the_invariants_hold():
     counts = sum(map(simulate, range(SCHEDULES)), Counter())
     events = ("killed", "frozen", "replaced", "refused", "cut off", "on an old disk", "delayed writes")
+    events += ("rollback", "fork", "with a wrong clock")
     assert all(counts[event] > 10 for event in events), counts
 
 

@@ -250,7 +250,8 @@ def test_damaged_newest_falls_back_and_all_damaged_fails(toy, tmp_path, unbroken
     newest = toy.checkpoints()[-1]
     DAMAGE[damage](newest)
     output = toy.run()
-    assert "warning: skipping the damaged checkpoint" in output and "from step 20" in output
+    kind = "unfinished" if damage == "no manifest" else "damaged"
+    assert f"warning: skipping the {kind} checkpoint" in output and "from step 20" in output
     assert toy.outcome() == unbroken
     assert not newest.exists() and toy.checkpoints()[-1].name > newest.name
 

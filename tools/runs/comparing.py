@@ -9,8 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, PngImagePlugin
-
 from common import files
 from common.checkpoint.record import Record
 from common.errors import UserError
@@ -56,6 +54,8 @@ def compare(place: str, names: list[str], picture: str) -> None:
 
 
 def _marked(content: bytes) -> bytes:
+    from PIL import Image, PngImagePlugin  # only here, so that the other commands start without it
+
     about, marked = PngImagePlugin.PngInfo(), io.BytesIO()
     about.add_text("Software", MAKER)
     Image.open(io.BytesIO(content)).save(marked, "PNG", pnginfo=about)
@@ -63,6 +63,8 @@ def _marked(content: bytes) -> bytes:
 
 
 def _is_ours(path: Path) -> bool:
+    from PIL import Image
+
     with suppress(OSError), Image.open(path) as picture:
         return picture.info.get("Software") == MAKER and not path.is_symlink()
     return False

@@ -10,7 +10,7 @@ from common.checkpoint.record import Record
 from common.checkpoint.rollback import kept_checkpoints
 from common.report import describe
 from tools.runs import text
-from tools.runs.summary import RunSummary, read_all, read_one
+from tools.runs.summary import RunSummary, describe_lost, read_all, read_one
 
 HEADINGS = ("NAME", "STATUS", "EPOCH", "STEP", "BEST", "EXACT", "LAST SEEN", "SIZE", "NOTE")
 EXACT = {True: "yes", False: "no", None: "-"}
@@ -46,6 +46,8 @@ def show(place: str, name: str) -> None:
     _print_section("Environment", [(name, spelled(value)) for name, value in environment.items()])
     if run.newest:
         _print_section("Checkpoints", _checkpoints(run, run.newest))
+    if lost := run.lost_epochs():
+        print(INDENT + describe_lost(lost))
     _print_section("Starts", _starts(run))
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import json
+
 from common.checkpoint import delete
 from common.checkpoint.claims import Claim, Status, claim_generations
 from common.checkpoint.manifest import Manifest, age_order, newest_first, ranked_files
 from common.checkpoint.rollback import kept_checkpoints
 from common.errors import JobError, ReplacedError, UserError
 from tools.runs import text
-from tools.runs.summary import RunSummary, read_one
+from tools.runs.summary import PRUNED, RunSummary, read_one
 from tools.runs.verifying import checkpoint_problems, is_intact
 
 
@@ -45,6 +47,9 @@ def prune(place: str, name: str, is_confirmed: bool, only_newest: bool) -> None:
     generation = max([newest.record.generation, *claim_generations(stored.entries).values()])
     store = stored.store.guarded(Claim(stored.store, stored.run_name, Status(generation)).check)
     try:
+        if newest.record.milestones:  # so that they are not taken for lost
+            pruned = {newest.record.run_id: newest.record.epoch}
+            store.write(f"{stored.run_name}/{PRUNED}", json.dumps(pruned).encode())
         delete.delete_old_checkpoints(stored, store, newest, keep)
     except ReplacedError:
         raise JobError(f"a job has just started on {stored.url}: prune it once that has finished.") from None

@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 READ_TRIES = 10
 NAMES_SHOWN = 20
+PRUNED = ".pruned.json"  # the epoch up to which `prune` has deleted the kept checkpoints
 
 
 @dataclass
@@ -111,12 +112,31 @@ class RunSummary:
         of_run = [job for job in self.jobs if job.run_id == run_id]
         return with_starts(self.record.starts if self.record else [], of_run)
 
+    def lost_epochs(self) -> list[int]:
+        """The epochs that --keep_every_epochs kept, and whose checkpoints are neither here nor pruned."""
+        record, place = self.record, self.place
+        if not (record and record.milestones) or self.live_job:  # a live job may yet send them
+            return []
+        pruned = {}
+        if (key := f"{place.run_name}/{PRUNED}") in place.entries:
+            with suppress(ValueError, TypeError):
+                pruned = dict(json.loads(place.store.read(key)))
+        kept = {each.record.epoch for each in place.usable(record) if not each.record.sample}
+        wanted = (
+            epoch for first, last, every in record.milestones for epoch in range(first, last + 1, every)
+        )
+        return [epoch for epoch in wanted if epoch not in kept and epoch > pruned.get(record.run_id, 0)]
+
     def need_checkpoint(self) -> Manifest:
         if not self.newest:
             raise UserError(
                 f"{self.place.url} has no checkpoint to use: {self.problem or 'none is saved yet'}."
             )
         return self.newest
+
+
+def describe_lost(epochs: list[int]) -> str:
+    return f"lost: the checkpoints that --keep_every_epochs kept at epoch {', '.join(map(str, epochs))}"
 
 
 def names_in(location: str, store: Store) -> list[str]:

@@ -11,11 +11,11 @@ from common.errors import JobError, StoreError, UserError
 from common.storage import FolderStore
 from common.storage.base import downloaded_digest
 from tools.runs import text
-from tools.runs.summary import RunSummary, read_all, read_one
+from tools.runs.summary import RunSummary, describe_lost, read_all, read_one
 
 
 def verify(place: str, name: str | None) -> None:
-    """check every checksum, and exit with status 1 on damage"""
+    """check every checksum, and exit with status 1 on damage or loss"""
     outcomes = dict([_verify(read_one(place, name))] if name else read_all(place, _verify, threads=1))
     if not outcomes:
         raise UserError(f"there are no runs in {place}: give the folder or the URL that --train_url named.")
@@ -24,12 +24,20 @@ def verify(place: str, name: str | None) -> None:
             f"there is damage in {text.printable(', '.join(damaged))}. If an intact checkpoint is left, run the "
             "training command again: it goes on from there, and writes the results again."
         )
+    if incomplete := [each for each, outcome in outcomes.items() if outcome == "INCOMPLETE"]:
+        raise JobError(
+            f"{text.printable(', '.join(incomplete))} can be used and trained further, but --resume_from cannot go "
+            "back to the lost epochs. If their job's disk still exists, run the training command there to send them."
+        )
 
 
 def _verify(run: RunSummary) -> tuple[str, str]:
     problems = list(_problems(run))
     count = sum(MANIFEST in sizes for sizes in run.place.sizes.values())
     outcome = "DAMAGED" if problems else f"intact ({count} checkpoint{'s' * (count != 1)})"
+    if lost := run.lost_epochs():
+        outcome = outcome if problems else "INCOMPLETE"
+        problems.append(describe_lost(lost))
     for line in (f"{run.name}: {outcome}", *(f"  {problem}" for problem in problems)):
         print(text.printable(line), flush=True)
     return run.name, outcome
@@ -40,7 +48,12 @@ def is_intact(place: StoredRun, key: str, facts: FileFacts) -> bool:
 
 
 def checkpoint_problems(place: StoredRun, manifest: Manifest) -> Iterator[str]:
-    for file, facts in manifest.all_files.items():
+    if place.lacks_history(manifest):
+        try:
+            place.with_history(manifest)
+        except DamagedError as error:
+            yield f"{place.key(manifest.name, '')}: {error}"
+    for file, facts in (manifest.files if place.lacks_history(manifest) else manifest.all_files).items():
         key = place.key(manifest.name, file)
         if not is_intact(place, key, facts):
             yield f"{key} {_fault(place, key)}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import threading
 import time
@@ -279,6 +280,8 @@ class Saver:
             return
         self._is_delivery_pending = False
         self.manager.is_hurried = self.stopper.is_urgent or not with_older
+        give_up = time.monotonic() + (self.patience if self.manager.is_hurried else math.inf)
+        self.manager.is_out_of_time = lambda: self.stopper.is_late() or time.monotonic() > give_up
         self.upload.request()
         self.upload.wait(self.patience, self.stopper.is_late)
         with suppress(StoreError):

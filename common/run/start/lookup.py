@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from common.checkpoint import rollback
 from common.checkpoint.claims import read_statuses
+from common.checkpoint.manifest import Manifest
 from common.checkpoint.newest import FoundRun, find_newest, has_changed, names_in
 from common.checkpoint.record import changes
-from common.errors import UserError
+from common.errors import JobError, UserError
 from common.run.machine.places import Places
 from common.run.progress.best_epoch import BestEpoch
 from common.settings import WEIGHT_SUFFIXES, Settings
@@ -43,7 +44,9 @@ class Lookup:
         """What the save name holds. Outside training, that is the load name."""
         if not self._own:
             name = self.cfg.ckpt_save_name if self.cfg.mode == "train" else self.cfg.ckpt_load_name
-            self._own = find_newest(name, self.places.stores if name else [], self.downloads)
+            self._own = self._find(
+                name, self.places.stores if name else [], is_locked=self.cfg.mode == "train"
+            )
             self.is_reranked = self._rerank(self._own)
             if not self.cfg.overwrite:
                 self._own.refuse_unrelated()
@@ -85,6 +88,17 @@ class Lookup:
         found = self.own if is_restart else self.source()
         return found if found.newest else None
 
+    def loaded_weights(self) -> Path | None:
+        """The last weights of the run that is continued."""
+        if not ((found := self.continued()) and (newest := found.newest)):
+            return None
+        key = found.places[0].key(newest.name, newest.record.weights)
+        if path := found.download_weights(key, newest.weights_files):
+            return path
+        raise JobError(
+            f"the last weights of {found.where} are damaged or missing: see `training-runs verify`."
+        )
+
     def bare_file(self, suffix: str = "") -> Path:
         """A local copy of the weights file that is used without a run. The `suffix` is the preferred one."""
         if not self.cfg.ckpt_load_name:
@@ -106,16 +120,29 @@ class Lookup:
         flags = {name: value for name, value in cfg.of_kind("training", "model").items() if name in cfg.given}
         flags |= {"ckpt_load_name": cfg.ckpt_load_name, "resume_from": cfg.resume_from}
         for status in read_statuses(place.store, place.entries)[:1]:
-            if status.state != "failed" and not changes(status.command, flags):
+            if status.state != "failed" and status.origin_step >= 0 and not changes(status.command, flags):
                 kept = rollback.kept_checkpoints(source.places, source.newest)
-                if any(each.record.step == status.first_step for each in kept):
-                    return str(status.first_step)
-                self.lost_step = status.first_step
+                if any(each.record.step == status.origin_step for each in kept):
+                    return str(status.origin_step)
+                self.lost_step = status.origin_step
         return ""
+
+    def _find(self, name: str, stores: Sequence[Store], is_locked: bool = False) -> FoundRun:
+        return find_newest(name, stores, self.downloads, self._needed_files, is_locked)
+
+    def _needed_files(self, manifest: Manifest) -> Collection[str]:
+        """Outside training, only the weights that are used."""
+        cfg, record = self.cfg, manifest.record
+        if cfg.mode == "train":
+            return manifest.files
+        uses_best = cfg.weights == "best" and record.ranking and not cfg.resume_from
+        if uses_best and record.ranking[0]["checkpoint"] != manifest.name:
+            return []
+        return [record.weights + ending for ending in manifest.weights_files]
 
     def _find_source(self) -> FoundRun:
         name, searched = self.cfg.ckpt_load_name, list(self.places.stores)
-        found = self.own if name == self.own.name else find_newest(name, searched, self.downloads)
+        found = self.own if name == self.own.name else self._find(name, searched)
         models = iter(self.places.model_stores())
         while True:
             found.refuse_unrelated()
@@ -125,7 +152,7 @@ class Lookup:
             if not (store := next(models, None)):
                 raise _no_such_name(f"there is no run or weights file named {name!r}", searched)
             searched.append(store)
-            found = find_newest(name, [store], self.downloads)
+            found = self._find(name, [store])
 
     def _rerank(self, found: FoundRun) -> bool:
         if not (newest := found.newest):

@@ -184,6 +184,7 @@ class Planner:
         self._schedule(plan)
         if not plan.continues_own:  # the new run must stand alone, so it takes the best weights along
             record.replaced_files, record.rollbacks, record.starts = {}, [], []
+            record.milestones = []
             if record.ranking and (best := source.best_weights()):
                 file = f"best{model.suffix}"
                 record.ranking = [{**record.ranking[0], "checkpoint": "", "file": file}]

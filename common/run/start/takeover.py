@@ -57,6 +57,8 @@ def take_over(lookup: Lookup, decide: Callable[[], Plan]) -> tuple[Plan, Checkpo
         )
         newest = replace(own.newest, record=known)
     manager = CheckpointManager(own, claim, newest, lookup.places.is_synced)
+    if plan.continues_own and plan.source and plan.source.newest:
+        manager.restored = {plan.source.newest.name}
     if claim.is_taken:
         with suppress(StoreError):
             claim.delete_old_claims(record.generation)
@@ -77,6 +79,7 @@ def restore_on_all_ranks(group: Group, plan: Plan | None, state: State, scratch:
         told = [stored, source and source.name, bool(plan.source), plan.partial, plan.is_unchanged]
     stored, name, is_checkpoint, is_partial, is_unchanged = group.share(told)
     if name and group.size > 1:
+        scratch.mkdir(exist_ok=True)
         if is_checkpoint:
             parts.share_folder(group, source, scratch)
         elif group.share(bool(source and source.is_dir())):
@@ -118,7 +121,7 @@ def _claim(lookup: Lookup, decide: Callable[[], Plan]) -> tuple[Plan, Claim]:
         status = Status(highest + 1, process_space=process_space(), command=plan.record.command.summary())
         if not lookup.cfg.overwrite:
             _refuse_if_another_command_is_alive(destination, earlier, status)
-        status.run_id, status.first_step = plan.record.run_id, plan.record.step
+        _note_position(status, plan.record)
         claim = Claim(destination.store, own.name, status)
         try:
             if not claim.take():
@@ -132,8 +135,7 @@ def _claim(lookup: Lookup, decide: Callable[[], Plan]) -> tuple[Plan, Claim]:
         except UserError:
             claim.withdraw()
             raise
-        status.run_id = plan.record.run_id
-        status.first_step = status.step = plan.record.step
+        _note_position(status, plan.record)
         of_run = [each for each in (*earlier, status) if each.run_id == status.run_id]
         plan.record.starts = with_starts(plan.record.starts, of_run)
         status.earlier_starts = [
@@ -141,6 +143,12 @@ def _claim(lookup: Lookup, decide: Callable[[], Plan]) -> tuple[Plan, Claim]:
         ]
         return plan, claim
     raise JobError(f"other jobs keep claiming the run at {destination.url}: stop them, then start one.")
+
+
+def _note_position(status: Status, record: Record) -> None:
+    status.run_id = record.run_id
+    status.first_step = status.step = record.step
+    status.origin_step = record.starts[0]["first_step"] if record.starts else record.step
 
 
 def _highest_generation(found: FoundRun) -> int:

@@ -18,6 +18,7 @@ MODEL = Model({"w": [1]}, "weights.ckpt", "best.ckpt")
 EPOCHS, STEPS_AN_EPOCH = 3, 2
 SCORES = (1, 3, 2, 0, 4, 0)  # by epoch, so that the best is often not the last
 UPLOAD_TRIES = 5
+CLOCK_ERRORS = (-8 * 3600, -180, 180, 8 * 3600)
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,16 @@ class Command:
     lr: float = 0.01
     overwrite: bool = False
     ckpt_load_name: str = ""
+    ckpt_save_name: str = "checkpoint"
+    resume_from: str = ""
 
     def weights_after(self, steps):
         """The weights spell out every step that made them."""
-        return b"".join(f"step {step} at {self.lr};".encode() for step in range(steps))
+        return b"".join(f"step {step} at {self.lr_of(step)};".encode() for step in range(steps))
+
+    def lr_of(self, step):
+        """The steps before the one that it goes back to are those of the plain command."""
+        return Command.lr if step < int(self.resume_from or 0) else self.lr
 
 
 class Places:
@@ -45,15 +52,16 @@ class Places:
 
 
 class Job:
-    def __init__(self, world, name, command, keep_last, after_end, is_gentle=False, disk=None):
+    def __init__(self, world, name, command, keep_last, keep_every, after_end, is_gentle=False, disk=None):
         """A gentle job runs to its end, on the given disk or else an empty one."""
         self.world, self.name, self.command, self.after_end = world, name, command, after_end
-        self.keep_last, self.is_gentle = keep_last, is_gentle
+        self.keep_last, self.keep_every, self.is_gentle = keep_last, keep_every, is_gentle
         self.baton = threading.Semaphore(0)
         self.disk, self.manager = disk, None
         self.generation = self.frozen_until = self.failing_requests = 0
         self.is_killed = self.had_outage = self.has_written_late = self.is_on_old_disk = False
-        self.outcome = "killed"
+        self.outcome, self.error = "killed", ""
+        self.clock_error = world.chance.choice(CLOCK_ERRORS) if world.happens("wrong clock") else 0
 
     def main(self):
         world = self.world
@@ -69,13 +77,15 @@ class Job:
         except JobError as error:
             kinds = {ReplacedError: "replaced", StoreError: "cut off", UserError: "refused"}
             self.outcome = kinds.get(type(error), "failed")
-            world.note(self, str(error))
+            self.error = str(error)
+            world.note(self, self.error)
         world.note(self, self.outcome)
         self.after_end(self)
 
     def _train(self):
         world, chance = self.world, self.world.chance
-        cfg = Settings(epoch_size=EPOCHS, keep_last=self.keep_last, **vars(self.command))
+        kept = {"keep_last": self.keep_last, "keep_every_epochs": self.keep_every}
+        cfg = Settings(epoch_size=EPOCHS, **kept, **vars(self.command))
         places = Places([MemoryStore(self.disk, self), MemoryStore(world.destination, self)])
         downloads = MemoryStore(Disk(world, f"scratch-{self.name}"), self)
         lookup, script = Lookup(cfg, places, downloads, BestEpoch("", None)), Script(Path("simulated.py"))
@@ -83,9 +93,12 @@ class Job:
         plan, manager = take_over(lookup, lambda: planner.for_training("data", MODEL))
         self.manager, self.generation = manager, manager.claim.status.generation
         record = plan.record
-        weights = world.read_path(plan.source.path / MODEL.weights_file) if plan.source else b""
+        self.carried = plan.carried
         manager.publish_locally(is_ending=False)
         self._upload(tries=1)
+        # As late as a job reads them, which is at its first batch.
+        weights = world.read_path(plan.source.path / MODEL.weights_file) if plan.source else b""
+        manager.restored = set()
 
         if world.happens("disconnect"):
             world.note(self, "loses the destination for good")
@@ -96,11 +109,11 @@ class Job:
         while not record.finished:
             weights += f"step {record.step} at {cfg.lr};".encode()
             record.step += 1
+            record.sample = record.step % STEPS_AN_EPOCH
             is_epoch_end = record.step % STEPS_AN_EPOCH == 0
             if is_epoch_end:
-                record.history.append({"epoch": record.epoch + 1, "step": record.step, "lr": cfg.lr})
-                record.rank_epoch(SCORES[record.epoch])
-                record.epoch += 1
+                record.add_epoch({"lr": cfg.lr})
+                record.rank_epoch(SCORES[record.epoch - 1])
                 record.finished = record.epoch == record.last_epoch
             if is_epoch_end or saves_each_step or record.step == stop_at:
                 self._commit(record, weights)
@@ -122,8 +135,11 @@ class Job:
     def _commit(self, record, weights):
         def write(folder):
             self.world.write_path(folder / MODEL.weights_file, weights)
+            for file, source in self.carried.items():
+                self.world.write_path(folder / file, self.world.read_path(source))
 
         self.manager.commit(record.frozen(), write)
+        self.carried = {}
 
     def _upload(self, tries):
         for _ in range(tries):

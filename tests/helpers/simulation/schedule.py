@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from common.checkpoint import claims, newest
+from common.checkpoint import claims, manager, newest
 from common.checkpoint.stored import StoredRun
 from common.report import log
 from common.run.start import takeover
@@ -22,6 +22,8 @@ OTHER_COMMANDS = {
     "two commands": Command(lr=0.02),
     "overwrite": Command(lr=0.02, overwrite=True),
     "train further": Command(ckpt_load_name="checkpoint"),
+    "rollback": Command(lr=0.02, ckpt_load_name="checkpoint", resume_from="2"),
+    "fork": Command(lr=0.02, ckpt_load_name="checkpoint", ckpt_save_name="fork", resume_from="2"),
 }
 RATES = {
     "switch": (0, 0.02, 0.3),
@@ -31,6 +33,7 @@ RATES = {
     "outage": (0, 0, 0.005),
     "disconnect": (0, 0, 0.4),
     "delay": (0, 0, 0.05),
+    "wrong clock": (0, 0.7),
 }
 
 
@@ -50,20 +53,27 @@ class Schedule:
         self.events = events
         self.seed, self.chance = seed, random.Random(seed)
         self.world = World(self.chance, self._after_change)
-        self.view = StoredRun(MemoryStore(self.world.destination), "checkpoint")
         self.scenario = self.chance.choice(["one command", "one command", *OTHER_COMMANDS])
         self.keep_last = self.chance.choice([1, 2])
+        self.other = OTHER_COMMANDS[self.scenario]
+        self.keep_every = 1 if self.other.resume_from else self.chance.choice([0, 0, 1])
+        self.name = self.other.ckpt_save_name  # of the run that the invariants are about
+        self.view = StoredRun(MemoryStore(self.world.destination), self.name)
+        self.source = None  # the files of the run that is forked
         self.has_had_checkpoint = False
         self.finished_by = None  # the command of the last job that reported a finished run
         self.reported = set()  # the checkpoints that jobs ended on, with status 0
         self.jobs = []
 
     def run(self):
-        chance, world, other = self.chance, self.world, OTHER_COMMANDS[self.scenario]
-        if self.scenario == "train further" or (self.scenario == "overwrite" and chance.random() < 0.5):
+        chance, world, other = self.chance, self.world, self.other
+        if other.ckpt_load_name or (self.scenario == "overwrite" and chance.random() < 0.5):
             world.run([self._job(PLAIN, is_gentle=True)])
+        commands = [PLAIN, other]
+        if self.scenario == "fork":
+            commands, self.source, self.finished_by = [other], self._files_of_source(), None
         world.rates = {event: chance.choice(RATES[event]) for event in self.events}
-        world.run([self._job(chance.choice([PLAIN, other])) for _ in range(chance.choice([2, 3, 3]))])
+        world.run([self._job(chance.choice(commands)) for _ in range(chance.choice([2, 3, 3]))])
 
         # A late write stays only if the job that made it could not repair it, or never knew of it.
         is_unrepaired = any(job.has_written_late and (job.is_killed or job.had_outage) for job in self.jobs)
@@ -76,9 +86,9 @@ class Schedule:
         if head and head.name in self.reported and not is_unrepaired:
             self._check_results()
 
-        world.rates = {}
+        world.rates = {"wrong clock": world.rates.get("wrong clock", 0)}
         world.now += 1000
-        for command in (PLAIN, other):
+        for command in commands:
             world.run([last := self._job(command, is_gentle=True)])
             if last.outcome == "finished":
                 break
@@ -89,17 +99,26 @@ class Schedule:
         for job in [job for job in self.jobs if job.outcome not in ("finished", "refused")][:1]:
             world.run([self._job(job.command, is_gentle=True, disk=job.disk)])
             self._check_results()
+        if self.source and self.source != self._files_of_source():
+            raise ViolationError("a fork changed its source", self)
+
+    def _files_of_source(self):
+        return {
+            key: file for key, file in self.world.destination.files.items() if not key.startswith(self.name)
+        }
 
     def _job(self, command, **options):
         name = "ABCDEFG"[len(self.jobs)]
-        self.jobs.append(Job(self.world, name, command, self.keep_last, self._after_end, **options))
+        self.jobs.append(
+            Job(self.world, name, command, self.keep_last, self.keep_every, self._after_end, **options)
+        )
         return self.jobs[-1]
 
     def _newest(self):
         return next(iter(self.view.scan().all_complete()), None)
 
     def _after_change(self, job, key):
-        if "/checkpoints/" not in key:
+        if not key.startswith(f"{self.name}/checkpoints/"):
             return
         head = self._newest()
         if self.has_had_checkpoint and not head:
@@ -108,8 +127,12 @@ class Schedule:
         self._check_still_finished(head, job)
 
     def _after_end(self, job):
-        if job.outcome == "failed" or (job.outcome == "refused" and self.scenario == "one command"):
+        if job.outcome == "failed" or (job.outcome == "refused" and self.scenario in ("one command", "fork")):
             raise ViolationError("a restart was turned away", self, job)
+        if job.is_gentle and "is training" in job.error:
+            raise ViolationError("a dead job blocked another command", self, job)
+        if job.command.ckpt_save_name != self.name:
+            return
         if job.outcome in ("finished", "stopped"):
             self.reported.add(job.manager.newest.name)
         if job.outcome == "finished" and self.finished_by in (None, PLAIN):
@@ -119,7 +142,7 @@ class Schedule:
     def _check_still_finished(self, head, job):
         if not self.finished_by:
             return
-        command = _command_of(head)
+        command = self._command_of(head)
         is_asked_for = self.finished_by == PLAIN and (command.overwrite or command.ckpt_load_name)
         if not is_asked_for and not (head.record.finished and command == self.finished_by):
             raise ViolationError("a finished run did not stay finished", self, job)
@@ -127,27 +150,28 @@ class Schedule:
     def _check_results(self):
         """Computed from the command alone, and not by the code under test."""
         head = self._newest()
-        command, record = _command_of(head), head.record
+        command, record = self._command_of(head), head.record
         files = {key: content for key, (content, _) in self.world.destination.files.items()}
-        rows = [json.loads(line) for line in files["checkpoint/metrics.jsonl"].splitlines()]
-        result = json.loads(files["checkpoint/result.json"])
+        rows = [json.loads(line) for line in files[f"{self.name}/metrics.jsonl"].splitlines()]
+        result = json.loads(files[f"{self.name}/result.json"])
         scores = SCORES[: record.epoch]
         best = command.weights_after(STEPS_AN_EPOCH * (scores.index(max(scores)) + 1)) if scores else None
         facts = {
-            "last weights": files.get("checkpoint.ckpt") == command.weights_after(record.step),
-            "best weights": files.get("checkpoint/best.ckpt") == best,
+            "last weights": files.get(f"{self.name}.ckpt") == command.weights_after(record.step),
+            "best weights": files.get(f"{self.name}/best.ckpt") == best,
             "metrics": [(row["epoch"], row["lr"]) for row in rows]
-            == [(epoch + 1, command.lr) for epoch in range(record.epoch)],
+            == [(epoch + 1, command.lr_of(STEPS_AN_EPOCH * epoch)) for epoch in range(record.epoch)],
             "result": (result["step"], result["status"] == "finished") == (record.step, record.finished),
-            "settings": f"lr: {command.lr}\n".encode() in files["checkpoint/config.yaml"],
+            "settings": f"lr: {command.lr}\n".encode() in files[f"{self.name}/config.yaml"],
         }
         if wrong := [name for name, is_right in facts.items() if not is_right]:
             raise ViolationError(f"the results do not belong to one run: {wrong}", self)
 
-
-def _command_of(manifest):
-    stored = manifest.record.command
-    return Command(stored.settings["lr"], stored.overwrite, stored.load_name)
+    def _command_of(self, manifest):
+        stored = manifest.record.command
+        return Command(
+            stored.settings["lr"], stored.overwrite, stored.load_name, self.name, stored.resume_from
+        )
 
 
 @contextmanager
@@ -165,11 +189,13 @@ def simulate(seed, events=tuple(RATES)):
     """Run one schedule. Raises ViolationError, or returns counts of what happened in it."""
     schedule = Schedule(seed, events)
     chance, world = schedule.chance, schedule.world
-    clock = SimpleNamespace(time=lambda: world.now, strftime=time.strftime, localtime=time.localtime)
+    clock = SimpleNamespace(time=world.own_time, strftime=time.strftime, localtime=time.localtime)
     level = log.level
     with ExitStack() as stack:
         stack.enter_context(patch("secrets.token_hex", lambda size: chance.randbytes(size).hex()))
-        stack.enter_context(patch.object(claims, "time", clock))
+        for module in (claims, manager):
+            stack.enter_context(patch.object(module, "time", clock))
+        stack.enter_context(patch.object(newest, "in_parallel", map))  # a job has only one baton
         stack.enter_context(patch.object(takeover, "time", SimpleNamespace(sleep=lambda seconds: None)))
         stack.enter_context(patch.object(takeover, "process_space", lambda: "another machine"))
         stack.callback(log.setLevel, level)
@@ -177,6 +203,8 @@ def simulate(seed, events=tuple(RATES)):
         schedule.run()
     counts = Counter(job.outcome for job in schedule.jobs if not job.is_gentle)
     counts["on an old disk"] = sum(job.is_on_old_disk for job in schedule.jobs)
+    counts["with a wrong clock"] = sum(bool(job.clock_error) for job in schedule.jobs)
+    counts[schedule.scenario] = 1
     counts["frozen"] = sum(line.endswith("frozen") for line in world.trace)
     counts["delayed writes"] = sum(line.endswith("lands") for line in world.trace)
     counts["store operations"] = world.turns

@@ -20,10 +20,12 @@ class Killed(BaseException):
 class Disk:
     def __init__(self, world, name):
         self.world, self.name, self.files = world, name, {}
+        self.links = {}  # the path that a key stands for
         world.disks[name] = self
 
     def change(self, key, content):
         """Write a file, or delete it if the content is None."""
+        self.links.pop(key, None)
         if content is None:
             self.files.pop(key, None)
         else:
@@ -44,19 +46,29 @@ class MemoryStore(FolderStore):
 
     def stat(self, key):
         self._turn()
-        return self.disk.files.get(key, (None, None))[1]
+        disk, key = self.world.resolve(self.root / key)
+        return disk.files.get(key, (None, None))[1]
 
     def read(self, key):
         self._turn()
-        if key not in self.disk.files:
-            raise StoreError(f"cannot read {key}")
-        return self.disk.files[key][0]
+        return self.world.read_path(self.root / key)
+
+    def now(self, folder):
+        self._turn()
+        return self.world.now
 
     def digest(self, key):
         return hashlib.sha256(self.read(key)).hexdigest()
 
     def get(self, key, target):
         self.world.write_path(target, self.read(key))
+
+    def fetch(self, key, target):
+        self.world.write_path(target, content := self.read(key))
+        return hashlib.sha256(content).hexdigest()
+
+    def link(self, source, key):
+        self.disk.links[key] = source
 
     def put(self, source, key):
         self.write(key, self.world.read_path(source))
@@ -100,11 +112,20 @@ class World:
         self.rates = {}  # the chance of each kind of event
         self._ended = threading.Semaphore(0)
 
+    def resolve(self, path):
+        _, name, key = str(path).split("/", 2)
+        disk = self.disks[name]
+        return self.resolve(disk.links[key]) if key in disk.links else (disk, key)
+
     def read_path(self, path):
-        _, disk, key = str(path).split("/", 2)
-        if key not in self.disks[disk].files:
+        disk, key = self.resolve(path)
+        if key not in disk.files:
             raise StoreError(f"cannot read {path}")
-        return self.disks[disk].files[key][0]
+        return disk.files[key][0]
+
+    def own_time(self):
+        """By the clock of the job that is running."""
+        return self.now + getattr(threading.current_thread(), "clock_error", 0)
 
     def write_path(self, path, content):
         _, disk, key = str(path).split("/", 2)
@@ -192,6 +213,7 @@ class World:
 
     def _live(self, job):
         job.baton.acquire()
+        threading.current_thread().clock_error = job.clock_error
         try:
             job.main()
         except Killed:
