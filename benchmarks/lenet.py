@@ -7,9 +7,7 @@ import json
 import sys
 import tempfile
 import time
-from collections import Counter
 from pathlib import Path
-from typing import Any
 
 from benchmarks.measure import DATA, Cost, python
 
@@ -42,38 +40,9 @@ def speed(folder: Path, parts: list[str]) -> None:
 
 
 def accuracy(folder: Path) -> None:
-    """The default run, timing the bookkeeping from inside. Background time counts as if it stalled."""
+    """The default run, scored by our script and by the example's."""
     import train_lenet_ms
-    from common.checkpoint.claims import Claim
-    from common.run.machine.watchdog import Watchdog
-    from common.run.saving.boundaries import Boundaries
-    from common.run.saving.check import ResumeCheck
-    from common.run.saving.saver import Saver
 
-    spent: Any = Counter()
-
-    def timed(owner: type, method: str) -> None:
-        original = getattr(owner, method)
-
-        def wrapper(*args: Any, **options: Any) -> Any:
-            began = time.monotonic()
-            result = original(*args, **options)
-            spent[method] += time.monotonic() - began
-            return result
-
-        setattr(owner, method, wrapper)
-
-    for owner, method in ((Boundaries, "_copy"), (Saver, "_commit"), (Saver, "_plot"), (Saver, "_upload")):
-        timed(owner, method)
-    checks: Any = [
-        (ResumeCheck, "step_done"),
-        (ResumeCheck, "values_read"),
-        (Claim, "write"),
-        (Watchdog, "beat"),
-        (Watchdog, "_arm_backstop"),
-    ]
-    for owner, method in checks:
-        timed(owner, method)
     began = time.monotonic()
     train_lenet_ms.main(
         [
@@ -83,13 +52,7 @@ def accuracy(folder: Path) -> None:
             f"--train_url={folder}/store",
         ]
     )
-    wall = time.monotonic() - began
-    saving = spent["_copy"] + spent["_commit"] + spent["_upload"]
-    checking = sum(spent[method] for _, method in checks)
-    print(f"the resume check, the status file and the watchdog: {checking / wall:.2%}")
-    print(
-        f"of {wall:.1f} s: saving and upload {saving / wall:.2%}, curves and events {spent['_plot'] / wall:.2%}"
-    )
+    print(f"the default run took {time.monotonic() - began:.1f} s")
     result = json.loads((folder / "store/checkpoint/result.json").read_text())
     theirs = example(folder, "--graph", "--score", folder / "store/checkpoint.ckpt").output.splitlines()[-1]
     print(f"accuracy {result['metrics']['accuracy']}; in the example's network and pipeline {theirs}")

@@ -46,17 +46,18 @@ def bytes_moved(folder: Path, url: str) -> None:
     stored = open_store(f"{url}/lenet").list()
     total = sum(entry.size for entry in stored.values())
     moved: Any = Counter()
-    get, put = S3Store.get, S3Store.put
+    get, put = S3Store._download, S3Store.put
 
-    def counted_get(store: S3Store, key: str, target: Path) -> None:
-        get(store, key, target)
+    def counted_get(store: S3Store, key: str, target: Path, is_durable: bool) -> str:
+        digest = get(store, key, target, is_durable)
         moved.update({"down": target.stat().st_size, "checkpoints down": key.endswith("weights.ckpt")})
+        return digest
 
     def counted_put(store: S3Store, source: Path, key: str) -> None:
         put(store, source, key)
         moved.update({"up": source.stat().st_size, "files up": 1})
 
-    S3Store.get, S3Store.put = counted_get, counted_put  # type: ignore[assignment]
+    S3Store._download, S3Store.put = counted_get, counted_put  # type: ignore[assignment]
     count = sum(key.endswith("manifest.json") for key in stored)
     print(f"stored: {count} checkpoints; copying everything is {total:,} bytes")
     for title in ("continuing on an empty machine", "the finished command on an empty machine"):

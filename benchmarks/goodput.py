@@ -1,0 +1,92 @@
+"""How much of a job's time reaches the model when it is killed at random: python -m benchmarks.goodput
+
+Every contender has its default settings, the same lives and an empty disk at each start.
+For what saving costs when nothing is killed, see benchmarks.overhead.
+"""
+
+from __future__ import annotations
+
+import argparse
+import random
+import statistics
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.long_job import Life, live
+from benchmarks.measure import ROOT
+
+RELEASE = "08a2f58"
+CONTENDERS = {  # the title, and the way in peers/long_epoch.py
+    "ours": ("Ours", "ours"),
+    "release": (f"Ours at `{RELEASE}`", "ours"),
+    "lightning": ("Lightning `ModelCheckpoint`", "lightning"),
+    "keras": ("Keras `BackupAndRestore`", "keras"),
+    "mindspore": ("MindSpore `ModelCheckpoint`", "mindspore"),
+}
+
+
+def draw_lives(kills: int, mean: float, seed: int) -> list[float]:
+    """A kill is as likely at one moment as at another. The lives are scaled to have exactly that mean."""
+    chance = random.Random(seed)
+    lives = [chance.expovariate(1) for _ in range(kills)]
+    return [mean * life / statistics.fmean(lives) for life in lives]
+
+
+def row(killed: list[Life], last: Life) -> list[str]:
+    """`last` is one more start, which shows what the last kill left."""
+    working = [life for life in killed if life.steps]
+    lost, kept = [], 0.0
+    for life, following in zip(working, [*working[1:], last]):
+        first_lost = max(min(following.steps), min(life.steps))
+        kept_until = life.steps.get(first_lost, life.seconds)
+        lost.append(life.seconds - kept_until)
+        kept += kept_until - life.seconds_to_first_step
+    return [
+        f"{statistics.fmean(lost):.1f} s / {max(lost):.1f} s" if lost else "-",
+        f"{statistics.median(life.seconds_to_first_step for life in [*working, last]):.1f} s",
+        f"{kept / sum(life.seconds for life in killed):.1%}",
+        str(min(last.steps) - 1),
+    ]
+
+
+def measure(name: str, lives: list[float], megabytes: int) -> str:
+    title, way = CONTENDERS[name]
+    with tempfile.TemporaryDirectory() as work:
+        code, folder = ROOT, Path(work, "job")
+        if name == "release":
+            code = Path(work)
+            archive = subprocess.check_output(["git", "archive", RELEASE, "common"], cwd=ROOT)
+            subprocess.run(["tar", "x"], input=archive, cwd=code, check=True)
+        try:
+            killed = [live(way, folder, megabytes, seconds=seconds, code=code) for seconds in lives]
+            cells = row(killed, live(way, folder, megabytes, code=code))
+        except RuntimeError as error:
+            return f"| {title} | {error} |"
+    return f"| {title} | {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--mean_life", type=float, default=120, help="in seconds")
+    parser.add_argument("--kills", type=int, default=10)
+    parser.add_argument("--megabytes", type=int, default=1, help="of the weights and the optimizer")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--at_once", type=int, default=1, help="contenders side by side, which slows their starts"
+    )
+    args = parser.parse_args()
+    lives = draw_lives(args.kills, args.mean_life, args.seed)
+    print(f"Lives in seconds: {', '.join(f'{life:.0f}' for life in lives)}")
+    print(
+        "| | Work lost for each kill: mean / most | Time to the first step | Time that reached the model | Steps kept |"
+    )
+    with ThreadPoolExecutor(args.at_once) as pool:
+        for line in pool.map(lambda name: measure(name, lives, args.megabytes), args.contenders):
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
