@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from common.checkpoint.manifest import HISTORY, MANIFEST, DamagedError, Manifest, age_order
+from common.checkpoint.manifest import MANIFEST, DamagedError, Manifest, age_order
 from common.checkpoint.record import Record
 from common.checkpoint.stored import StoredRun
 from common.files import PARTIAL
@@ -21,16 +21,6 @@ def delete_old_checkpoints(place: StoredRun, store: Store, anchor: Manifest, kee
         if name not in keep and age_order(name) < age_order(anchor.name):
             for file in files_of(place, name, anchor):
                 store.delete(place.key(name, file))
-
-
-def delete_repeated_histories(
-    place: StoredRun, store: Store, newest: Manifest, older: Collection[Manifest]
-) -> None:
-    """With the whole history in each kept checkpoint, a run would grow with the square of its epochs."""
-    for each in older:
-        has_own = each.may_share_history and HISTORY in place.sizes[each.name]
-        if has_own and newest.record.digest_of_rows(each.record.epoch) == each.record.rows_digest:
-            store.delete(place.key(each.name, HISTORY))
 
 
 def files_of(place: StoredRun, name: str, anchor: Manifest) -> list[str]:

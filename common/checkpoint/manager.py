@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, cast
 
+from common import files
 from common.checkpoint import delete
 from common.checkpoint.claims import Claim
 from common.checkpoint.manifest import (
@@ -23,6 +24,7 @@ from common.checkpoint.manifest import (
     files_under,
     generation_of,
     new_name,
+    newest_first,
     ranking_facts,
 )
 from common.checkpoint.newest import FoundRun
@@ -35,7 +37,7 @@ from common.checkpoint.results import (
     wanted_files,
     wanted_until_synced,
 )
-from common.errors import JobError, ReplacedError, UserError
+from common.errors import JobError, ReplacedError, StoreError, UserError
 from common.storage import FolderStore
 
 Writer = Callable[[Path], None]
@@ -122,6 +124,22 @@ class CheckpointManager:
                 raise JobError(f"the checkpoint {self.newest.name} was damaged or deleted during this job.")
             self.folder.put(source, (folder / file).relative_to(self.folder.root).as_posix())
 
+    def forget_restored(self, carried: Collection[Path]) -> None:
+        """Training has begun, so what was fetched for it can go. The first checkpoint needs the `carried` files."""
+        downloads, ranking = self.found.downloads, self.newest.record.ranking if self.newest else []
+        keys = [key for key in downloads.list() if downloads.root / key not in carried]
+        wanted = [each for entry in ranking[:1] for each in wanted_best(entry).values()]
+        best = {self.local.place.key(each.checkpoint, each.file) for each in wanted}.intersection(keys)
+        for key in keys:
+            if key not in best and not key.endswith(files.PARTIAL):
+                downloads.delete(key)
+        self.restored = set()
+        if best and self.remote:  # only now is there room for their local copy
+            with suppress(StoreError):  # the first save reports a full disk
+                self.publish_locally(is_ending=False)
+        for key in best:
+            downloads.delete(key)
+
     def overwritten_at_destination(self, record: Record) -> list[str]:
         return delete.overwritten_files(self.found.places[-1], record)
 
@@ -137,6 +155,8 @@ class CheckpointManager:
             if self.remote and not self._has_uploaded:  # an overwritten run stays until the new one is safe
                 spare |= place.sizes.keys() - {each.name for each in self.local.usable(newest)}
             self.local.match(newest, is_ending, spare, is_destination=not self.remote)
+            being_sent = newest_first(self._uploading)[:OWN_HISTORIES]
+            self.local.share_histories(newest, {*being_sent, *self._spare(self.local, is_ending)})
             usable = self.local.usable(newest)
             wanted = wanted_checkpoints(usable, newest.record.settings["keep_last"])
             self._published = Published(newest, is_ending, [each for each in usable if each.name in wanted])
@@ -210,12 +230,14 @@ class CheckpointManager:
                 return self.is_out_of_time() or (has_sent and has_newer())
             return self.is_hurried or has_newer()
 
-        for each in sorted(older, key=lambda each: not each.record.is_milestone):
+        milestones = [each for each in reversed(older) if each.record.is_milestone]  # the oldest first
+        for each in [*milestones, *(each for each in older if not each.record.is_milestone)]:
             is_old = each not in kept[:OWN_HISTORIES]
             has_sent |= remote.put_data(each, should_stop, is_old) and remote.put_manifest(each)
         if has_sent:
             place.scan()
             remote.match(newest, is_ending, self._spare(remote, is_ending), is_destination=True)
+        remote.share_histories(newest, self._spare(remote, is_ending))
         remote.check()
 
     def _spare(self, publisher: Publisher, is_ending: bool) -> set[str]:

@@ -47,13 +47,20 @@ class Publisher:
         if usable := self.usable(newest):
             keep = wanted_checkpoints(usable, record.settings["keep_last"]) | set(spare)
             delete.delete_old_checkpoints(place, self.store, usable[0], keep)
-            if usable[0].name == newest.name:
-                older = [
-                    each for each in usable[OWN_HISTORIES:] if each.name in keep and each.name not in spare
-                ]
-                delete.delete_repeated_histories(place, self.store, newest, older)
         if self.unconfirmed:
             self.check()
+
+    def share_histories(self, newest: Manifest, spare: Collection[str]) -> None:
+        """With the whole history in each kept checkpoint, a run would grow with the square of its epochs."""
+        usable = self.usable(newest)
+        if not usable or usable[0].name != newest.name:
+            return
+        wanted = wanted_checkpoints(usable, newest.record.settings["keep_last"])
+        kept = [each for each in usable if each.name in wanted]
+        for each in kept[OWN_HISTORIES:]:
+            may_go = each.may_share_history and each.name not in spare and not self.place.lacks_history(each)
+            if may_go and newest.record.digest_of_rows(each.record.epoch) == each.record.rows_digest:
+                self.store.delete(self.place.key(each.name, HISTORY))
 
     def usable(self, newest: Manifest) -> list[Manifest]:
         """The run's complete checkpoints in this place, up to the newest."""

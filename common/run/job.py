@@ -6,6 +6,7 @@ import errno
 import logging
 import math
 import os
+import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -134,12 +135,10 @@ class Job:
 
     def forget_source(self) -> None:
         """Training has begun, so what was restored is not read again."""
-        carried = self.saver.plan.carried.values() if self.saver else ()
-        for key in self._downloads.list():
-            if self._downloads.root / key not in carried and not key.endswith(files.PARTIAL):
-                self._downloads.delete(key)
         if self.saver:
-            self.saver.manager.restored = set()
+            self.saver.manager.forget_restored(self.saver.plan.carried.values())
+        else:
+            shutil.rmtree(self._downloads.root, ignore_errors=True)
 
     @property
     def seconds_to_save(self) -> float:

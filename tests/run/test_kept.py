@@ -1,8 +1,10 @@
 """The checkpoints of --keep_every_epochs arrive or are named as lost, and take room in line with their number."""
 
 import time
+from contextlib import suppress
 
 from common.checkpoint.stored import StoredRun
+from common.errors import StoreError
 from common.storage import FolderStore, open_store
 from tests.helpers.support import Machine, flip_a_bit, runs, wait_until
 
@@ -14,7 +16,9 @@ def slow_down(bucket):
 
 
 def kept_epochs(store):
-    return {each.record.epoch for each in StoredRun(store, "checkpoint").scan().all_complete()}
+    while True:
+        with suppress(StoreError):  # the job has just deleted one
+            return {each.record.epoch for each in StoredRun(store, "checkpoint").scan().all_complete()}
 
 
 def test_after_a_signal_they_follow_the_newest(toy, bucket):
@@ -77,17 +81,18 @@ def test_a_long_run_grows_in_line_with_its_epochs_and_can_go_back(toy, tmp_path)
     def size(machine):
         return sum(entry.size for entry in FolderStore(machine.store).list().values())
 
-    short = Machine(tmp_path / "short")
+    toy.edit("model.seen += indices.tolist()", "")  # or the toy's own state would grow
+    short = Machine(tmp_path / "short", toy.script)
     toy.flags = short.flags = ["--batch_size", 40, "--keep_every_epochs", 10, "--keep_best", 0]
-    short.run("--epoch_size", 150)
-    toy.run("--epoch_size", 450)
-    assert size(toy) < 3.3 * size(short)
-    assert "intact (46 checkpoints)" in runs("verify", toy.store)
+    short.run("--epoch_size", 100)
+    toy.run("--epoch_size", 300)
+    assert size(toy) < 3 * size(short)
+    assert "intact (31 checkpoints)" in runs("verify", toy.store)
 
     expected = toy.outcome()
-    assert not (toy.checkpoints()[39] / "run-history.json").exists()
+    assert not (toy.checkpoints()[27] / "run-history.json").exists()
     flip_a_bit(toy.checkpoints()[-2] / "run-history.json")  # one good history is enough
     toy.wipe()
-    toy.run("--ckpt_load_name", "checkpoint", "--resume_from", 400)
+    toy.run("--ckpt_load_name", "checkpoint", "--resume_from", 280)
     assert toy.outcome() == expected
-    assert "intact (46 checkpoints)" in runs("verify", toy.store)
+    assert "intact (31 checkpoints)" in runs("verify", toy.store)

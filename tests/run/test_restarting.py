@@ -31,7 +31,7 @@ def test_a_download_is_the_only_copy_and_goes_with_the_first_step(toy, bucket):
     toy.edit("json.dumps(weights))", "json.dumps(weights) + ' ' * len(self.ballast))")
     toy.run("--stop_after_steps", 10)  # it is the best too
     toy.wipe()
-    assert disk_use(toy) == [[2, 0], [0, 0]]
+    assert disk_use(toy) == [[2, 0], [0, 1]]  # the published best weights stay
 
 
 @pytest.mark.parametrize("is_wiped", [False, True])

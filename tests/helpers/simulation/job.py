@@ -98,7 +98,7 @@ class Job:
         self._upload(tries=1)
         # As late as a job reads them, which is at its first batch.
         weights = world.read_path(plan.source.path / MODEL.weights_file) if plan.source else b""
-        manager.restored = set()
+        manager.forget_restored(self.carried.values())
 
         if world.happens("disconnect"):
             world.note(self, "loses the destination for good")

@@ -42,7 +42,10 @@ class MemoryStore(FolderStore):
     def list(self, folder="", skip=None):
         self._turn()
         prefix = f"{folder}/" if folder else ""
-        return {key: entry for key, (_, entry) in self.disk.files.items() if key.startswith(prefix)}
+        linked = dict.fromkeys(self.disk.links, (None, None))
+        return {
+            key: entry for key, (_, entry) in (self.disk.files | linked).items() if key.startswith(prefix)
+        }
 
     def stat(self, key):
         self._turn()
