@@ -20,7 +20,7 @@ from mindspore import nn
 from mindspore.dataset import transforms, vision
 from mindspore.train import LossMonitor, Model
 
-from common.frameworks.mindspore import Dropout, Resumable, setup  # new
+from common.frameworks.mindspore import Resumable, setup  # new
 from common.run import Run  # new
 from common.tasks import mnist
 
@@ -36,7 +36,7 @@ class LeNet5(nn.Cell):
         self.relu = nn.ReLU()
         self.pool = nn.MaxPool2d(2, 2)
         self.flatten = nn.Flatten()
-        self.dropout = Dropout(0.1)  # new: nn.Dropout cannot resume exactly
+        self.dropout = nn.Dropout(p=0.1)
 
     def construct(self, x: ms.Tensor) -> ms.Tensor:
         x = self.pool(self.relu(self.conv1(x)))  # (batch, 6, 14, 14)

@@ -93,6 +93,7 @@ class Record:
     samples: int = 0  # in the latest epoch's data
     samples_vary: bool = False  # the script itself changes that number between epochs
     loader: dict[str, Any] = field(default_factory=dict)  # the position in what `run.iterate` reads
+    seeds_generators: bool = False  # those that the data holds; earlier releases did not
     environment: dict[str, Any] = field(default_factory=dict)
     inexact: str = ""  # the first known reason why the run differs from an unbroken one
     resumes: dict[str, int] = field(default_factory=dict)  # how many were "checked", and "unchecked"

@@ -5,11 +5,12 @@ This belongs to the process and not to a State: any script may load its data wit
 
 from __future__ import annotations
 
+import hashlib
 import importlib
 import random
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any
 
@@ -40,6 +41,15 @@ def adapter_of(loader: Any) -> ModuleType | None:
     """The module that knows this kind of loader, if it is a framework's."""
     packages = [kind.__module__.partition(".")[0] for kind in type(loader).__mro__]
     return next((importlib.import_module(ADAPTERS[name]) for name in packages if name in ADAPTERS), None)
+
+
+def global_generators() -> list[Any]:
+    torch = sys.modules.get("torch")
+    return [
+        vars(random)["_inst"],
+        vars(np.random.mtrand)["_rand"],
+        *([torch.default_generator] if torch else []),
+    ]
 
 
 def seed_globals(seed: int) -> None:
@@ -82,6 +92,25 @@ def as_array(tensor: Any) -> np.ndarray:
     if hasattr(tensor, "asnumpy"):
         return tensor.asnumpy()
     return np.asarray(tensor.detach().cpu() if hasattr(tensor, "detach") else tensor)
+
+
+def digest_of(batch: Any) -> str:
+    """Identify a batch by its content. Objects that are not plain data are left out."""
+    hashed = hashlib.sha256()
+
+    def add(value: Any) -> None:
+        if isinstance(value, (Mapping, list, tuple)):
+            for item in value.values() if isinstance(value, Mapping) else value:
+                add(item)
+        elif isinstance(value, (str, bytes, int, float)):
+            hashed.update(ascii(value).encode())
+        elif hasattr(value, "shape"):
+            with suppress(TypeError, RuntimeError, ValueError):
+                array = as_array(value)
+                hashed.update(ascii(array.tolist()).encode() if array.dtype == object else array.tobytes())
+
+    add(batch)
+    return hashed.hexdigest()[:16]
 
 
 def is_on_device(value: Any) -> bool:

@@ -306,9 +306,7 @@ class Run:
     ) -> Iterator[loader.Batch]:
         """As `batches`, but stacks `make_sample(index, random)` for each index, in worker processes."""
         rows = np.asarray(self.batches(samples, size))
-        return self._boundaries.follow(
-            loader.load(make_sample, rows, self.cfg.seed, self.record.epoch, workers)
-        )
+        return self._boundaries.follow(loader.load(make_sample, rows, self.cfg.seed, self.record, workers))
 
     def fraction(self, ahead: int = 0) -> float:
         """How much of the schedule is done before the next step, or the one `ahead` of it: 0 to 1."""

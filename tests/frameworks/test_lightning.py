@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import torch
 
@@ -365,3 +366,51 @@ def test_a_users_files_and_links_in_its_folders_are_neither_changed_nor_sent(tmp
         assert b"private" not in map(archive.read, archive.namelist())
         assert any(name.startswith("events.out") for name in archive.namelist())
     assert checkpoints(store) == [*TOP, "last-v1.ckpt"]
+
+
+class Crash(pl.Callback):
+    def __init__(self, epoch):
+        self.epoch = epoch
+
+    def on_train_epoch_start(self, trainer, _):
+        if trainer.current_epoch == self.epoch:
+            raise MemoryError
+
+    def on_train_end(self, trainer, _):
+        if self.epoch == "end":
+            raise MemoryError
+
+
+@pytest.mark.parametrize("has_batch_norm", [False, True])
+def test_stochastic_weight_averaging_resumes_and_its_average_is_delivered(tmp_path, has_batch_norm):
+    def start(disk, store, crash_at=None):
+        callbacks = [Crash(crash_at), pl.callbacks.StochasticWeightAveraging(0.05, 3, annealing_epochs=20)]
+        options = {"trainer": {"callbacks": callbacks}, "has_batch_norm": has_batch_norm, "save_last": True}
+        return train(tmp_path / disk, tmp_path / store, 6, **options)
+
+    expected, saver = start("straight", "other")
+    for path in (saver.fetch_latest(), saver.last_model_path):
+        assert {name: each.tolist() for name, each in torch.load(path)["state_dict"].items()} == expected
+    for crash_at in (2, 4, "end"):
+        with pytest.raises(MemoryError):
+            start(f"disk-{crash_at}", "store", crash_at)
+    for disk in ("last", "finished"):
+        assert start(disk, "store")[0] == expected and "averaged.ckpt" in checkpoints(tmp_path / "store")
+
+
+class OwnNoise:
+    def __init__(self):
+        self.random = np.random.default_rng()
+
+    def __call__(self, samples):
+        return [torch.stack([x for (x,) in samples]) + self.random.random()]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_generator_that_the_data_holds_resumes(tmp_path, workers):
+    def start(disk, store, epochs):
+        loader = {"collate_fn": OwnNoise(), "persistent_workers": bool(workers)}
+        return train(tmp_path / disk, tmp_path / store, epochs, workers=workers, loader=loader)[0]
+
+    start("first", "store", 2)
+    assert start("second", "store", 4) == start("straight", "other", 4)

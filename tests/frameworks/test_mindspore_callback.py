@@ -85,11 +85,36 @@ def test_dropout_drops_its_share_with_a_new_mask_each_time():
     assert (layer.set_train(False)(ones).asnumpy() == 1).all()
 
 
-@pytest.mark.parametrize(("layer", "is_warned"), [(nn.Dropout(p=0.5), True), (nn.Dropout(p=0.0), False)])
-def test_the_stock_dropout_gets_a_warning(capsys, layer, is_warned):
-    net = nn.SequentialCell([layer, nn.Dense(2, 2)])
-    State(net, nn.SGD(net.trainable_params()))
-    assert ("common.frameworks.mindspore.Dropout" in capsys.readouterr().err) == is_warned
+@pytest.mark.parametrize(
+    ("make", "shared_axes"),
+    [
+        (lambda: nn.Dropout(p=0.25), ()),
+        (lambda: nn.Dropout(keep_prob=0.75), ()),
+        (lambda: nn.Dropout1d(0.25), (2,)),
+        (lambda: nn.Dropout2d(0.25), (2, 3)),
+        (lambda: nn.Dropout3d(0.25), (2, 3, 4)),
+    ],
+)
+def test_stock_dropout_keeps_its_meaning_and_its_masks_are_restored(tmp_path, make, shared_axes):
+    net = nn.SequentialCell([make(), nn.PReLU()]).set_train()
+    state, layer = State(net), net[0]
+    ones = ms.Tensor(np.ones((100, 100, *[2] * len(shared_axes)), np.float32))
+    first = layer(ones).asnumpy()
+    assert np.unique(first) == pytest.approx([0, 4 / 3]) and first.mean() == pytest.approx(1, abs=0.02)
+    assert not np.ptp(first, shared_axes).any() and list(state.shapes()) == ["1.w"]
+    state.capture()(tmp_path)
+    second = layer(ones).asnumpy()
+    state.restore(tmp_path)
+    assert (layer(ones).asnumpy() == second).all() and (first != second).any()
+    assert (layer.set_train(False)(ones).asnumpy() == 1).all()
+
+
+def test_a_checkpoint_without_the_state_of_dropout_is_not_exact(tmp_path):
+    State(nn.SequentialCell([nn.Dropout(p=0.0), nn.Dense(2, 2)])).capture()(tmp_path)
+    (tmp_path / "optimizer.ckpt").unlink(missing_ok=True)
+    state = State(nn.SequentialCell([nn.Dropout(p=0.5), nn.Dense(2, 2)]))
+    state.restore(tmp_path)
+    assert "did not store the random state of dropout" in state.left_out()[0]
 
 
 def test_two_optimizers_a_parameter_named_momentum_and_a_mask(tmp_path):

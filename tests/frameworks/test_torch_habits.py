@@ -1,8 +1,11 @@
 """Ordinary PyTorch code ends identical after a SIGTERM and a SIGKILL, or the job says that it does not."""
 
+import json
+
 import pytest
 import torch
 
+from common import files
 from common.frameworks.torch.digests import digests_of
 from tests.helpers.launchers import run_two
 from tests.helpers.support import ROOT, Machine, assert_resumes_exactly
@@ -21,6 +24,7 @@ def machine(forked):
     "habit",
     [
         "inner_optimizer",
+        "wrapper_that_restores",
         "lookahead",
         "timm_plateau",
         "precise_momentum",
@@ -30,10 +34,39 @@ def machine(forked):
         "nothing_to_lose",
         "undefined_iou",
         "samples_by_index",
+        "transform_with_generators",
+        "global_transform_and_own_sampler",
+        "global_transform_in_load",
+        "stream_with_a_generator",
     ],
 )
 def test_it_ends_identical(machine, habit):
     assert_resumes_exactly(machine(habit, "straight"), machine(habit, "broken"))
+
+
+def test_each_sample_of_each_epoch_is_augmented_anew_whatever_the_workers(machine):
+    alone, with_workers = (machine("transform_with_generators", name) for name in ("alone", "workers"))
+    alone.run()
+    with_workers.run(env={"WORKERS": "2"})
+    assert len(set((with_workers.folder / "augmented").read_text().split())) == 2 * 48
+    assert with_workers.outcome() == alone.outcome()
+
+
+@pytest.mark.parametrize(
+    ("habit", "is_changed"),
+    [("transform_with_generators", True), ("global_transform_in_load", True), ("unused_generator", False)],
+)
+def test_a_run_of_an_earlier_release_says_if_its_samples_change(machine, habit, is_changed):
+    stored = machine(habit)
+    stored.run("--stop_after_steps", 12)
+    for path in stored.store.rglob("manifest.json"):
+        content = json.loads(path.read_text())
+        del content["seeds_generators"], content["sha256"]
+        checksum = files.digest(json.dumps(content, sort_keys=True).encode())
+        path.write_text(json.dumps({**content, "sha256": checksum}))
+    stored.wipe()
+    assert ("generators give other samples" in stored.run()) is is_changed
+    assert stored.result()["exact"] is not is_changed and stored.result()["status"] == "finished"
 
 
 def test_a_running_mean_in_the_log_does_not_count(machine):

@@ -22,6 +22,7 @@ def train(
     scores=(),
     trainer=(),
     start="latest",
+    has_batch_norm=False,
     **options,
 ):
     """Resume from `start`, by default from what the destination holds. Returns the weights and the callback."""
@@ -33,6 +34,8 @@ def train(
             self.layers = torch.nn.Sequential(
                 torch.nn.Linear(3, 8), torch.nn.Dropout(0.3), torch.nn.Linear(8, 1)
             )
+            if has_batch_norm:
+                self.layers.insert(1, torch.nn.BatchNorm1d(8))
 
         def training_step(self, batch, _):
             loss = (self.layers(batch[0]) - batch[0].sum(1, keepdim=True)).square().mean()

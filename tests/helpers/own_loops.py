@@ -112,9 +112,9 @@ def endless_batches():
         yield data.default_collate([sample(random.randrange(COUNT)) for _ in range(4)])
 
 
-def own_generator_batches(generator=random.Random()):  # noqa: B008
+def own_generator_batches():
     for _ in range(7):
-        yield data.default_collate([sample(generator.randrange(COUNT)) for _ in range(4)])
+        yield data.default_collate([sample(random.SystemRandom().randrange(COUNT)) for _ in range(4)])
 
 
 class Phase(enum.Enum):

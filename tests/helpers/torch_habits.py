@@ -1,21 +1,20 @@
-"""PyTorch code as other projects write it: python torch_habits.py --habit NAME
-
-TERMINATE_AT signals the job after that step. DIE_AT kills it there, once what it saved is uploaded.
-"""
+"""PyTorch code as other projects write it: python torch_habits.py --habit NAME"""
 
 import argparse
 import collections
 import copy
 import math
 import os
-import signal
+import random
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
 from common.frameworks.torch import State, parallel, setup
 from common.run import Run
+from tests.helpers.stops import stop_if_told
 
 X = torch.randn(48, 6, generator=torch.Generator().manual_seed(0))
 Y = X.sum(1, keepdim=True)
@@ -31,6 +30,28 @@ class Sam(torch.optim.Optimizer):
 
     def step(self):
         self.base_optimizer.step()
+
+
+class Anchored(torch.optim.Optimizer):
+    """As pytorch_optimizer's TRAC: only it can restore what it keeps in the optimizer inside it."""
+
+    def __init__(self, parameters):
+        self.inner = torch.optim.SGD(parameters, 0.01)
+        self.param_groups, self.parameters = self.inner.param_groups, self.inner.param_groups[0]["params"]
+        self.inner.state["anchors"] = {p: p.detach().clone() for p in self.parameters}
+
+    @torch.no_grad()
+    def step(self):
+        self.inner.step()
+        for p in self.parameters:
+            self.inner.state["anchors"][p].lerp_(p, 0.1)
+            p.lerp_(self.inner.state["anchors"][p], 0.1)
+
+    def state_dict(self):
+        return {"anchors": list(self.inner.state["anchors"].values())}
+
+    def load_state_dict(self, state):
+        self.inner.state["anchors"] = dict(zip(self.parameters, state["anchors"]))
 
 
 class PreciseMomentum(torch.optim.Optimizer):
@@ -89,6 +110,55 @@ class Rounding(Tally):
         self.counts = state["counts"].round()
 
 
+class Compose:
+    """As albumentations', it draws from generators of its own, and shares them with its transforms."""
+
+    def __init__(self, seed=None):
+        self.random_generator, self.py_random = np.random.default_rng(seed), random.Random(seed)
+        self.transforms = [
+            lambda x: x + self.random_generator.normal() / 10,
+            lambda x: x * self.py_random.uniform(1, 2),
+        ]
+
+    def __call__(self, x):
+        for transform in self.transforms:
+            x = transform(x)
+        with open("augmented", "a") as file:
+            print(x[0].item(), file=file)
+        return x
+
+
+AUGMENT = Compose()
+
+
+class Augmented(torch.utils.data.Dataset):
+    def __init__(self, transform):
+        self.transform = transform
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        return self.transform(X[index]), Y[index]
+
+
+class OwnShuffle(torch.utils.data.Sampler):
+    def __init__(self):
+        self.random = np.random.RandomState(3)
+
+    def __iter__(self):
+        return iter(self.random.permutation(len(X)).tolist())
+
+
+class OwnStream(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.generator = torch.Generator()
+        self.generator.seed()
+
+    def __iter__(self):
+        return ((X[index], Y[index]) for index in torch.randperm(len(X), generator=self.generator))
+
+
 class Habits:
     def __init__(self, run):
         self.run = run
@@ -107,24 +177,44 @@ class Habits:
 
     def done(self, **values):
         self.run.step_done(**values)
-        if str(self.run.record.step) == os.environ.get("DIE_AT"):
-            self.run.wait_until_saved()
-            os.killpg(0, signal.SIGKILL)
-        if str(self.run.record.step) == os.environ.get("TERMINATE_AT"):
-            os.kill(os.getpid(), signal.SIGTERM)
+        stop_if_told(self.run)
 
-    def train(self, *others, after_step=dict, state=None):
+    def train(self, *others, after_step=dict, state=None, batches=None):
         self.run.resume(state or State(self.net, self.optimizer, *others))
         for _ in self.run.epochs():
-            for rows in self.run.batches(len(X)):
-                loss = self.step(X[rows], Y[rows])
+            for batch in batches() if batches else ((X[rows], Y[rows]) for rows in self.run.batches(len(X))):
+                loss = self.step(*map(torch.as_tensor, batch))
                 self.done(loss=loss, **(after_step() or {}))
             self.run.epoch_done()
 
+    def iterate(self, dataset, **options):
+        loader = torch.utils.data.DataLoader(dataset, 4, **options)
+        self.train(batches=lambda: self.run.iterate(loader))
+
     # These end identical:
+
+    def transform_with_generators(self):
+        workers = int(os.environ.get("WORKERS", 0))
+        self.iterate(Augmented(Compose(seed=7)), num_workers=workers, persistent_workers=bool(workers))
+
+    def global_transform_and_own_sampler(self):
+        self.iterate(Augmented(lambda x: AUGMENT(x)), sampler=OwnShuffle())
+
+    def global_transform_in_load(self):
+        self.train(batches=lambda: self.run.load(lambda index, _: (AUGMENT(X[index]), Y[index]), len(X)))
+
+    def stream_with_a_generator(self):
+        self.iterate(OwnStream())
+
+    def unused_generator(self):
+        self.iterate(Augmented(lambda x, unused=AUGMENT: x))
 
     def inner_optimizer(self):
         self.optimizer = Sam(self.net.parameters())
+        self.train()
+
+    def wrapper_that_restores(self):
+        self.optimizer = Anchored(self.net.parameters())
         self.train()
 
     def lookahead(self):

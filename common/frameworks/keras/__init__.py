@@ -22,6 +22,7 @@ from common.frameworks.keras.state import Saved, State
 from common.report import log
 from common.run import Run
 from common.run.data.batches import derive_seed
+from common.run.data.generators import Generators, are_seeded
 from common.run.machine.launch import find_launch
 from common.run.machine.ranks import Group
 from common.settings import Settings
@@ -165,16 +166,22 @@ class Resumable(keras.callbacks.Callback):
         if isinstance(make_batch, tf.data.Dataset):
             return self._batches_of_dataset(make_batch, max_steps)
         size = (size or self.run.cfg.batch_size) * self.state.model.distribute_strategy.num_replicas_in_sync
+        held = Generators(make_batch)
         if isinstance(make_batch, keras.utils.PyDataset):
             epochs = data.PyDatasetEpochs(make_batch, self.run.cfg.seed)
             make_batch, samples, size = epochs.make_batch, len(make_batch), 1
-            self._prepare_epoch = epochs.begin
+            self._prepare_epoch = lambda epoch: epochs.begin(epoch, held)
         elif not callable(make_batch):
             make_batch, samples = data.from_arrays(make_batch)
         self._plan, self._steps = (samples, size, max_steps), self.run.count_steps(samples, size, max_steps)
+        if self.run.cfg.mode != "train" or not are_seeded(
+            self.run.record, held, lambda: make_batch(np.arange(size))
+        ):
+            held = Generators()
 
         def seeded(row: np.ndarray) -> Any:
-            seed_globals(derive_seed(self.run.cfg.seed, "batch", self._epoch, int(row[0])))
+            seed_globals(of_batch := derive_seed(self.run.cfg.seed, "batch", self._epoch, int(row[0])))
+            held.seed(of_batch)
             return make_batch(row)
 
         self._data = dataset(seeded, lambda: list(self._rows) or [np.arange(size)], self._steps)
@@ -224,6 +231,7 @@ class Resumable(keras.callbacks.Callback):
                 "this dataset never ends: give resumable.batches the steps of an epoch as max_steps"
             )
         source = data.DatasetSource(given, self.run.cfg.seed, 0)
+        source.find_generators(self.run.record, self.run.group, self.state)
         count = max_steps if is_endless else source.length() or sum(1 for _ in source.batches(0))
         self._plan, self._steps = (count, 1, max_steps), self.run.count_steps(count, 1, max_steps)
         streams: dict[int, Iterator[Any]] = {}  # an endless one, by the number of its next batch

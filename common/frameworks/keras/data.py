@@ -12,6 +12,7 @@ import tensorflow as tf
 from common.errors import UserError
 from common.frameworks.in_use import seed_globals
 from common.run.data.batches import derive_seed
+from common.run.data.generators import Generators
 from common.run.data.sources import Source
 
 MakeBatch = Callable[[np.ndarray], Any]
@@ -111,9 +112,10 @@ class PyDatasetEpochs:
     def make_batch(self, row: np.ndarray) -> Any:
         return keras.tree.lists_to_tuples(keras.tree.map_structure(np.asarray, self.dataset[int(row[0])]))
 
-    def begin(self, epoch: int) -> None:
+    def begin(self, epoch: int, held: Generators) -> None:
         for number in range(self._next_epoch, epoch + 1):
-            seed_globals(derive_seed(self.seed, "pass", number))
+            seed_globals(of_pass := derive_seed(self.seed, "pass", number))
+            held.seed(of_pass)
             if number:
                 self.dataset.on_epoch_end()
             self.dataset.on_epoch_begin()

@@ -21,13 +21,14 @@ from common.errors import JobError, StoreError, UserError
 from common.frameworks.in_use import seed_globals
 from common.frameworks.lightning.archive import CHECKPOINTS, LATEST, NAME, PREVIOUS, RUN, LogArchive, is_same
 from common.frameworks.lightning.writer import BackgroundWriter
-from common.frameworks.torch.data import generators_of, restart_workers
+from common.frameworks.torch.data import generators_of, held_by, restart_workers
 from common.report import log
 from common.run.data.batches import stream
+from common.run.data.generators import Generators
 from common.run.progress.best_epoch import known_direction
 
 OLDEST_EXACT = Version("2.5.6")  # 2.2 to 2.5.2 resume with other results
-UNRANKED = "unranked.ckpt"
+UNRANKED, AVERAGED = "unranked.ckpt", "averaged.ckpt"
 PATH_KEYS = ("best_model_path", "kth_best_model_path", "last_model_path")
 
 
@@ -92,6 +93,9 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
             PACKAGES[0].seed_everything(seed)
         self._run = secrets.token_hex(8)  # tells this run's archive from another's, and is kept at a resume
         self._is_strict = True  # a run that began before a refusal existed is spared it
+        self._seeds_generators = True  # those that the data holds; a run from before that keeps its samples
+        self._generators = Generators()
+        self._learning_rates: list[Any] = []  # to put back once the first epoch has begun
         self._written: set[str] = set()  # the checkpoints that are this run's
         self._logs_before: dict[Path, int] | None = None  # what was in the log folder, and is not this run's
         self._newest = ""  # the file to resume from
@@ -121,6 +125,7 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
 
     def state_dict(self) -> dict[str, Any]:
         own = {"run": self._run, "is_strict": self._is_strict, "seed": self.seed}
+        own["seeds_generators"] = self._seeds_generators
         return {**super().state_dict(), **own, "ending": self._ending, "layers": self._layers}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -149,6 +154,7 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         self._restored = stored = states.get(self.state_key, ours[0] if ours else {})
         self._run, self.seed = stored.get("run", self._run), stored.get("seed", self.seed)
         self._is_strict = stored.get("is_strict", not stored)
+        self._seeds_generators = stored.get("seeds_generators", not stored)
         if stored and stored["monitor"] == self.monitor and self.state_key not in states:
             log.warning(
                 f"this run ranked {self.monitor} the other way, so its kept checkpoints are ranked again"
@@ -170,6 +176,10 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         for config, value in zip(_plateaus(trainer), ending.get("plateaus", ())):
             if value is not None:  # Lightning saves before this step, and does not make up for it
                 pl_module.lr_scheduler_step(config.scheduler, value)
+        averaging = _averaging(trainer)
+        if averaging and averaging._scheduler_state:
+            # It is about to make its scheduler again, which takes a step.
+            self._learning_rates = [group["lr"] for group in trainer.optimizers[0].param_groups]
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._is_inside_epoch:
@@ -177,6 +187,14 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
                 f"{trainer.ckpt_path} is from an epoch that was cut short, and Lightning cannot go on from "
                 "there exactly: give fit the checkpoint of a complete epoch, or load its weights into a new run."
             )
+        for number, rate in enumerate(self._learning_rates):
+            trainer.optimizers[0].param_groups[number]["lr"] = rate
+        self._learning_rates = []
+        if self._seeds_generators:
+            self._generators = Generators(
+                *held_by(trainer.train_dataloader), but=generators_of(trainer.train_dataloader)
+            )
+            self._generators.compare_ranks(trainer.strategy.broadcast, trainer.global_rank)
         self._seed_epoch(trainer)
         restart_workers(trainer.train_dataloader)
         self._seed_epoch(trainer)  # again, so that the shuffle does not depend on what that has drawn
@@ -211,7 +229,9 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
                 self.last_model_path = trainer.strategy.broadcast(self._free_path("last.ckpt"))
                 saved = self._save_as(trainer, self.last_model_path)
             self._ending, self._newest = {}, saved or self._newest
-            if saved or (self._newest and self.archive and self.archive.is_behind):
+            # A restart from the last epoch would take no step, and so never reach the average.
+            is_average_next = _averaging(trainer) and epoch + 1 == trainer.max_epochs
+            if not is_average_next and (saved or (self._newest and self.archive and self.archive.is_behind)):
                 self._writer.add(self._delivery(trainer))
         if is_unknown:
             self._refuse(
@@ -221,6 +241,8 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
             )
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if _averaging(trainer) and trainer.current_epoch >= trainer.max_epochs > 0:
+            self._save_average(trainer)
         self._writer.close()
         trainer.strategy.barrier()  # any rank may open the best file from here on
         for logger in trainer.loggers if self._newest and trainer.is_global_zero else ():
@@ -261,6 +283,17 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
             self._report_miss(trainer)
         return ""
 
+    def _save_average(self, trainer: Any) -> None:
+        """StochasticWeightAveraging has just put its average in place of the weights."""
+        with self._writer.deferring(trainer.strategy):
+            path = trainer.strategy.broadcast(self._free_path(AVERAGED))
+            if not self.monitor:
+                self.best_model_path = path
+            self._newest = self._save_as(trainer, path)
+            if self.keeps_last and self.last_model_path:
+                self._save_as(trainer, self.last_model_path)
+            self._writer.add(self._delivery(trainer))
+
     def _report_miss(self, trainer: Any) -> None:
         scores = sorted(map(float, self.best_k_models.values()), reverse=self.mode == "max")
         own, top = float(trainer.callback_metrics[self.monitor]), ", ".join(f"{s:.5g}" for s in scores)
@@ -279,6 +312,7 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         torch.manual_seed(seed)  # the devices too
         for generator in generators_of(trainer.train_dataloader):
             generator.manual_seed(seed)
+        self._generators.seed_alike(seed)
 
     def _refuse(self, problem: str) -> None:
         if self._is_strict:
@@ -411,6 +445,12 @@ def _restore_layers(pl_module: Any, layers: dict[str, Any]) -> None:
         module.training = name not in layers["evaluating"]
         if hasattr(module, "track_running_stats"):
             module.track_running_stats = name not in layers["untracked"]
+
+
+def _averaging(trainer: Any) -> Any:
+    """The trainer's StochasticWeightAveraging, if it has one."""
+    kinds = tuple(package.callbacks.StochasticWeightAveraging for package in PACKAGES)
+    return next((each for each in trainer.callbacks if isinstance(each, kinds)), None)
 
 
 def _plateaus(trainer: Any) -> list[Any]:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import gc
-import io
 import os
 import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +25,13 @@ from common.frameworks.mindspore.devices import (
     loss_scale_if,
     max_pool_3x3,
     one_step,
+    run_first_operator,
     select_device,
     use_deterministic_kernels,
     with_precision,
 )
-from common.frameworks.mindspore.layers import Dropout, resize_nearest, sum_of_largest
+from common.frameworks.mindspore.dropout import Dropout
+from common.frameworks.mindspore.layers import resize_nearest, sum_of_largest
 from common.frameworks.mindspore.state import State, assign, read
 from common.frameworks.mindspore.steps import FastTrainSteps
 from common.report import log
@@ -108,9 +108,7 @@ def setup(cfg: Settings, card: int = -1, cards: int = 0, fusion: Sequence[int] =
 def use_pynative() -> None:
     if ms.get_context("mode") != ms.PYNATIVE_MODE:
         ms.set_context(mode=ms.PYNATIVE_MODE)
-    with redirect_stderr(io.StringIO()):  # under NumPy 2, the first operator prints a harmless traceback
-        one = ms.Tensor(np.ones(3, np.float32))
-        (one - one).asnumpy()
+    run_first_operator()
 
 
 def _stand_in_for_msrun(device: str, launch: Launch) -> None:

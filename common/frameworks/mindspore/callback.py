@@ -145,6 +145,7 @@ class Resumable(ms.train.Callback):
 
     def _sink_dataset(self) -> ds.Dataset:
         source = PipelineSource(self._dataset, self.run.cfg.seed, self.run.group.rank)
+        source.find_generators(self.run.record, self.run.group, self.state)
         first = self.run.record.epoch * self._steps + self._steps_done
         remaining = RemainingBatches(source, first, self._steps_left)
         names = self._dataset.get_col_names()

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import io
 import os
+from contextlib import redirect_stderr
 from typing import Any
 
 import mindspore as ms
+import numpy as np
 from mindspore import nn, ops
 
 from common.errors import UserError
@@ -37,6 +41,14 @@ def select_device(wanted: str, device_id: int) -> str:
     else:
         ms.set_context(device_target=chosen, **place)
     return chosen
+
+
+@functools.cache
+def run_first_operator() -> None:
+    """Under NumPy 2, the first operator outside a graph may fail. This one only prints a harmless traceback."""
+    with redirect_stderr(io.StringIO()):
+        one = ms.Tensor(np.ones(3, np.float32))
+        (one - one).asnumpy()
 
 
 def use_deterministic_kernels() -> None:

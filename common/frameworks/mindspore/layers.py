@@ -1,4 +1,4 @@
-"""MindSpore layers that compute what the stock ones do, but train faster on a CPU, or resume exactly."""
+"""MindSpore layers that compute what the stock ones do, but train faster on a CPU."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from mindspore import nn, ops
 
 from common.frameworks.mindspore import devices
 
-HASH_BITS = 24
 BISECTIONS = 18
 
 
@@ -63,33 +62,6 @@ class DeformableConv2d(nn.Conv2d):
         )
 
 
-class Dropout(nn.Cell):
-    """As `nn.Dropout(p=p)`, but its random state is a parameter, which a checkpoint keeps.
-
-    MindSpore's generators cannot be restored. So each mask is a hash of a key, a count and each element's place.
-    """
-
-    def __init__(self, p: float = 0.5) -> None:
-        super().__init__()
-        if not 0 <= p < 1:
-            raise ValueError(f"p is {p}: make it at least 0 and less than 1")
-        self.threshold, self.scale = round(p * 2**HASH_BITS), 1 / (1 - p)
-        key = np.random.randint(2**30)  # ms.set_seed seeds this generator too
-        self.count = ms.Parameter(ms.Tensor([key], ms.int32), name="count", requires_grad=False)
-        is_parallel = ms.get_auto_parallel_context("parallel_mode") != "stand_alone"
-        self.rank = ms.communication.get_rank() if is_parallel else 0
-
-    def construct(self, x: ms.Tensor) -> ms.Tensor:
-        if not self.training or not self.threshold:
-            return x
-        key = _scramble(_scramble(self.count) + self.rank)
-        ops.assign(self.count, ops.depend(self.count + 1, key))
-        places = ops.arange(x.size, dtype=ms.int32)
-        numbers = _scramble(ops.bitwise_xor(_scramble(places + key), key))
-        is_kept = ops.bitwise_and(numbers, 2**HASH_BITS - 1) >= self.threshold
-        return x * (is_kept.astype(x.dtype) * self.scale).reshape(x.shape)
-
-
 def resize_nearest(x: ms.Tensor, size: tuple[int, ...]) -> ms.Tensor:
     """Nearest-neighbour resizing, also to a size that is only known when an exported graph runs."""
     if ops.isconstant(size):
@@ -109,10 +81,3 @@ def sum_of_largest(values: ms.Tensor, count: ms.Tensor) -> ms.Tensor:
         stride = stride / 2
         cut = cut + stride * ((fixed > cut + stride).astype(ms.float32).sum() >= count)
     return (ops.relu(values - cut).sum() + count * cut) * (count > 0)
-
-
-def _scramble(numbers: ms.Tensor) -> ms.Tensor:
-    """An integer hash: each bit of the result depends on every bit of the input."""
-    for _ in range(2):
-        numbers = ops.bitwise_xor(numbers, ops.bitwise_and(numbers // 65536, 65535)) * 73244475
-    return ops.bitwise_xor(numbers, ops.bitwise_and(numbers // 65536, 65535))

@@ -14,16 +14,16 @@ from mindspore import nn
 
 from common.errors import NonFiniteError, UserError
 from common.frameworks.digests import AVERAGED, BUFFERS, OPTIMIZER, STATISTICS, WEIGHTS, of_arrays
-from common.frameworks.mindspore import cpu, devices
+from common.frameworks.mindspore import cpu, devices, dropout
 from common.frameworks.mindspore.devices import LOSS_SCALE_PREFIX
 from common.frameworks.unsaved import Unsaved
-from common.report import log
 from common.run import state
 
 # At import, because a user's own loop may run operators before it enters a Run.
 IS_ONEDNN_CAPPED = cpu.cap_onednn()
 
 OPTIMIZER_FILE, DIFFERING_FILE = "optimizer.ckpt", "parts.ckpt"
+MASKS = "dropout_count"
 OTHERS = "the other parameters"
 # An optimizer's own parameters of these names come from the settings. A stored value would hide a change.
 NOT_RESTORED = ("learning_rate", "momentum")
@@ -70,11 +70,16 @@ class State(state.State):
             name for name, p in constants if not p.requires_grad and not _is_finite(p.asnumpy())
         }
         self._parts = self._split()
-        self._saved_cells = cells
+        self._masks, self._first_masks = dropout.take_over(cells), dropout.first_count()
+        self._masks_at_start = self._first_masks
+        self._cells = cells
+        self._has_dropout_layer = any(
+            isinstance(child, dropout.Operator) for cell in cells for child in cell.cells()
+        )
         self._unsaved = Unsaved((nn.Optimizer,), _progress)
+        self._is_restored = False
         self._lost: list[str] = []  # what the restored checkpoint did not hold
-        if others:
-            _warn_of_stock_dropout(cells)
+        self._out_of_reach = dropout.out_of_reach(cells)
 
     def shapes(self) -> dict[str, list[int]]:
         return _shapes(self.weights)
@@ -90,18 +95,31 @@ class State(state.State):
             return None
         optimizer = self.optimizers[0]
         value = optimizer.learning_rate[0] if optimizer.is_group_lr else optimizer.learning_rate
-        if optimizer.dynamic_lr:  # a schedule, which the optimizer calls with its count of steps
-            value = value(ms.Tensor(np.maximum(optimizer.global_step.asnumpy() - 1, 0)))
-        return float(value.asnumpy().item())
+        if not optimizer.dynamic_lr:
+            return float(value.asnumpy().item())
+        if ms.get_context("mode") == ms.PYNATIVE_MODE:
+            devices.run_first_operator()
+        try:  # a schedule, which the optimizer calls with its count of steps
+            return float(
+                value(ms.Tensor(np.maximum(optimizer.global_step.asnumpy() - 1, 0))).asnumpy().item()
+            )
+        except Exception:  # it may run only inside the script's graph, and the log must not end training
+            return None
 
     def seed(self, random: np.random.Generator) -> None:
-        if not self._unsaved.has_begun:
-            self._unsaved.begin(self._saved_cells)
-            self._lost = []
+        """Dropout counts its masks, so this only marks where the loop begins."""
+        if self._unsaved.has_begun:
+            return
+        if self._out_of_reach and not self._is_restored:
+            raise UserError(f"{self._out_of_reach[0]}.")
+        self._unsaved.begin(self._cells)
+        self._lost = []
+        assign({MASKS: self._masks}, {MASKS: self._masks_at_start})
 
     def left_out(self) -> list[str]:
         names = sorted({type(each).__name__ for each in self._unsaved.moved()})
-        return self._lost + [f"{OPTIMIZER} {name} steps but is not saved: give it to State" for name in names]
+        optimizers = [f"{OPTIMIZER} {name} steps but is not saved: give it to State" for name in names]
+        return self._lost + optimizers + self._out_of_reach
 
     def digests(self) -> dict[str, str]:
         def array_of(name: str, parameter: ms.Parameter) -> np.ndarray:
@@ -109,21 +127,29 @@ class State(state.State):
             # A checkpoint flushes these denormals, and so does the sum.
             return array + np.float32(1e-30) if name in self.rest and array.dtype == np.float32 else array
 
-        return {part: of_arrays(array_of(*each) for each in members) for part, members in self._parts.items()}
+        found = {
+            part: of_arrays(array_of(*each) for each in members) for part, members in self._parts.items()
+        }
+        if self._used_masks():
+            found["the count of dropout masks"] = of_arrays([self._masks.asnumpy()])
+        return found
 
     def capture_differing(self, names: Collection[str]) -> Callable[[Path], None]:
-        copies = {key: parameter.asnumpy().copy() for key, parameter in self._members(names).items()}
+        members = self._members([name for name in self._parts if name in names]) | {MASKS: self._masks}
+        copies = {key: parameter.asnumpy().copy() for key, parameter in members.items()}
         return lambda folder: _write(copies, folder / DIFFERING_FILE)
 
     def restore_differing(self, folder: Path) -> None:
-        assign(self._members(self._parts), read(folder / DIFFERING_FILE))
+        stored = read(folder / DIFFERING_FILE)
+        assign(self._members(self._parts), stored)
+        self._restore_masks(stored)
 
     def check_has(self, optimizer: nn.Optimizer | None) -> None:
         if optimizer is not None and not any(optimizer is each for each in self.optimizers):
             raise ValueError("give Resumable the optimizer too: a restart would lose its state")
 
     def capture(self) -> Callable[[Path], None]:
-        groups = {self.weights_file: self.weights, OPTIMIZER_FILE: self.rest}
+        groups = {self.weights_file: self.weights, OPTIMIZER_FILE: self.rest | self._used_masks()}
         copies = {
             file: {name: p.asnumpy().copy() for name, p in group.items()} for file, group in groups.items()
         }
@@ -144,9 +170,15 @@ class State(state.State):
     def restore(self, folder: Path) -> None:
         weights = read(folder / self.weights_file)
         assign(self.weights, {AMP_WRAPPER.sub("", name): array for name, array in weights.items()})
+        stored = read(folder / OPTIMIZER_FILE) if (folder / OPTIMIZER_FILE).exists() else {}
+        self._is_restored = True
+        is_dropout_lost = self._has_dropout_layer and MASKS not in stored
+        self._lost = (
+            ["an earlier release did not store the random state of dropout"] if is_dropout_lost else []
+        )
+        self._restore_masks(stored)
         if not self.rest:
             return
-        stored = read(folder / OPTIMIZER_FILE) if (folder / OPTIMIZER_FILE).exists() else {}
         # A loss scale exists only on some devices, and finds its value again within a few steps.
         scales = {name for name in self.rest.keys() ^ stored.keys() if name.startswith(LOSS_SCALE_PREFIX)}
         stored = {name: array for name, array in stored.items() if name not in scales}
@@ -157,7 +189,7 @@ class State(state.State):
         ]
         if _shapes(stored) != _shapes({name: p for name, p in self.rest.items() if name not in lost}):
             raise UserError(state.OTHER_OPTIMIZER)
-        self._lost = [f"the checkpoint does not hold {', '.join(sorted(lost))}"] if lost else []
+        self._lost += [f"the checkpoint does not hold {', '.join(sorted(lost))}"] if lost else []
         assign(self.rest, stored)
 
     def begin_new_schedule(self) -> None:
@@ -174,6 +206,15 @@ class State(state.State):
             is_there = all(name in found and found[name].size == p.size for name, p in self.rest.items())
             assign(self.rest, found if is_there else {})
             state.tell_optimizer(is_there)
+
+    def _used_masks(self) -> dict[str, ms.Parameter]:
+        """A network without dropout stores nothing for it."""
+        is_used = self._has_dropout_layer or self._masks.asnumpy() != self._first_masks
+        return {MASKS: self._masks} if is_used else {}
+
+    def _restore_masks(self, stored: dict[str, np.ndarray]) -> None:
+        self._masks_at_start = stored.pop(MASKS, self._first_masks)
+        assign({MASKS: self._masks}, {MASKS: self._masks_at_start})
 
     def _split(self) -> dict[str, list[tuple[str, ms.Parameter]]]:
         """The parameters of each part, by its name for people."""
@@ -255,18 +296,3 @@ def _is_finite(array: np.ndarray) -> bool:
 
 def _shapes(tensors: Mapping[str, Any]) -> dict[str, list[int]]:
     return {name: list(tensor.shape) for name, tensor in tensors.items()}
-
-
-def _warn_of_stock_dropout(cells: list[nn.Cell]) -> None:
-    for cell in cells:
-        kinds = [kind for kind in type(cell).__mro__ if kind.__module__.startswith("mindspore.")]
-        is_dropout = "Dropout" in kinds[0].__name__
-        keeps_all = (
-            cell.p == 0 if getattr(cell, "p", None) is not None else getattr(cell, "keep_prob", 0) == 1
-        )
-        if is_dropout and not keeps_all:
-            log.warning(
-                f"MindSpore cannot restore the random state of its {kinds[0].__name__} layer, so a resumed run "
-                "will differ: use common.frameworks.mindspore.Dropout in its place"
-            )
-            return

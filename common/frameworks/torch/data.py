@@ -10,17 +10,21 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from common.checkpoint.record import Record
 from common.errors import UserError
-from common.frameworks.in_use import keeping_globals, one_thread, seed_globals
+from common.frameworks.in_use import digest_of, keeping_globals, one_thread, seed_globals
 from common.run.data.batches import derive_seed
-from common.run.data.sources import Source, digest_of
+from common.run.data.generators import Generators, are_seeded
+from common.run.data.sources import Source
 from common.run.machine.ranks import Group
 
 DRAWN_AT_ONCE = 256  # batches of indices
 ORDER_CHECKED = 8  # of those, at a resume
 SAMPLERS = ("sampler", "batch_sampler")
+
+_of_worker = Generators()  # in a worker: those of its copy of the data set
 
 
 def source_of(loader: Any, seed: int, rank: int) -> Source:
@@ -43,6 +47,12 @@ def _flattened(loaders: Any) -> list[Any]:
     if isinstance(loaders, (list, tuple)):
         return [loader for each in loaders for loader in _flattened(each)]
     return [loaders]
+
+
+def held_by(loaders: Any) -> list[Any]:
+    """The parts of a loader, or of several, that may hold random generators."""
+    names = ("dataset", "collate_fn", *SAMPLERS)
+    return [getattr(loader, name, None) for loader in _flattened(loaders) for name in names]
 
 
 def generators_of(loaders: Any) -> list[torch.Generator]:
@@ -83,31 +93,37 @@ class MapSource(Source):
         self.batch_size = loader.batch_size or 1
         self.sampler_name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         self._first_drawn: list[Any] = []
+        self._of_samples: Generators | None = None  # None for a run that an earlier release left unseeded
+
+    def find_generators(self, record: Record, group: Group, state: Any) -> None:
+        loader = self.loader
+        held = Generators(loader.dataset, loader.collate_fn)
+        some = list(range(min(self.samples(), ORDER_CHECKED)))
+        if group.share(are_seeded(record, held, lambda: [loader.dataset[index] for index in some])):
+            self._of_samples = held
+            others = [loader.dataset, *held.found, *generators_of(loader)]
+            self.of_pass = Generators(loader.sampler, loader.batch_sampler, but=others)
+            for each in (held, self.of_pass):
+                each.compare_ranks(group.share, self.rank)
 
     def samples(self) -> int:
         return len(self.loader.dataset) if hasattr(self.loader.dataset, "__len__") else 0
 
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Any]:
-        has_workers = self.loader.num_workers > 0
+        has_workers, held = self.loader.num_workers > 0, self._of_samples or Generators()
         drawn = itertools.islice(self._draw(pass_number), 0 if self.is_past_finished else start, None)
 
         def seeded_indices() -> Iterator[Any]:
             for number, indices in enumerate(drawn, start):
                 seed = derive_seed(self.seed, "batch", pass_number, number, self.rank)
-                yield SeedsOnArrival(seed, indices) if has_workers else _seed_and_return(seed, indices)
+                yield SeedsOnArrival(seed, indices) if has_workers else _seed_and_return(seed, indices, held)
 
         loader = _private_copy(self.loader, derive_seed(self.seed, "workers", pass_number, self.rank))
         vars(loader)[self.sampler_name] = seeded_indices()  # a DataLoader refuses a plain assignment
-        iterator = iter(loader)
-        if has_workers:
-            yield from iterator
-            return
-        while True:
-            with one_thread():
-                batch = next(iterator, self)
-            if batch is self:
-                return
-            yield batch
+        if self._of_samples:
+            loader.worker_init_fn = partial(_find_generators, loader.worker_init_fn, loader.collate_fn)
+        yield from iter(loader) if has_workers else _in_one_thread(iter(loader))
+        held.seed(derive_seed(self.seed, "evaluation", pass_number))  # it may use the same transforms
 
     def check_ranks_differ(self, group: Group) -> None:
         def is_same_on_all_ranks(digest: str) -> bool:
@@ -120,6 +136,7 @@ class MapSource(Source):
         indices = itertools.chain.from_iterable(self._first_drawn) if is_batched else self._first_drawn
         with keeping_globals():
             seed_globals(self.seed)
+            (self._of_samples or Generators()).seed(self.seed)
             samples = [self.loader.dataset[index] for index in itertools.islice(indices, ORDER_CHECKED)]
         if is_same_on_all_ranks(digest_of(samples)):
             raise UserError(
@@ -129,6 +146,7 @@ class MapSource(Source):
     def _draw(self, pass_number: int) -> Iterator[Any]:
         """The sampler's indices, the same on every rank. It draws in bulk, so that steps cannot disturb it."""
         loader = self.loader
+        self.of_pass.seed_alike(derive_seed(self.seed, "pass", pass_number))
         for sampler in (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(pass_number)  # type: ignore[union-attr]
@@ -136,7 +154,9 @@ class MapSource(Source):
             generator.manual_seed(derive_seed(self.seed, "sampler", pass_number, number))
         iterator = None
         for chunk in itertools.count():
-            seed_globals(derive_seed(self.seed, "order", pass_number, chunk))
+            seed_globals(of_chunk := derive_seed(self.seed, "order", pass_number, chunk))
+            if self._of_samples:  # the sampler may share one
+                self._of_samples.seed_alike(of_chunk)
             iterator = iterator or iter(getattr(loader, self.sampler_name))
             # Copied, since a sampler may fill the same list again.
             drawn = [copy.copy(indices) for indices in itertools.islice(iterator, DRAWN_AT_ONCE)]
@@ -158,9 +178,26 @@ class SeedsOnArrival:
         return _seed_and_return, (self.seed, self.indices)
 
 
-def _seed_and_return(seed: int, indices: Iterable[int]) -> Iterable[int]:
+def _seed_and_return(seed: int, indices: Iterable[int], held: Generators | None = None) -> Iterable[int]:
     seed_globals(seed)
+    (held or _of_worker).seed(seed)
     return indices
+
+
+def _find_generators(begin_worker: Callable[[int], None], collate: Any, worker: int) -> None:
+    global _of_worker
+    begin_worker(worker)
+    facts: Any = get_worker_info()
+    _of_worker = Generators(facts.dataset, collate)
+
+
+def _in_one_thread(batches: Iterator[Any]) -> Iterator[Any]:
+    while True:
+        with one_thread():
+            batch = next(batches, batches)
+        if batch is batches:
+            return
+        yield batch
 
 
 def _private_copy(loader: Any, seed: int) -> Any:

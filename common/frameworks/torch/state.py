@@ -64,7 +64,7 @@ class State(state.State):
         if self.optimizers and not trainable_only:
             frozen.suggest_leaving_out(self._modules())
         scalers = [getattr(other, "scaler", other) for other in others]  # a Solver has one inside
-        self.has_loss_scale = any(hasattr(each, "get_scale") and each.is_enabled() for each in scalers)
+        self.has_loss_scale = any(hasattr(each, "unscale_") and each.is_enabled() for each in scalers)
         self._first_counts = [len(optimizer.param_groups) for optimizer in self.optimizers]
         self.options = _cloned([_options_of(group) for group in self._groups()])
         # As the script made them. A finished run that is trained further starts from these again.
@@ -138,7 +138,7 @@ class State(state.State):
             if isinstance(owner, nn.Module) and name in stored:
                 self._load_into(owner, {**owner.state_dict(), **stored[name]})
             elif owner is not None and name in stored:
-                self._load_into(owner, stored[name])
+                self._load_if_other(owner, stored[name])
         self._set_gradients(stored.get(GRADIENTS, {}))
         self._use_changed_settings()
 
@@ -215,7 +215,7 @@ class State(state.State):
         for place, each in self._inner().items():
             if place in trainer.get("inner", ()):
                 with suppress(ValueError):  # it has other groups now, which its digest shows
-                    self._load_into(each, trainer["inner"][place])
+                    self._load_if_other(each, trainer["inner"][place])
         self._set_gradients(trainer.get("gradients", {}))
         self._as_stored = {key: trainer.get(key, []) for key in ("options", "first_schedules")}
         self._use_changed_settings()
@@ -258,6 +258,12 @@ class State(state.State):
         for scheduler, then, now in zip(self._schedulers, first_schedules, self._first_schedules):
             if changed := _changed(then, now):
                 self._load_into(scheduler, {**_encoded(scheduler.state_dict()), **changed})
+
+    def _load_if_other(self, owner: Any, stored: Any) -> None:
+        """A wrapper that restores the object inside it knows best how to."""
+        live = owner.state_dict()
+        if digests_of({"": live}) != digests_of({"": plain.decode(stored, live)}):
+            self._load_into(owner, stored)
 
     def _load_into(self, owner: Any, stored: Any) -> None:
         live = owner.state_dict()

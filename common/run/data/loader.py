@@ -15,9 +15,11 @@ from typing import Any
 
 import numpy as np
 
+from common.checkpoint.record import Record
 from common.errors import JobError, UserError
 from common.frameworks.in_use import keeping_globals, one_thread, seed_globals
 from common.run.data.batches import derive_seed, stream
+from common.run.data.generators import Generators, are_seeded
 from common.storage.threads import in_background
 
 Batch = Any  # a tuple or a dict of arrays, like a sample
@@ -25,9 +27,18 @@ MakeSample = Callable[[int, np.random.Generator], Any]
 MakeBatch = Callable[[np.ndarray], Batch]
 
 
-def load(make_sample: MakeSample, rows: np.ndarray, seed: int, epoch: int, workers: int) -> Iterator[Batch]:
+def load(
+    make_sample: MakeSample, rows: np.ndarray, seed: int, record: Record, workers: int
+) -> Iterator[Batch]:
     """One batch for each row of indices, in order."""
-    make_batch = partial(_make_batch, make_sample, seed, epoch)
+    held, epoch = Generators(make_sample), record.epoch
+    if not are_seeded(record, held, lambda: make_sample(0, np.random.default_rng(0))):
+        held = Generators()
+    yield from _in_workers(partial(_make_batch, make_sample, held, seed, epoch), rows, workers)
+    held.seed(derive_seed(seed, "evaluation", epoch))  # it may use the same transforms
+
+
+def _in_workers(make_batch: MakeBatch, rows: np.ndarray, workers: int) -> Iterator[Batch]:
     if not workers or not hasattr(os, "fork"):
         for row in rows:
             with keeping_globals(), one_thread():
@@ -60,10 +71,11 @@ def load(make_sample: MakeSample, rows: np.ndarray, seed: int, epoch: int, worke
                 os.waitpid(pid, 0)
 
 
-def _make_batch(make_sample: MakeSample, seed: int, epoch: int, row: np.ndarray) -> Batch:
+def _make_batch(make_sample: MakeSample, held: Generators, seed: int, epoch: int, row: np.ndarray) -> Batch:
     samples = []
     for index in row.tolist():
-        seed_globals(derive_seed(seed, "sample", epoch, index))
+        seed_globals(of_sample := derive_seed(seed, "sample", epoch, index))
+        held.seed(of_sample)
         samples.append(make_sample(index, stream(seed, "sample", epoch, index)))
     if isinstance(samples[0], Mapping):
         return {name: _stack([sample[name] for sample in samples]) for name in samples[0]}

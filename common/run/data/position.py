@@ -37,6 +37,7 @@ class Position:
         self._reader: Reader | None = None
         self.has_true_index = False  # the script counts its batches with run.index
         self._has_warned = False
+        record.seeds_generators |= record.epoch == record.first_epoch and not record.sample
         self._clear()
 
     def _clear(self) -> None:
@@ -93,6 +94,7 @@ class Position:
                 self._mark_inexact(
                     f"the stream had {stored['workers']} workers, and now has {source.deciding_workers}"
                 )
+            source.find_generators(record, self.group, self.state)
             reader = Reader(source, stored, on_skip, self._on_other_data)
         elif isinstance(loader, Iterator) and not is_stream and not reader.source.has_state:
             raise RuntimeError(

@@ -7,7 +7,8 @@ from typing import Any
 
 from common.errors import UserError
 from common.frameworks import plain
-from common.run.data.sources import Source, digest_of
+from common.frameworks.in_use import digest_of
+from common.run.data.sources import Source
 
 
 class Reader:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import closing, suppress
 from typing import Any
 
+from common.checkpoint.record import Record
 from common.errors import UserError
-from common.frameworks.in_use import adapter_of, as_array, seed_globals
+from common.frameworks.in_use import adapter_of, seed_globals
 from common.report import Progress, log
 from common.run.data.batches import derive_seed
+from common.run.data.generators import Generators
 from common.run.machine.ranks import Group
 
 
@@ -27,11 +28,19 @@ class Source:
 
     def __init__(self, loader: Any, seed: int, rank: int) -> None:
         self.loader, self.seed, self.rank = loader, seed, rank
+        self.of_pass = Generators()  # the loader's own, which are seeded once in a pass
 
     @property
     def has_state(self) -> bool:
         is_stateful = hasattr(self.loader, "state_dict") and hasattr(self.loader, "load_state_dict")
         return is_stateful and not self.can_seek
+
+    def find_generators(self, record: Record, group: Group, state: Any) -> None:
+        """All ranks call this together. It leaves alone those that a checkpoint holds."""
+        if record.seeds_generators and not self.has_state:
+            if Generators(self.loader).found:
+                self.of_pass = Generators(self.loader, but=Generators(state).found)
+            self.of_pass.compare_ranks(group.share, self.rank)
 
     def length(self) -> int:
         """The batches in a pass, or 0 if that is unknown."""
@@ -53,6 +62,7 @@ class Source:
         """One pass, with its batches counted from `start`. Only a source that `can_seek` skips to there."""
         of_pass = derive_seed(self.seed, "pass", pass_number)  # equal on all ranks, for a shared shuffle
         seed_globals(of_pass)
+        self.of_pass.seed_alike(of_pass)
         iterator = self.begin(pass_number)
         for index in itertools.count(start):
             if not self.is_threaded:
@@ -91,22 +101,3 @@ class Source:
 def source_of(loader: Any, seed: int, rank: int) -> Source:
     adapter = adapter_of(loader)
     return adapter.source_of(loader, seed, rank) if adapter else Source(loader, seed, rank)
-
-
-def digest_of(batch: Any) -> str:
-    """Identify a batch by its content. Objects that are not plain data are left out."""
-    hashed = hashlib.sha256()
-
-    def add(value: Any) -> None:
-        if isinstance(value, (Mapping, list, tuple)):
-            for item in value.values() if isinstance(value, Mapping) else value:
-                add(item)
-        elif isinstance(value, (str, bytes, int, float)):
-            hashed.update(ascii(value).encode())
-        elif hasattr(value, "shape"):
-            with suppress(TypeError, RuntimeError, ValueError):
-                array = as_array(value)
-                hashed.update(ascii(array.tolist()).encode() if array.dtype == object else array.tobytes())
-
-    add(batch)
-    return hashed.hexdigest()[:16]

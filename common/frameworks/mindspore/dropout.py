@@ -1,0 +1,165 @@
+"""Dropout that resumes exactly. MindSpore's generators cannot be restored, so each mask is a hash of a count.
+
+`take_over` puts it behind the stock layers and functions, so a network need not change.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import nn, ops
+from mindspore.ops.function import nn_func
+
+HASH_BITS = 24
+# How many of the last axes share one random number.
+SHARED_AXES = {ops.Dropout: 0, ops.Dropout2D: 2, ops.Dropout3D: 3}
+OPERATOR_IN_PLACE = re.compile(r"^[^#]*\bDropout([23]D)?\([^()]*\)\(")
+
+COUNT: Any = None  # of the masks that stock dropout has drawn. A compiled function can only find a global.
+RANK = 0
+
+
+class Dropout(nn.Cell):
+    """As `nn.Dropout(p=p)`, with a count of its own among the network's weights."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__()
+        if not 0 <= p < 1:
+            raise ValueError(f"p is {p}: make it at least 0 and less than 1")
+        self.rate, self.rank = _rate(p), _rank()
+        key = np.random.randint(2**30)  # ms.set_seed seeds this generator too
+        self.count = ms.Parameter(ms.Tensor([key], ms.int32), name="count", requires_grad=False)
+
+    def construct(self, x: ms.Tensor) -> ms.Tensor:
+        if not self.training or not self.rate[0]:
+            return x
+        return _drop(x, self.rate, 0, self.count, self.rank)[0]
+
+
+class Operator(nn.Cell):
+    """Stands in for `ops.Dropout` and its like, which return the mask too."""
+
+    def __init__(self, p: float, shared_axes: int) -> None:
+        super().__init__(auto_prefix=False)
+        self.rate, self.shared_axes = _rate(p), shared_axes
+
+    def construct(self, x: ms.Tensor) -> tuple[ms.Tensor, ms.Tensor]:
+        return _drop(x, self.rate, self.shared_axes, COUNT, RANK)
+
+
+def take_over(cells: Iterable[nn.Cell]) -> ms.Parameter:
+    """Replace stock dropout in these cells, and its functions everywhere. Returns the count of masks."""
+    global COUNT, RANK
+    RANK = _rank()
+    if COUNT is None:
+        COUNT = ms.Parameter(ms.Tensor(first_count()), name="dropout_count", requires_grad=False)
+        for module in list(
+            sys.modules.values()
+        ):  # under every name, as after `from mindspore.ops import dropout`
+            _replace_functions(getattr(module, "__dict__", {}))
+    for cell in cells:
+        _replace_functions(vars(cell))
+        for name, value in list(vars(cell).items()):
+            if type(value) in SHARED_AXES and (p := 1 - value.keep_prob):
+                delattr(cell, name)
+                setattr(cell, name, Operator(p, SHARED_AXES[type(value)]))
+    return COUNT
+
+
+def first_count() -> np.ndarray:
+    """As stock dropout, it follows `ms.set_seed`."""
+    return np.random.default_rng(ms.get_seed() or 0).integers(2**30, size=1, dtype=np.int32)
+
+
+def out_of_reach(cells: Iterable[nn.Cell]) -> list[str]:
+    """The lines whose dropout cannot be replaced, each with what to write there."""
+    found = []
+    for kind in {type(cell) for cell in cells}:
+        with suppress(OSError, TypeError):  # it has no source
+            lines, first = inspect.getsourcelines(kind.construct)
+            found += [
+                f"line {number} of {inspect.getsourcefile(kind.construct)} makes a dropout operator whose random "
+                "state cannot be saved: write ops.dropout(x, p, self.training) there"
+                for number, line in enumerate(lines, first)
+                if OPERATOR_IN_PLACE.search(line)
+            ]
+    return sorted(found)
+
+
+# These keep the names of the stock functions' arguments.
+
+
+def dropout(input: ms.Tensor, p: float = 0.5, training: bool = True, seed: int | None = None) -> ms.Tensor:
+    return _drop(input, _rate(p), 0, COUNT, RANK)[0] if training and p else input
+
+
+def dropout1d(input: ms.Tensor, p: float = 0.5, training: bool = True) -> ms.Tensor:
+    return _drop(input, _rate(p), 1, COUNT, RANK)[0] if training and p else input
+
+
+def dropout2d(input: ms.Tensor, p: float = 0.5, training: bool = True) -> ms.Tensor:
+    return _drop(input, _rate(p), 2, COUNT, RANK)[0] if training and p else input
+
+
+def dropout3d(input: ms.Tensor, p: float = 0.5, training: bool = True) -> ms.Tensor:
+    return _drop(input, _rate(p), 3, COUNT, RANK)[0] if training and p else input
+
+
+@functools.cache
+def _replacements() -> dict[int, tuple[Any, Any]]:
+    """Each stock function and ours, by the id of the first. The last is that of `nn.MultiheadAttention`."""
+    ours = {each.__name__: each for each in (dropout, dropout1d, dropout2d, dropout3d)} | {
+        "_inner_dropout": dropout
+    }
+    return {id(stock): (stock, ours[name]) for name, stock in vars(nn_func).items() if name in ours}
+
+
+def _replace_functions(names: dict[str, Any]) -> None:
+    replacements = _replacements()
+    for name in [name for name, value in list(names.items()) if id(value) in replacements]:
+        names[name] = replacements[id(names[name])][1]
+
+
+def _rank() -> int:
+    is_parallel = ms.get_auto_parallel_context("parallel_mode") != "stand_alone"
+    return int(ms.communication.get_rank()) if is_parallel else 0
+
+
+@ops.constexpr
+def _rate(p: float) -> tuple[int, float]:
+    """The hash below which a value is dropped, and the factor for the others."""
+    return round(p * 2**HASH_BITS), 1 / (1 - p) if p < 1 else 0.0
+
+
+def _drop(
+    x: ms.Tensor, rate: tuple[int, float], shared_axes: int, count: ms.Parameter, rank: int
+) -> tuple[ms.Tensor, ms.Tensor]:
+    """What is left of `x`, and which of its values are kept."""
+    threshold, scale = rate
+    key = _scramble(_scramble(count) + rank)
+    ops.assign(count, ops.depend(count + 1, key))
+    shape = x.shape[: x.ndim - shared_axes] + (1,) * shared_axes
+    size = 1
+    for length in shape:
+        size *= length
+    places = ops.arange(size, dtype=ms.int32)
+    numbers = _scramble(ops.bitwise_xor(_scramble(places + key), key))
+    is_kept = (ops.bitwise_and(numbers, 2**HASH_BITS - 1) >= threshold).reshape(shape)
+    return x * (is_kept.astype(x.dtype) * scale), ops.broadcast_to(
+        is_kept, x.shape
+    ) if shared_axes else is_kept
+
+
+def _scramble(numbers: ms.Tensor) -> ms.Tensor:
+    """An integer hash: each bit of the result depends on every bit of the input."""
+    for _ in range(2):
+        numbers = ops.bitwise_xor(numbers, ops.bitwise_and(numbers // 65536, 65535)) * 73244475
+    return ops.bitwise_xor(numbers, ops.bitwise_and(numbers // 65536, 65535))

@@ -1,0 +1,44 @@
+"""Ordinary MindSpore and Keras code ends identical after a SIGTERM and a SIGKILL, or the job says that it does not."""
+
+import pytest
+
+from tests.helpers.support import ROOT, Machine, assert_resumes_exactly
+
+pytestmark = pytest.mark.long
+
+
+@pytest.fixture
+def machine(tmp_path):
+    def make(framework, habit, name="machine"):
+        return Machine(tmp_path / name, ROOT / f"tests/helpers/{framework}_habits.py", ["--habit", habit])
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("framework", "habit"),
+    [("mindspore", "model_train"), ("mindspore", "jit_with_a_schedule"), ("keras", "two_optimizers")],
+)
+def test_it_ends_identical(machine, framework, habit):
+    assert_resumes_exactly(machine(framework, habit, "straight"), machine(framework, habit, "broken"))
+
+
+@pytest.mark.parametrize("framework", ["mindspore", "keras"])
+def test_an_optimizer_that_is_left_out_is_named(machine, framework):
+    stopped = machine(framework, "forgotten_optimizer")
+    said = stopped.run("--stop_after_steps", 1)
+    assert said.count("steps but is not saved") == 1 and "the optimizer Adam" in said
+    stopped.run()
+    assert stopped.result()["exact"] is False and "the optimizer Adam" in stopped.result()["inexact_reason"]
+
+
+def test_plain_sgd_has_nothing_to_lose(machine):
+    assert "not saved" not in machine("mindspore", "plain_sgd").run("--stop_after_steps", 2)
+
+
+def test_dropout_that_cannot_be_replaced_is_refused_with_its_line(machine):
+    refused = machine("mindspore", "operator_in_place")
+    lines = refused.script.read_text().splitlines()
+    number = next(number for number, line in enumerate(lines, 1) if "ops.Dropout(0.9)(" in line)
+    assert f"line {number} of {refused.script}" in refused.run(status=2)
+    assert not list(refused.store.rglob("*.ckpt"))

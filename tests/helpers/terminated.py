@@ -1,0 +1,21 @@
+"""Run a script, and send it a SIGTERM after its first step: python terminated.py SCRIPT FLAGS"""
+
+import os
+import runpy
+import signal
+import sys
+
+from common.run import Run
+
+step_done = Run.step_done
+
+
+def step_done_and_signal(run, **values):
+    Run.step_done = step_done
+    step_done(run, **values)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+Run.step_done = step_done_and_signal
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
