@@ -2,6 +2,8 @@
 
 import pytest
 
+from common.checkpoint.manifest import new_name
+from common.run.saving.undo import FileUndo
 from tests.helpers.launchers import run_two
 from tests.helpers.support import snapshot
 
@@ -89,3 +91,14 @@ def test_a_loop_gets_its_true_index(toy):
     toy.run("--stop_after_steps", 13)
     toy.run()
     assert toy.result()["step"] == 30
+
+
+def test_the_checkpoint_that_is_being_written_is_not_taken_back(tmp_path):
+    path = tmp_path / "run/checkpoints" / new_name(1, is_first=True) / "weights.keras"
+    path.parent.mkdir(parents=True)
+    with path.open("w") as file:
+        undo = FileUndo(tmp_path)
+        undo.begin()
+        file.write("weights")
+    undo.undo()
+    assert path.read_text() == "weights"

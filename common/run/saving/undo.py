@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import io
 import os
+import re
 import sys
 import threading
 from contextlib import suppress
@@ -12,11 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from common import files
-from common.checkpoint.owned import LOG
+from common.checkpoint.manifest import NAME_PATTERN
+from common.checkpoint.owned import EVENTS, LOG
 
 LARGEST_COPY_BYTES = 64 * files.MB
 FILE_TYPES = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO}
 STDERR = 2
+IN_CHECKPOINT = re.compile(f"/checkpoints/{NAME_PATTERN}/")
 
 
 class FileUndo:
@@ -79,7 +82,11 @@ class FileUndo:
             return None
         path = Path(os.path.abspath(os.fsdecode(name)))
         path = path if self.root in path.parents else path.resolve()
-        return path if self.root in path.parents and path.name != LOG else None
+        # The saver's threads have files open too, and theirs must stay as they write them.
+        is_of_job = (
+            path.name in (LOG, EVENTS) or path.suffix == files.PARTIAL or IN_CHECKPOINT.search(str(path))
+        )
+        return path if self.root in path.parents and not is_of_job else None
 
     def _flush_open_files(self) -> list[Any]:
         """A row in a file's buffer was written before, or during, the time that is taken back."""
