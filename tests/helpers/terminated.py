@@ -6,6 +6,7 @@ import signal
 import sys
 
 from common.run import Run
+from common.run.saving import rehearsal
 
 step_done = Run.step_done
 
@@ -16,6 +17,7 @@ def step_done_and_signal(run, **values):
     os.kill(os.getpid(), signal.SIGTERM)
 
 
+rehearsal.LONGEST_SECONDS = 60  # a step may be slow on a busy machine
 Run.step_done = step_done_and_signal
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")

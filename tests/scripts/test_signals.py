@@ -32,6 +32,7 @@ def test_the_resume_is_checked(tmp_path, script):
     flags, write_data = SCRIPTS[script]
     data = ["--data_url", write_data(tmp_path / "data")] if write_data else []
     machine = Machine(tmp_path, ROOT / script, ["--epoch_size", 1, *data, *flags.split()])
+    machine.env["OMP_NUM_THREADS"] = "1"
     machine.launcher.append(ROOT / "tests/helpers/terminated.py")
     machine.run(status=143)
     machine.launcher.pop()
