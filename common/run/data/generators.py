@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import types
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -90,7 +91,7 @@ def are_seeded(record: Record, generators: Generators, load: Callable[[], Any]) 
 def _parts_of(value: Any, is_owner: bool) -> Iterator[Any]:
     kind = type(value)  # unlike isinstance, this runs no code of a proxy
     if issubclass(kind, (list, tuple, dict)):
-        yield from value.values() if issubclass(kind, dict) else value
+        yield from list(dict.values(value)) if issubclass(kind, dict) else value
     elif kind is functools.partial:
         yield from (value.func, value.args, value.keywords)
     elif kind in (types.MethodType, types.BuiltinMethodType):
@@ -102,17 +103,16 @@ def _parts_of(value: Any, is_owner: bool) -> Iterator[Any]:
     elif issubclass(kind, type):
         yield from (each for own in value.__mro__ if _is_own(own) for each in vars(own).values())
     elif is_owner or str(kind.__module__).partition(".")[0] != PACKAGE:  # a Run leads to everything
-        yield from list(vars(value).values()) if kind.__dictoffset__ else ()
+        with suppress(AttributeError, TypeError):  # it has no attributes, or is a proxy
+            yield from list(object.__getattribute__(value, "__dict__").values())
         yield kind
 
 
 def _used_by(function: types.FunctionType) -> Iterator[Any]:
     """Its closure and defaults, and if it is the script's own, the globals that it names."""
     for cell in function.__closure__ or ():
-        try:
+        with suppress(ValueError):  # not yet assigned
             yield cell.cell_contents
-        except ValueError:  # not yet assigned
-            continue
     yield from (function.__defaults__, function.__kwdefaults__)
     if not _is_own(function):
         return
