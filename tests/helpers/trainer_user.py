@@ -116,6 +116,21 @@ def batch_norm_and_workers():
     return parts, {"max_steps": 14, "dataloader_num_workers": 1, "remove_unused_columns": False}
 
 
+def renamed_when_saved():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "image_size": 8, "patch_size": 4}
+    config = hf.ViTConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    hf.ViTForImageClassification(config).save_pretrained("base")
+    parts = {"model": hf.ViTForImageClassification.from_pretrained("base"), "train_dataset": Noisy(36)}
+    return {**parts, "data_collator": hf.default_data_collator}, {"max_steps": 14}
+
+
+def added_adapter():
+    model = gpt()
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True))
+    model.transformer.ln_f.requires_grad_()
+    return {"model": model}, {"max_steps": 14}
+
+
 def stream():
     return {"model": gpt(), "train_dataset": Stream()}, {"max_steps": 14}
 

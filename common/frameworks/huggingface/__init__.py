@@ -100,6 +100,7 @@ class Resumable(TrainerCallback):
         wrappers: dict[str, Callable[..., Any]] = {
             "get_batch_samples": self._get_batch_samples,
             "training_step": self._training_step,
+            "_load_from_checkpoint": self.state.load_model,
             "_load_optimizer_and_scheduler": self.state.load_optimizer,
             "_load_rng_state": lambda *_: None,  # the position does that, at the right moment
             "_save_checkpoint": lambda *_, **__: self.run._boundaries.ask_for_save(),

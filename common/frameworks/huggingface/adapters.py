@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 from common import files
@@ -36,12 +38,22 @@ class Adapter:
         changed = self._frozen.without(self._frozen.unchanged())
         if rest := {k: v for k, v in changed.items() if torch.is_tensor(v) and v.data_ptr() not in saved}:
             torch.save(rest, folder / REST_FILE)
-        for name, config in self.model.peft_config.items():
-            # PEFT writes a set in an order that differs between processes.
-            path = folder / ("" if name == "default" else name) / "adapter_config.json"
-            sets = {key: sorted(value) for key, value in config.to_dict().items() if isinstance(value, set)}
-            path.write_text(json.dumps(json.loads(path.read_bytes()) | sets, indent=2), encoding="utf-8")
+        # PEFT writes a set in an order that differs between processes.
+        configs = [config.to_dict() for config in self.model.peft_config.values()]
+        sets = {key for config in configs for key in config if isinstance(config[key], set)}
+        for path in folder.rglob("adapter_config.json"):
+            config = json.loads(path.read_bytes())
+            config |= {key: sorted(config[key]) for key in sets if isinstance(config.get(key), list)}
+            path.write_text(json.dumps(config, indent=2), encoding="utf-8")
 
-    def load_rest(self, folder: Path) -> None:
+    def load(self, as_trainer_does: Callable[[str], None], folder: Path) -> None:
+        from peft import PeftMixedModel, PeftModel, set_peft_model_state_dict
+
+        if isinstance(self.model, (PeftModel, PeftMixedModel)):
+            as_trainer_does(str(folder))
+        else:  # Trainer cannot resume a model that got its adapter from `add_adapter`
+            stored = load_file(folder / "adapter_model.safetensors")
+            entries = {name.removeprefix("base_model.model."): each for name, each in stored.items()}
+            set_peft_model_state_dict(self.model, entries, self.model.active_adapters()[0])
         if (folder / REST_FILE).exists():
             self.model.load_state_dict(read(folder / REST_FILE), strict=False)

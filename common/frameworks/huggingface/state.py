@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerState
+from safetensors import safe_open
+from transformers import PreTrainedModel, Trainer, TrainerState
 from transformers.trainer_callback import ExportableState
 
 from common.errors import NonFiniteError
@@ -42,6 +43,7 @@ class State(state.State):
         self.stored: str | None = None
         self.is_row_pending = False  # the trainer has evaluated, and the run's history does not have that yet
         self._save_checkpoint, self._load_generators = trainer._save_checkpoint, trainer._load_rng_state
+        self._load_from_checkpoint = trainer._load_from_checkpoint
         self._adapter = Adapter(trainer.model) if hasattr(trainer.model, "peft_config") else None
         self.base_model = self._adapter.base_model if self._adapter else ""
         self._own: dict[str, Any] = {}  # what this rank stored beside Trainer's files
@@ -122,9 +124,19 @@ class State(state.State):
         if not path.is_dir():
             load_fitting(self.trainer.model, path, read(path), partial)
             return
-        self.trainer._load_from_checkpoint(str(path))
+        self.load_model(self._load_from_checkpoint, str(path))
+
+    def load_model(self, load: Callable[[str], None], folder: str) -> None:
+        """`load` is Trainer's own way, which cannot read all that Trainer saves."""
+        model, path = self.trainer.model, Path(folder)
         if self._adapter:
-            self._adapter.load_rest(path)
+            self._adapter.load(load, path)
+        elif isinstance(model, PreTrainedModel) and _names_in(path) - model.state_dict().keys():
+            # Such as ViT, which is saved under older names. Trainer would skip those tensors.
+            widest = max((p.dtype for p in model.parameters()), key=lambda dtype: dtype.itemsize)
+            model.load_state_dict(type(model).from_pretrained(path, dtype=widest).state_dict())
+        else:
+            load(folder)
 
     def take_finished(self) -> None:
         assert self.stored
@@ -165,8 +177,6 @@ class State(state.State):
         if not self.stored:
             self._note_first_options()
             return
-        if self._adapter:
-            self._adapter.load_rest(Path(self.stored))
         trainer._globalstep_last_logged = self._summed_since = own.get(
             "last_logged", trainer.state.global_step
         )
@@ -227,6 +237,10 @@ class State(state.State):
     def _link(self, paths: list[Path]) -> None:
         for path in filter(Path.exists, paths):
             (self.scratch / "stored" / path.name).symlink_to(path)
+
+
+def _names_in(folder: Path) -> set[str]:
+    return set().union(*(safe_open(path, "pt").keys() for path in folder.glob("model*.safetensors")))
 
 
 def _mover(paths: list[Path]) -> state.Writer:
