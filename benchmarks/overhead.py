@@ -40,8 +40,8 @@ class Meter:
             self._wrap(ResumeCheck, method, CHECK)
         begin, finish, commit, run = Saver.begin, Saver.finish, Saver._commit, threading.Thread.run
 
-        def beginning(saver: Saver) -> None:
-            begin(saver)
+        def beginning(saver: Saver, shards: Any) -> None:
+            begin(saver, shards)
             self.began, self.used_before = time.monotonic(), time.process_time()
 
         def finishing(saver: Saver) -> None:

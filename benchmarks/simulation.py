@@ -15,6 +15,7 @@ def main() -> None:
     parser.add_argument("--schedules", type=int, default=100_000)
     parser.add_argument("--first_seed", type=int, default=0)
     parser.add_argument("--unprotected", action="store_true", help="switch the protection off")
+    parser.add_argument("--hasty", action="store_true", help="the manifest does not wait for the shards")
     args = parser.parse_args()
     schedule = importlib.import_module("tests.helpers.simulation.schedule")  # tests have no types to check
 
@@ -24,7 +25,7 @@ def main() -> None:
     with schedule.without_protection() if args.unprotected else nullcontext():
         for seed in range(args.first_seed, args.first_seed + args.schedules):
             try:
-                events += schedule.simulate(seed)
+                events += schedule.simulate(seed, is_manifest_hasty=args.hasty)
             except schedule.ViolationError as error:
                 kind = "an old disk undid a finished run" if error.is_old_disk_case else error.invariant
                 if kind not in violations:

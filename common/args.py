@@ -194,10 +194,21 @@ def _check_mode(cfg: Settings, flags: Iterable[str]) -> None:
         about = cfg.__dataclass_fields__[name].metadata.get("about")
         if about and about.modes and cfg.mode not in about.modes:
             modes = " or ".join(f"--mode {mode}" for mode in about.modes)
-            raise UserError(
+            refusal = (
                 f"--mode {cfg.mode} does not use --{name}: give {modes}, or leave --{name} out. "
                 f"Its help says: {about.help}"
             )
+            if "train" not in about.modes or not cfg.ckpt_load_name:
+                raise UserError(refusal)
+            cfg.unused_flags[name] = refusal
+
+
+def check_unused_flags(cfg: Settings, stored: Mapping[str, Any]) -> None:
+    """The training command with another --mode is fine, as long as it only repeats the loaded run's recipe."""
+    given = cfg.of_kind("training", "model")
+    for name, refusal in cfg.unused_flags.items():
+        if name in given and given[name] != stored.get(name, given[name]):
+            raise UserError(refusal)
 
 
 def _read_yaml(

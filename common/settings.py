@@ -150,6 +150,7 @@ class Settings:
     def __post_init__(self) -> None:
         # What the user chose, which beats a stored run, and what a platform passed besides.
         self.given = {f.name for f in fields(self) if getattr(self, f.name) != f.default}
+        self.unused_flags: dict[str, str] = {}  # in this mode, each with its refusal
         self.platform_flags: dict[str, str] = {}
         # From a script's own argparse: each value with its kind, and the words that it was given.
         self.own_values: dict[str, tuple[str, Any]] = {}

@@ -4,6 +4,7 @@ The lines that end in "# new" make it resumable. Copy it beside common/.
 
 python train_torch_gpt.py
 python train_torch_gpt.py --text input.txt --steps 5000 --layers 6 --width 384 --train_url obs://bucket/gpt
+torchrun --nproc_per_node 2 train_torch_gpt.py --sharded
 
 Without --text, it learns from the part of Python's manual that comes with Python.
 """
@@ -40,6 +41,9 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--width", type=int, default=64, help=f"a multiple of {HEAD_WIDTH}")
     parser.add_argument("--dropout", type=float, default=0.05)
+    parser.add_argument(
+        "--sharded", action="store_true", help="under torchrun: spread the model over the ranks"
+    )
     return parser.parse_known_args()[0]  # new: this leaves flags such as --train_url to Run
 
 
@@ -77,6 +81,17 @@ class GPT(nn.Module):
         return self.head(self.norm(x))
 
 
+def shard(model: GPT, place: torch.device) -> nn.Module:
+    """Each rank keeps a part of each layer, and fetches the rest only while that layer runs."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard  # from PyTorch 2.6 on
+
+    mesh = init_device_mesh(place.type, (torch.distributed.get_world_size(),))
+    for part in (*model.blocks, model):
+        fully_shard(part, mesh=mesh)
+    return model
+
+
 def loss_of(model: nn.Module, windows: torch.Tensor) -> torch.Tensor:
     """Each character of a window is predicted from those before it."""
     return functional.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
@@ -96,13 +111,13 @@ def main() -> None:
     train_windows = codes[:-val_size].unfold(0, args.context + 1, args.context)
     val_windows = codes[-val_size:].unfold(0, args.context + 1, args.context)[:MAX_VAL_WINDOWS]
 
-    with Run(args, setup, free=["text"]) as run:  # new
+    with Run(args, setup, free=["text", "sharded"]) as run:  # new
         place = device(run.cfg)  # new
         sampler = DistributedSampler(train_windows, run.group.size, run.group.rank)  # new
         loader = DataLoader(train_windows, args.batch_size, sampler=sampler)
         torch.manual_seed(run.cfg.seed)
         model = GPT(len(alphabet), args).to(place)
-        trained = parallel(model)  # new
+        trained = shard(model, place) if args.sharded and run.group.size > 1 else parallel(model)  # new
         optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.99))
         run.resume(State(model, optimizer), data=args.text or f"{len(text)} characters")  # new
 

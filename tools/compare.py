@@ -30,7 +30,11 @@ def outcome(last: Manifest) -> tuple[dict[str, str], list[dict[str, Any]]]:
     """The digests of a checkpoint's files, and every epoch's metrics. Equal means identical."""
     # A .keras file holds the date, and its variables are in another file too.
     names = [name for name in last.files if not name.startswith("best") and not name.endswith(".keras")]
-    return {name: last.files[name]["sha256"] for name in names}, last.record.history
+    digests = {name: last.files[name]["sha256"] for name in names}
+    digests |= {
+        f"shard {shard.partition('/')[2]}": facts["sha256"] for shard, facts in last.record.shards.items()
+    }
+    return digests, last.record.history
 
 
 def first_difference(*runs: dict[Path, Manifest]) -> str:
@@ -73,7 +77,9 @@ def first_differing_step(one: Steps, other: Steps) -> str:
 def _differing(*checkpoints: tuple[Path, Manifest]) -> Iterator[str]:
     digests, others = (outcome(manifest)[0] for _, manifest in checkpoints)
     for file in sorted(digests.keys() | others.keys(), key=lambda name: not name.startswith("weights")):
-        if digests.get(file) != others.get(file):
+        if digests.get(file) != others.get(file) and file.startswith("shard "):
+            yield file
+        elif digests.get(file) != others.get(file):
             one, other = (dict(_flat(_read(folder / file), file)) for folder, _ in checkpoints)
             for name in {**one, **other}:
                 a, b = np.asarray(one.get(name)), np.asarray(other.get(name))

@@ -2,6 +2,8 @@
 
 record     what a checkpoint says about its run
 manifest   the stored format: names, manifests and checksums
+shards     the files that each rank stores by itself
+owned      which files are a run's
 stored     what one place holds under a run's name
 newest     chooses the newest checkpoint among the places, and downloads or links it
 rollback   chooses an older checkpoint for --resume_from

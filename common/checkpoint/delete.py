@@ -48,8 +48,11 @@ def overwritten_files(place: StoredRun, record: Record) -> list[str]:
         if entry and entry.stamp in stamps:
             keys.append(key)
     best = f"{place.run_name}/{record.best_copy}"
-    has_lost_its_best = (record.replaces or record.rollbacks or record.monitor) and not record.ranking
+    has_lost_its_best = (record.replaces or record.rollbacks or record.monitor) and not record.has_whole_best
     for key in (best + ending for ending in record.weights_endings) if has_lost_its_best else ():
         if key in place.entries and key not in keys:
             keys.append(key)  # it is another run's, from after a rollback's step, or from an earlier ranking
+    last = record.last_copy(place.run_name)
+    if record.weight_shards and last not in keys and place.entry(last):
+        keys.append(last)  # from a job that did not shard the model
     return sorted(keys, key=lambda key: key.endswith("/config.yaml"))  # it marks the rest as a run's

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from common import files
-from common.checkpoint import delete
+from common.checkpoint import delete, shards
 from common.checkpoint.claims import Claim
 from common.checkpoint.manifest import (
     HISTORY,
@@ -65,6 +65,8 @@ def write_checkpoint(
         for entry in record.ranking:
             if not entry["checkpoint"]:
                 entry.update(ranking_facts(listed, entry["file"]), checkpoint=name)
+                if entry["file"] == record.weights and record.weight_shards:
+                    entry["shards"] = record.weight_shards
         history, record.rows_digest = encode_history(record), record.digest_of_rows(record.epoch)
         store.write(f"{folder_key}/{HISTORY}", history)
         content = encode_manifest(listed, facts_of(history), record)
@@ -99,6 +101,8 @@ class CheckpointManager:
         self.is_hurried = False  # the job must end soon, so only the newest and the milestones matter
         self.is_out_of_time: Callable[[], bool] = lambda: False  # even for the milestones
         self.restored: set[str] = set()  # may be read where it lies, so it stays until training has begun
+
+        self.shards_to_keep: shards.Retention | None = None
 
         self._lock = threading.Lock()
         self._published: Published | None = None
@@ -159,6 +163,8 @@ class CheckpointManager:
             self.local.share_histories(newest, {*being_sent, *self._spare(self.local, is_ending)})
             usable = self.local.usable(newest)
             wanted = wanted_checkpoints(usable, newest.record.settings["keep_last"])
+            if not self.remote:
+                self._delete_old_shards(self.local, newest, usable)
             self._published = Published(newest, is_ending, [each for each in usable if each.name in wanted])
 
     def best_weights(self) -> Path | None:
@@ -238,7 +244,20 @@ class CheckpointManager:
             place.scan()
             remote.match(newest, is_ending, self._spare(remote, is_ending), is_destination=True)
         remote.share_histories(newest, self._spare(remote, is_ending))
+        self._delete_old_shards(remote, newest, kept)
         remote.check()
+
+    def _delete_old_shards(self, destination: Publisher, newest: Manifest, kept: list[Manifest]) -> None:
+        """`kept` are this machine's checkpoints, whose manifests may still be on their way."""
+        place = destination.place
+        if not any(map(shards.SHARD_KEY.fullmatch, place.entries)):
+            return
+        complete = place.scan().all_complete()
+        if newest.name in (each.name for each in complete):
+            waiting = kept if self.remote else []
+            self.shards_to_keep = shards.retention(newest, [*complete, *waiting])
+            for key in shards.unwanted(place.entries, self.shards_to_keep):
+                destination.store.delete(key)
 
     def _spare(self, publisher: Publisher, is_ending: bool) -> set[str]:
         """The checkpoints that stay for now, although retention may drop them."""

@@ -14,7 +14,7 @@ from common.checkpoint import earlier_formats
 from common.checkpoint.record import Command, Record
 from common.errors import UserError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 HISTORY = "run-history.json"
 HISTORY_KEYS = ("history", "times", "starts", "curve")  # the fields of a Record that lie in that file
@@ -129,7 +129,13 @@ def decode_history(content: bytes, record: Record) -> None:
 
 
 def encode_manifest(listed: dict[str, FileFacts], history_file: FileFacts, record: Record) -> bytes:
-    content = {"format_version": FORMAT_VERSION, "files": listed, "history_file": history_file}
+    # Earlier scripts can go on reading a checkpoint that needs nothing new.
+    is_plain = not record.shards and not any("/" in file or file.startswith(".") for file in listed)
+    content = {
+        "format_version": 2 if is_plain else FORMAT_VERSION,
+        "files": listed,
+        "history_file": history_file,
+    }
     content.update(record_to_json(record))
     content["sha256"] = _checksum(content)
     return json.dumps(content).encode()
@@ -155,6 +161,7 @@ def decode_manifest(name: str, content: bytes, url: str) -> Manifest:
     named = [*manifest.files, record.weights, record.best_copy]
     named += [entry[key] for entry in record.ranking for key in ("checkpoint", "file")]
     named += [entry["file"] + ending for entry in record.ranking for ending in ranked_files(entry)]
+    named += [*record.shards, *(shard for entry in record.ranking for shard in entry.get("shards", ()))]
     named += [record.weights + ending for ending in record.weights_endings]
     if outside := [file for file in named if not is_inside(file)]:
         raise DamagedError(f"its manifest names {outside[0]!r}, which is no file inside a checkpoint")

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from common.checkpoint import shards
 from common.checkpoint.claims import claim_generations, live_job, read_statuses
 from common.checkpoint.manifest import (
     FIRST,
@@ -93,6 +94,22 @@ class FoundRun:
             )
 
         return self.downloads.root / key if by_ending and all(in_parallel(fetch, by_ending)) else None
+
+    def holder_of(self, wanted: shards.Shards) -> StoredRun:
+        """The place in which all of these shards lie. Their checksums are left to the ranks that fetch them."""
+        for place in reversed(self.places):
+            entries = {shard: place.entries.get(shards.key_of(self.name, shard)) for shard in wanted}
+            if all(entry and entry.size >= wanted[shard]["size"] for shard, entry in entries.items()):
+                return place
+        raise IncompleteError("a rank's shard is missing or cut short")
+
+    def source_of(self, wanted: shards.Shards) -> shards.ShardSource:
+        try:
+            return shards.ShardSource(self.holder_of(wanted).store.url, self.name, wanted)
+        except IncompleteError as error:
+            raise JobError(
+                f"cannot read the weights of {self.where}, since {error}: see `training-runs verify`."
+            ) from None
 
     def best_weights(self, manifest: Manifest | None = None) -> Path | None:
         """A verified copy of the best weights, from their checkpoint or else from the published file."""
@@ -244,6 +261,7 @@ def _progress(manifest: Manifest) -> tuple[int, int, int, bool]:
 def fetch(found: FoundRun, place: StoredRun, name: str) -> Manifest:
     """Download a checkpoint, or raise DamagedError."""
     manifest = place.complete(name)
+    found.holder_of(manifest.record.shards)
     manifest = place.with_history(manifest)
     add_best_checksums(manifest, found.places)
     wanted = {place.key(name, file): manifest.files[file] for file in found.needed(manifest)}

@@ -99,6 +99,8 @@ class Record:
     resumes: dict[str, int] = field(default_factory=dict)  # how many were "checked", and "unchecked"
     digests: dict[str, str] = field(default_factory=dict)  # of each part of the state
     left_out: list[str] = field(default_factory=list)  # known reasons why a resume from here will differ
+    shards: dict[str, dict[str, Any]] = field(default_factory=dict)  # the size and checksum of each
+    weights_differ_by_rank: bool = False  # and are no shards, so other ranks cannot take them over
     monitor: str = ""  # the metric that ranks the epochs
     higher_is_better: bool | None = None  # of that metric; None while it is unknown
     ended_early: bool = False  # the script left its loop in the middle of an epoch
@@ -151,6 +153,15 @@ class Record:
     def has_best_checkpoint(self) -> bool:
         """False if there is no best, or if only its weights came along from another run."""
         return bool(self.ranking) and self.ranking[0]["file"] == self.weights
+
+    @property
+    def weight_shards(self) -> dict[str, dict[str, Any]]:
+        """With these, the weights file is not the whole model, and so is not published."""
+        return {shard: facts for shard, facts in self.shards.items() if shard.split("/")[2] == "weights"}
+
+    @property
+    def has_whole_best(self) -> bool:
+        return bool(self.ranking) and "shards" not in self.ranking[0]
 
     @property
     def warning(self) -> str:

@@ -30,9 +30,9 @@ def wanted_files(run_name: str, newest: Manifest, is_ending: bool, has_result: b
     is_ending = is_ending or record.finished
     # First, since it shows that the weights beside it are this run's, and not someone else's.
     wanted = {f"{run_name}/{CONFIG}": _text(to_yaml(record.settings))}
-    for ending, best in wanted_best(record.ranking[0]).items() if record.ranking else ():
+    for ending, best in wanted_best(record.ranking[0]).items() if record.has_whole_best else ():
         wanted[f"{run_name}/{record.best_copy}{ending}"] = best
-    for ending, facts in newest.weights_files.items() if is_ending else ():
+    for ending, facts in newest.weights_files.items() if is_ending and not record.weight_shards else ():
         wanted[record.last_copy(run_name) + ending] = WantedFile(
             facts, None, newest.name, record.weights + ending
         )

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from common.run import state
+
 # An array's bits are summed in this many columns of 64 bits, so that values which swap places still show.
 COLUMNS = 251
 ROW_BYTES = 8 * COLUMNS
-WEIGHTS, BUFFERS, OPTIMIZER, AVERAGED = "the weights", "the buffers", "the optimizer", "the averaged copy"
+WEIGHTS, BUFFERS, OPTIMIZER, AVERAGED = state.WEIGHTS, "the buffers", "the optimizer", "the averaged copy"
 STATISTICS = "the buffers of BatchNorm"  # a part of their own, since each rank has to store its own
 
 

@@ -15,7 +15,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from common import files
+from common.args import check_unused_flags
 from common.checkpoint import owned
+from common.checkpoint.manifest import DamagedError
 from common.errors import DivergedError, JobError, UserError
 from common.report import journal, log
 from common.run.machine import environment, launch
@@ -31,6 +33,7 @@ from common.run.saving.digests import Digests
 from common.run.saving.output_files import OutputFiles
 from common.run.saving.pace import Pace
 from common.run.saving.saver import Saver
+from common.run.saving.shards import ShardSender
 from common.run.start import takeover
 from common.run.start.command import Script
 from common.run.start.inherited import inherited_settings
@@ -106,18 +109,21 @@ class Job:
         if cfg.mode == "check":
             raise UserError("this script has no --mode check: use --mode train or --mode eval.")
         self.stopper.is_immediate = False
-        model = Model(state.shapes(), state.weights_file, state.best_file)
+        model = Model(state.shapes(), state.weights_file, state.best_file, group.size)
         self._weights = sum(map(math.prod, model.shapes.values()))
         settings = cfg.of_kind("training", "model")
         takeover.check_ranks_agree(group, {"data": data, "model": model.shapes, "settings": settings})
 
         if not group.device and state.environment():  # the script has chosen the device by now
             launch.check_device(state.environment().get("device", "CPU"), cfg)
-        plan = group.together(lambda: None if group.rank else self._plan(data, model))
-        restored = takeover.restore_on_all_ranks(group, plan, state, self._downloads.root)
+        plan, restored = self._restore(state, data, model)
         if cfg.mode != "train":
             return restored
         record = restored.record
+        generation = group.share(self.saver.manager.claim.status.generation if self.saver else 0)
+        self.shards = ShardSender(group, self.places, self.scratch, generation)
+        if state.has_shards and not record.finished:
+            group.together(self.shards.check_place)
         is_new_schedule = record.epoch and record.epoch == record.first_epoch and not record.sample
         if is_new_schedule:
             state.begin_new_schedule()
@@ -132,6 +138,23 @@ class Job:
         group.together(lambda: self._begin_saving(plan) if plan else None)
         self.watchdog.start(group.network, record)
         return restored
+
+    def load_best(self, state: State) -> None:
+        """On rank 0, or on every rank if the model is sharded."""
+        path, rest = self.saver.best_weights() if self.saver else (None, None)
+        path = takeover.hand_out(
+            self.group if state.has_shards else Group(),
+            path,
+            rest,
+            state,
+            self._downloads.root,
+            self.places.destination_url,
+        )
+        try:
+            if path:
+                state.load_weights(path, partial=False)
+        except DamagedError as error:
+            raise _damaged_shard(error) from None
 
     def forget_source(self) -> None:
         """Training has begun, so what was restored is not read again."""
@@ -195,6 +218,7 @@ class Job:
         script = self._script
         if cfg.mode != "check" or cfg.ckpt_load_name:
             inherited = inherited_settings(lookup, script)
+        check_unused_flags(cfg, inherited)
         self._planner = Planner(lookup, script, inherited)
         if is_training:
             newest = lookup.own.newest
@@ -209,6 +233,22 @@ class Job:
             names = filter(None, [lookup.own.name, cfg.ckpt_load_name])
             self.scan_cache = ScanCache(places.stores[-1], list(dict.fromkeys(names)))
         return inherited
+
+    def _restore(self, state: State, data: str, model: Model) -> tuple[Plan | None, takeover.Restored]:
+        group = self.group
+        while True:
+            plan = group.together(lambda: None if group.rank else self._plan(data, model))
+            try:
+                return plan, takeover.restore_on_all_ranks(
+                    group, plan, state, self._downloads.root, self.places.destination_url
+                )
+            except DamagedError as error:
+                if self.cfg.mode != "train":
+                    raise _damaged_shard(error) from None
+                if self.saver:
+                    self.saver.heartbeat.close("failed", f"the shard {error} is damaged", seconds=1)
+                    self.saver = None
+                    self.lookup.pass_over(str(error))
 
     def _plan(self, data: str, model: Model) -> Plan:
         planner = self._planner
@@ -233,7 +273,7 @@ class Job:
     def _begin_saving(self, plan: Plan) -> None:
         saver = self.saver
         assert saver
-        saver.begin()
+        saver.begin(self.shards)
         if self.scan_cache and not plan.record.finished:
             self.scan_cache.save()
 
@@ -278,6 +318,10 @@ class Job:
             return error
         time.sleep(0 if network.failure else NEWS_SECONDS)
         return network.failure or error
+
+
+def _damaged_shard(error: DamagedError) -> JobError:
+    return JobError(f"the shard {error} is damaged or missing: see what `training-runs verify` says.")
 
 
 def _explained(error: BaseException | None) -> BaseException | None:

@@ -388,10 +388,10 @@ class Run:
             raise refusal
 
     def load_best(self, state: Any) -> None:
-        """After the last epoch, load the best weights into a state with no optimizer, on rank 0."""
+        """After the last epoch, load the best weights into a state with no optimizer: on rank 0, or into each shard."""
         self._boundaries.finish_if_left()
-        if self._job.saver and (path := self._job.saver.best_weights()):
-            state.load_weights(path, partial=False)
+        if self.cfg.mode == "train":
+            self._job.load_best(as_state(state))
 
     def wait_until_saved(self) -> None:
         """Wait until the latest checkpoint has reached the destination. Training never needs this."""

@@ -11,6 +11,7 @@ import numpy as np
 from common.errors import UserError
 from common.report import log
 
+WEIGHTS = "the weights"  # among the names of `digests`
 OTHER_OPTIMIZER = "the stored optimizer is not this script's: start from the weights with --pretrained."
 
 Writer = Callable[[Path], None]  # writes a copy that was made earlier into a folder, from another thread
@@ -22,6 +23,7 @@ class Part(NamedTuple):
     write: Writer
     folder: str = ""  # where it lies in the checkpoint, or in this rank's folder
     is_per_rank: bool = False  # each rank holds its own; otherwise rank 0 holds it for all
+    is_shard: bool = False  # as that, but large: each rank uploads its own. The model's lie in "weights"
 
 
 class State:
@@ -55,6 +57,7 @@ class State:
     restores_in_place = False  # a second `restore` is allowed, which undoes a repeated start of an epoch
     loads_in_threads = False  # steps must not seed the global generators, since those threads use them
     keeps_position = False  # the trainer skips finished batches and restores the generators by itself
+    has_shards = False  # some of its parts are shards
 
     def parts(self, rank: int) -> list[Part]:
         """Copy the state now. Every rank is asked at the same boundary, so this may use collectives."""
@@ -62,6 +65,9 @@ class State:
 
     def restore_rank(self, folder: Path) -> None:
         """Take back this rank's own parts. It follows `restore`, if this rank has stored any."""
+
+    def use_shards(self, fetchers: Mapping[str, Callable[[], Path]]) -> None:
+        """Before `restore` or `load_weights`: by "RANK/FOLDER/FILE", a function that downloads that shard."""
 
     def digests(self) -> dict[str, str]:
         """A cheap digest of each part of this rank's state, by a name such as "the optimizer".
@@ -109,8 +115,7 @@ def as_state(given: Any) -> State:
     if isinstance(given, State):
         return given
     state = State()
-    state.weights_file, state.best_file = given.weights_file, given.best_file
-    for name, default in vars(State).items():
+    for name, default in {**vars(State), "weights_file": "", "best_file": ""}.items():
         member = getattr(given, name, None)
         # A class may use such a name for something else, as in `self.learning_rate = 0.1`.
         if not name.startswith("_") and member is not None and callable(member) == callable(default):

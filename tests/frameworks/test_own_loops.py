@@ -158,15 +158,6 @@ def test_ranks_that_train_on_the_same_samples_are_refused_in_a_new_run(tmp_path)
     assert own.result()["epoch"] == stored.result()["epoch"] == 3
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("kind", ["FullyShardedDataParallel", "FSDPModule", "ZeroRedundancyOptimizer"])
-def test_sharded_state_is_refused_before_the_first_step(tmp_path, kind):
-    machine = Machine(tmp_path, SCRIPT, ["--program", "sharded"])
-    machine.env["SHARDING"] = kind
-    assert f"{kind} spreads the state" in run_two(machine, status=2)[0]
-    assert not (machine.folder / "loaded").exists()
-
-
 @pytest.mark.parametrize(("rank", "expected"), [(0, [0, 2]), (1, [1, 3])])
 def test_a_distributed_sampler_gets_each_epoch(rank, expected):
     def order(is_shuffled, epoch):

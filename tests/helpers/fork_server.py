@@ -41,6 +41,9 @@ def main():
     warnings.simplefilter("ignore")
     for module in (
         "torch._dynamo",
+        "torch.distributed.checkpoint",
+        "torch.distributed.fsdp",
+        "torch.distributed.optim",
         "torchvision",
         "torchdata.stateful_dataloader",
         "common.frameworks.torch",

@@ -236,18 +236,6 @@ class Program:
         images = data.Subset(Images(), range(self.run.group.rank if self.args.variant else 0, COUNT, 2))
         self.iterate(data.DataLoader(images, 2, shuffle=True))
 
-    def sharded(self):
-        from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-        from torch.distributed.optim import ZeroRedundancyOptimizer
-
-        if os.environ["SHARDING"] == "FSDPModule":
-            fully_shard(self.net[0])
-        elif os.environ["SHARDING"] == "FullyShardedDataParallel":
-            self.net = FullyShardedDataParallel(self.net, device_id=torch.device("cpu"))
-        else:
-            self.optimizer = ZeroRedundancyOptimizer(self.net.parameters(), torch.optim.Adam)
-        self.shuffled()
-
     def rows_as_sampler(self):
         def loader():
             return data.DataLoader(Images(), batch_sampler=self.run.batches(COUNT, 4), num_workers=2)

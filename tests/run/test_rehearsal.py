@@ -37,11 +37,13 @@ def test_the_time_limit_is_checked(toy, unbroken):
 
 def test_two_ranks_rehearse_together_and_keep_their_own_states(toy):
     toy.edit(
-        "    def capture(", "    def digests(self):\n        return {'w': str(self.w)}\n\n    def capture("
+        "    def capture(",
+        "    def digests(self):\n        return {'the weights': str(self.w)}\n\n    def capture(",
     )
     run_two(toy, second=["--signal_at", 2], status=143)
     assert toy.result()["step"] == 2
     toy.wipe()
+    assert "2 ranks has weights of its own" in toy.run(status=2)
     assert "3 repeated steps matched" in run_two(toy)[0]
 
 

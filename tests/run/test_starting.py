@@ -364,3 +364,11 @@ def test_data_is_told_from_results_in_a_shared_folder(toy, tmp_path, results):
     assert "from step 3" in toy.run()
     (tmp_path / "data/seed").write_text("2")
     assert "the data differs" in toy.run(status=2)
+
+
+def test_another_mode_takes_a_training_flag_only_with_the_runs_own_value(toy):
+    toy.edit("noise: float = 0.1", 'noise: float = setting(0.1, "noise", modes=("train",))')
+    toy.run("--noise", 0.5)
+    toy.flags = ["--mode", "eval", "--ckpt_load_name", "checkpoint"]
+    assert "val_loss" in toy.run("--noise", 0.5).splitlines()[-1]
+    assert "--mode eval does not use --noise" in toy.run("--noise", 0.6, status=2)

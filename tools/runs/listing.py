@@ -101,7 +101,7 @@ def _print_section(title: str, rows: list[Any]) -> None:
 
 def _results(run: RunSummary, record: Record) -> list[tuple[str, str]]:
     result = record.result()
-    best_file = f"{run.place.url}/{record.best_copy}" if record.ranking else ""
+    best_file = f"{run.place.url}/{record.best_copy}" if record.has_whole_best else ""
     best = describe(record.shown(result["best"]))
     rows = {"last": describe(result["metrics"]), "best": best, "best weights": best_file}
     rows["resumes"] = describe(record.resumes) if any(record.resumes.values()) else ""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 
-from common.checkpoint import delete
+from common.checkpoint import delete, shards
 from common.checkpoint.claims import Claim, Status, claim_generations
 from common.checkpoint.manifest import Manifest, age_order, newest_first, ranked_files
 from common.checkpoint.rollback import kept_checkpoints
@@ -19,22 +19,27 @@ def prune(place: str, name: str, is_confirmed: bool, only_newest: bool) -> None:
     run = read_one(place, name)
     newest, stored = _newest_if_finished(run), run.place
     keep = {newest.name}
-    if not (only_newest and newest.record.generation):  # format 1 keeps the best weights' checksum there
+    # Format 1 keeps the best weights' checksum in their checkpoint, and sharded ones are not published.
+    if not (only_newest and newest.record.generation and newest.record.has_whole_best):
         keep |= {entry["checkpoint"] for entry in newest.record.ranking[:1]}
     older = [each for each in newest_first(stored.sizes) if age_order(each) < age_order(newest.name)]
     own_files = {each: delete.files_of(stored, each, newest) for each in older if each not in keep}
     sizes = {
         each: sum(stored.sizes[each][file] for file in found) for each, found in own_files.items() if found
     }
-    if not sizes:
+    kept = [each for each in stored.all_complete() if each.name in keep or each.name not in older]
+    old_shards = shards.unwanted(stored.entries, shards.retention(newest, kept))
+    shard_size = sum(stored.entries[key].size for key in old_shards)
+    if not (sizes or old_shards):
         print(text.printable(f"{stored.url} holds nothing that it does not need."))
         return
 
     steps = {each.name: f"step {each.record.step}" for each in kept_checkpoints([stored], newest)}
     rows = [(stored.key(each, ""), steps.get(each, "unusable"), text.size(sizes[each])) for each in sizes]
+    rows += [(f"{stored.run_name}/shards/", "their shards", text.size(shard_size))] if old_shards else []
     print("Deleting these checkpoints:" if is_confirmed else "These checkpoints would be deleted:")
     text.print_table(rows, "  ")
-    freed = f"{text.size(sum(sizes.values()))} of {text.size(run.size())}"
+    freed = f"{text.size(sum(sizes.values()) + shard_size)} of {text.size(run.size())}"
     if not is_confirmed:
         print(
             f"That would free {freed}. The best and the last weights stay, and the run can be trained further."
@@ -51,6 +56,8 @@ def prune(place: str, name: str, is_confirmed: bool, only_newest: bool) -> None:
             pruned = {newest.record.run_id: newest.record.epoch}
             store.write(f"{stored.run_name}/{PRUNED}", json.dumps(pruned).encode())
         delete.delete_old_checkpoints(stored, store, newest, keep)
+        for key in old_shards:
+            store.delete(key)
     except ReplacedError:
         raise JobError(f"a job has just started on {stored.url}: prune it once that has finished.") from None
     print(f"Freed {freed}.")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from common import files
 from common.args import to_yaml
-from common.checkpoint import embedded
-from common.checkpoint.manifest import Manifest
+from common.checkpoint import embedded, shards
+from common.checkpoint.manifest import DamagedError, Manifest
 from common.checkpoint.newest import FoundRun
 from common.errors import JobError, UserError
 from common.report import describe
@@ -69,7 +69,24 @@ def _download(run: RunSummary, newest: Manifest, scratch: FolderStore) -> Path:
         raise JobError(
             f"the weights of {place.url} are damaged or missing: see what the command verify says."
         )
-    return path
+    wanted = record.ranking[0].get("shards") if record.ranking else record.weight_shards
+    return _joined(path, found.source_of(wanted), scratch.root) if wanted else path
+
+
+def _joined(path: Path, source: shards.ShardSource, scratch: Path) -> Path:
+    """One ordinary weights file, from the ranks' shards."""
+    import torch  # only here, so that the other commands start quickly
+
+    from common.frameworks.torch import read
+    from common.frameworks.torch.shards import whole_weights
+
+    joined = scratch / path.name
+    try:
+        torch.save(whole_weights(read(path), shards.fetchers(source, scratch)), joined)
+    except DamagedError as error:
+        raise JobError(f"the shard {error} fails its checksum: see what the command verify says.") from None
+    embedded.add(joined, embedded.read(path))
+    return joined
 
 
 def _copy_all(sources: dict[Path, Path], overwrite: bool) -> None:

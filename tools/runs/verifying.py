@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from common.checkpoint import shards
 from common.checkpoint.manifest import MANIFEST, DamagedError, FileFacts, Manifest, newest_first, ranked_files
 from common.checkpoint.results import wanted_best, wanted_files
 from common.checkpoint.stored import StoredRun
@@ -56,6 +57,14 @@ def checkpoint_problems(place: StoredRun, manifest: Manifest) -> Iterator[str]:
     for file, facts in (manifest.files if place.lacks_history(manifest) else manifest.all_files).items():
         key = place.key(manifest.name, file)
         if not is_intact(place, key, facts):
+            yield f"{key} {_fault(place, key)}"
+    best = manifest.record.ranking[0].get("shards", {}) if manifest.record.ranking else {}
+    yield from _shard_problems(place, manifest.record.shards | best)
+
+
+def _shard_problems(place: StoredRun, wanted: shards.Shards) -> Iterator[str]:
+    for shard, facts in wanted.items():
+        if not is_intact(place, key := shards.key_of(place.run_name, shard), facts):
             yield f"{key} {_fault(place, key)}"
 
 

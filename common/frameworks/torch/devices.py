@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 
 from common.errors import UserError
@@ -101,6 +102,14 @@ def to_device(tensor: torch.Tensor, own: torch.device) -> torch.Tensor:
     if own.type == "cuda" and tensor.is_cpu and not tensor.is_pinned():
         tensor = tensor.pin_memory()
     return tensor.to(own, non_blocking=True)
+
+
+def is_finite(tensor: torch.Tensor, may_be_infinite: bool = False) -> bool:
+    if not tensor.is_floating_point() or tensor.layout != torch.strided:
+        return True
+    # In NumPy, which starts no threads beside those of training.
+    array = tensor.detach().cpu().float().numpy()
+    return not np.isnan(array).any() if may_be_infinite else bool(np.isfinite(array).all())
 
 
 class HostCopies:

@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from common.errors import NonFiniteError, UserError
 from common.frameworks import plain
 from common.frameworks.digests import AVERAGED, BUFFERS, OPTIMIZER, STATISTICS, WEIGHTS, free_name
-from common.frameworks.torch import devices, frozen, optimizers
+from common.frameworks.torch import devices, frozen, optimizers, shards
 from common.frameworks.torch.digests import digests_of
 from common.frameworks.torch.weights_files import load_fitting, make_room_in_buffers, read, shapes_of, unwrap
 from common.frameworks.unsaved import Unsaved
@@ -27,8 +27,6 @@ from common.run import state
 TRAINER_FILE, DIFFERING_FILE = "trainer.pth", "parts.pth"
 GRADIENTS = "the gradients"
 OF_BATCH_NORM = ("running_mean", "running_var", "num_batches_tracked")
-# By name, since importing these classes is slow, and not every version has them.
-SHARDED = ("FullyShardedDataParallel", "FSDPModule", "DTensor", "ZeroRedundancyOptimizer", "DeepSpeedEngine")
 
 Gradients = dict[int, tuple[Any, int]]
 
@@ -47,7 +45,12 @@ class State(state.State):
     def __init__(
         self, model: nn.Module, *others: Any, published: nn.Module | None = None, trainable_only: bool = False
     ) -> None:
-        _refuse_sharded(model, *others, published)
+        self.has_shards = bool(
+            [each for each in (model, *others, published) if each is not None and shards.is_sharded(each)]
+        )
+        if self.has_shards and trainable_only:
+            raise UserError("a sharded state is always stored whole: leave trainable_only out.")
+        self._fetchers: shards.Fetchers = {}
         self.model = self.published = unwrap(model)
         self.others = others
         if published is not None and unwrap(published) is not self.model:
@@ -76,7 +79,7 @@ class State(state.State):
         self._host = devices.HostCopies()
         # Of copies, since a tensor that NumPy has seen can no longer be resized, as quantization does.
         self._never_finite = {
-            name for name, tensor in self._tensors().items() if not _is_finite(_own_copy(tensor))
+            name for name, tensor in self._tensors().items() if not devices.is_finite(_own_copy(tensor))
         }
         # Each parameter's gradient and its version, when any optimizer stepped and when its own did.
         self._at_any_step: Gradients = {}
@@ -97,7 +100,7 @@ class State(state.State):
 
     def seed(self, random: np.random.Generator) -> None:
         if not self._unsaved.has_begun:
-            self._unsaved.begin([*self.others, *self._inner().values()])
+            self._unsaved.begin([*self.others, *optimizers.held_by([self.model, *self.others]).values()])
         number = int(random.integers(2**63))
         if torch.cuda.is_initialized() or hasattr(torch, "npu") or torch.backends.mps.is_available():
             torch.manual_seed(number)
@@ -122,10 +125,29 @@ class State(state.State):
         moved = self._unsaved.moved()
         lost = [each for each in moved if isinstance(each, Optimizer)]
         lost += [each for each in moved if self._is_driven_by(each) and optimizers.needs_its_count(each)]
-        return sorted({f"{_name_of(each)} steps but is not saved: give it to State" for each in lost})
+        reasons = {f"{_name_of(each)} steps but is not saved: give it to State" for each in lost}
+        if any(map(shards.is_dtensor, self._optimized())) and self._differ_from(self._at_own_step):
+            reasons.add("sharded gradients are not saved: call step_done only after the optimizer's step")
+        return sorted(reasons)
 
     def digests(self) -> dict[str, str]:
-        return digests_of({name: content for name, (_, content) in self._parts().items()})
+        parts = {name: content for name, (_, content) in self._parts().items()}
+        for owner in self._owners().values() if self.has_shards else ():
+            if pieces := {name: shards.local(piece) for name, piece in shards.split(owner)[1].items()}:
+                whose = WEIGHTS if isinstance(owner, nn.Module) else _name_of(owner)
+                parts[free_name(f"the shard of {whose}", parts)] = pieces
+        return digests_of(parts)
+
+    def parts(self, rank: int) -> list[state.Part]:
+        found = super().parts(rank)
+        for folder, owner in self._owners().items() if self.has_shards else ():
+            if pieces := shards.split(owner)[1]:
+                found.append(state.Part(shards.capture(pieces, self._host, folder), folder, is_shard=True))
+        self._host.wait()
+        return found
+
+    def use_shards(self, fetchers: shards.Fetchers) -> None:
+        self._fetchers = fetchers
 
     def capture_differing(self, names: Collection[str]) -> Callable[[Path], None]:
         parts = {name: content for name, (_, content) in self._parts().items() if name in names}
@@ -182,7 +204,7 @@ class State(state.State):
             for place, tensor in copies.items():
                 name = place.removeprefix(f"/{self.weights_file}/state_dict/")
                 may_be_infinite = not place.startswith(trained)  # such as a mask, or a best score so far
-                if place not in self._never_finite and not _is_finite(tensor, may_be_infinite):
+                if place not in self._never_finite and not devices.is_finite(tensor, may_be_infinite):
                     raise NonFiniteError(name)
             for file, content in contents.items():
                 torch.save(content, folder / file)
@@ -232,6 +254,16 @@ class State(state.State):
 
     def load_weights(self, path: Path, partial: bool) -> None:
         content = read(path)
+        if isinstance(content, dict) and "all_names" in content:
+            if not self._fetchers:
+                raise UserError(
+                    f"{path} is one part of a sharded run: get the whole weights with training-runs pull."
+                )
+            content = {
+                "state_dict": shards.completed(
+                    self.published, content["state_dict"], self._fetchers, shards.WEIGHTS
+                )
+            }
         for model in {self.model, self.published}:
             load_fitting(model, path, content if partial else frozen.completed(model, content), partial)
         if self.optimizers and not partial:
@@ -245,7 +277,9 @@ class State(state.State):
 
     def _to_store(self, owner: Any) -> dict[str, Any]:
         if not (of_owner := self._frozen.get(id(owner))):
-            return {"state_dict": owner.state_dict()}
+            stored, pieces = shards.split(owner)
+            is_part = pieces and owner is self.published
+            return {"state_dict": stored} | ({"all_names": list(owner.state_dict())} if is_part else {})
         unchanged = of_owner.unchanged()
         return {"state_dict": of_owner.without(unchanged), frozen.KEY: unchanged}
 
@@ -266,8 +300,11 @@ class State(state.State):
             self._load_into(owner, stored)
 
     def _load_into(self, owner: Any, stored: Any) -> None:
-        live = owner.state_dict()
+        live = Optimizer.state_dict(owner) if shards.is_zero(owner) else owner.state_dict()
         content = plain.decode(stored, live)
+        if self.has_shards or self._fetchers:
+            folder = next((name for name, each in self._owners().items() if each is owner), "")
+            content = shards.completed(owner, content, self._fetchers, folder)
         if isinstance(owner, nn.Module):
             content._metadata = (
                 live._metadata
@@ -284,7 +321,9 @@ class State(state.State):
         ):  # the script may hold on to a group, so it stays the same dict
             group.update(owner.param_groups[number])
             owner.param_groups[number] = group
-        if groups and self._has_same_precision:
+        if shards.is_zero(owner):
+            owner.state.clear()  # a second copy, beside that of the optimizer inside it
+        elif groups and self._has_same_precision:
             optimizers.undo_casts(owner, content)
 
     def _parts(self) -> dict[str, tuple[Any, Any]]:
@@ -294,12 +333,12 @@ class State(state.State):
             id(each): each for each in (self.model, self.published, *self.others, *self._inner().values())
         }.values():
             if not isinstance(owner, nn.Module):
-                parts[free_name(_name_of(owner), parts)] = owner, owner.state_dict()
+                parts[free_name(_name_of(owner), parts)] = owner, shards.split(owner)[0]
                 continue
             whose = AVERAGED if owner is self.published else type(owner).__name__
             by_kind: dict[str, dict[str, Any]] = {}
             weights = {name for name, _ in owner.named_parameters(remove_duplicate=False)}
-            for name, entry in owner.state_dict().items():
+            for name, entry in shards.split(owner)[0].items():
                 kind = WEIGHTS if name in weights else STATISTICS if name.endswith(OF_BATCH_NORM) else BUFFERS
                 by_kind.setdefault(kind, {})[name] = entry
             for kind, entries in by_kind.items():
@@ -311,8 +350,14 @@ class State(state.State):
             parts[GRADIENTS] = None, gradients
         return parts
 
+    def _owners(self) -> dict[str, Any]:
+        """By the folder of their shards."""
+        return {shards.WEIGHTS: self.published} | {f"other-{n}": each for n, each in enumerate(self.others)}
+
     def _inner(self) -> dict[str, Any]:
-        return optimizers.held_by([self.model, *self.others])
+        in_shards = [each.optim for each in self.others if shards.is_zero(each)]
+        held = optimizers.held_by([self.model, *self.others])
+        return {place: each for place, each in held.items() if each not in in_shards}
 
     def _is_driven_by(self, scheduler: Any) -> bool:
         driven = None if isinstance(scheduler, Optimizer) else getattr(scheduler, "optimizer", None)
@@ -323,7 +368,9 @@ class State(state.State):
     def _gradients(self) -> dict[str, torch.Tensor]:
         """Those that the script carries over to a later step."""
         parameters = self._parameters() if self._differ_from(self._at_own_step) else {}
-        return {name: p.grad for name, p in parameters.items() if p.grad is not None}
+        return {
+            name: p.grad for name, p in parameters.items() if not (p.grad is None or shards.is_dtensor(p))
+        }
 
     def _set_gradients(self, gradients: Mapping[str, torch.Tensor]) -> None:
         parameters = self._parameters()
@@ -356,10 +403,10 @@ class State(state.State):
         """The tensors of the modules, by their place in a checkpoint."""
         found = {
             f"/{self.weights_file}/state_dict/{name}": each
-            for name, each in self.published.state_dict().items()
+            for name, each in shards.split(self.published)[0].items()
         }
         for number, other in enumerate(self.others):
-            entries = other.state_dict().items() if isinstance(other, nn.Module) else ()
+            entries = shards.split(other)[0].items() if isinstance(other, nn.Module) else ()
             found |= {f"/{TRAINER_FILE}/others/{number}/{name}": each for name, each in entries}
         return {place: each for place, each in found.items() if shapes_of({place: each})}
 
@@ -457,17 +504,6 @@ def _first_places(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
     }
 
 
-def _refuse_sharded(*owners: Any) -> None:
-    modules = [owner for owner in owners if isinstance(owner, nn.Module)]
-    inner = [part for module in modules for part in (*module.modules(), *module.parameters())]
-    kinds = {kind.__name__ for each in (*owners, *inner) for kind in type(each).__mro__}
-    if found := next((name for name in SHARDED if name in kinds), None):
-        raise UserError(
-            f"{found} spreads the state over the ranks, and such state cannot be saved yet: "
-            "use DistributedDataParallel with an ordinary optimizer."
-        )
-
-
 def _ignore_adding_again(optimizer: Optimizer, restored: list[nn.Parameter]) -> None:
     """A resume inside an epoch runs the script's code for the start of that epoch a second time."""
     add_group = optimizer.add_param_group
@@ -497,12 +533,4 @@ def _changed(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _values(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.coalesce().values() if tensor.is_sparse else tensor
-
-
-def _is_finite(tensor: torch.Tensor, may_be_infinite: bool = False) -> bool:
-    if not tensor.is_floating_point() or tensor.layout != torch.strided:
-        return True
-    # In NumPy, which starts no threads beside those of training.
-    array = tensor.detach().cpu().float().numpy()
-    return not np.isnan(array).any() if may_be_infinite else bool(np.isfinite(array).all())
+    return tensor.coalesce().values() if tensor.is_sparse else shards.local(tensor)

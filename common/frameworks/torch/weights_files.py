@@ -18,6 +18,7 @@ from torch import nn
 
 from common.errors import UserError
 from common.frameworks import plain
+from common.frameworks.torch import shards
 from common.run import state
 
 COMPILED = "_orig_mod."  # torch.compile puts this before the names of whatever it wraps
@@ -97,7 +98,10 @@ def load_fitting(model: nn.Module, path: Path, content: Any, partial: bool) -> N
     shapeless = [name for name in wanted if name in found and name not in shapes]
     shapes |= shapes_of({name: found[name] for name in shapeless})
     names = state.fitting(path, shapes, shapes_of(found), partial)
-    loaded = {name: plain.decode(found[name], wanted[name]) for name in {*names, *shapeless}}
+    loaded = {
+        name: shards.like(wanted[name], plain.decode(found[name], wanted[name]))
+        for name in {*names, *shapeless}
+    }
     model.load_state_dict(loaded, strict=False)
 
 

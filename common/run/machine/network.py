@@ -17,7 +17,9 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import Any
 
 from common import files
 from common.errors import JobError, UserError, error_with_status
@@ -34,7 +36,8 @@ KEY_VARIABLE = "RESUMABLE_TRAINING_JOB_KEY"
 # The ranks of one job share these, and two jobs differ in at least one if they meet at the same port.
 JOB_VARIABLES = (KEY_VARIABLE, "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "MA_VJ_NAME")
 
-DATA, REPORT, GOODBYE, FAILURE = b"D", b"R", b"G", b"F"  # the first byte of a message
+# The first byte of a message.
+DATA, REPORT, GOODBYE, FAILURE, QUESTION, ANSWER = b"D", b"R", b"G", b"F", b"Q", b"A"
 WAITING = "waiting for the other ranks"
 
 
@@ -46,6 +49,7 @@ class Peer:
         self.rank, self.socket = 0, connection
         self.messages = Connection(connection.dup().detach())
         self.inbox: queue.SimpleQueue[bytes | JobError] = queue.SimpleQueue()
+        self.answers: queue.SimpleQueue[bytes | JobError] = queue.SimpleQueue()
         self.activity, self.heard_at = "starting", time.monotonic()
         self._sending = threading.Lock()
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -82,6 +86,7 @@ class Network:
     def __init__(self, launch: Launch, wait_seconds: float) -> None:
         self.rank, self.size, self.wait_seconds = launch.rank, launch.size, wait_seconds
         self.failure: JobError | None = None  # the first rank that died or failed
+        self.answer: Callable[[Any], Any] = lambda question: None  # it runs in a thread of its own
         self._is_waiting = False
         self._is_closed = threading.Event()
         key = json.dumps([launch.size, launch.port, *map(os.environ.get, JOB_VARIABLES)]).encode()
@@ -94,11 +99,18 @@ class Network:
         """Every rank's bytes, joined in the order of the ranks."""
         if self.rank:
             self.peers[0].send(DATA, content)
-            return self._receive(self.peers[0])
-        joined = b"".join([content, *map(self._receive, self.peers)])
+            return self._receive(self.peers[0], self.peers[0].inbox)
+        joined = b"".join([content, *(self._receive(peer, peer.inbox) for peer in self.peers)])
         for peer in self.peers:
             peer.send(DATA, joined)
         return joined
+
+    def ask(self, question: Any) -> list[Any]:
+        """On rank 0, from one thread beside training: every rank's `answer` to a JSON value."""
+        for peer in self.peers:
+            peer.send(QUESTION, json.dumps(question).encode())
+        own = self.answer(question)
+        return [own, *(json.loads(self._receive(peer, peer.answers)) for peer in self.peers)]
 
     def describe_others(self) -> str:
         """Where each rank was last, for a job that is stuck."""
@@ -122,20 +134,20 @@ class Network:
             with suppress(OSError):
                 peer.socket.shutdown(socket.SHUT_WR)
 
-    def _receive(self, peer: Peer) -> bytes:
-        self._is_waiting = True
+    def _receive(self, peer: Peer, inbox: queue.SimpleQueue[bytes | JobError]) -> bytes:
+        self._is_waiting |= inbox is peer.inbox
         try:
             for _ in range(math.ceil(self.wait_seconds)):  # counted, so a frozen process does not time out
                 with suppress(queue.Empty):
-                    message = peer.inbox.get(timeout=1)
+                    message = inbox.get(timeout=1)
                     if isinstance(message, bytes):
                         return message
-                    peer.inbox.put(message)
+                    inbox.put(message)
                     raise message
                 if self.failure:
                     raise self.failure
         finally:
-            self._is_waiting = False
+            self._is_waiting &= inbox is not peer.inbox
         raise JobError(
             f"rank {peer.rank} has not answered for {self.wait_seconds / 60:g} minutes "
             f"({self.describe_others()}). If it is only slow, raise --prepare_minutes."
@@ -150,6 +162,10 @@ class Network:
                 peer.heard_at = time.monotonic()
                 if kind == DATA:
                     peer.inbox.put(content)
+                elif kind == QUESTION:
+                    in_background(partial(self._reply, peer, json.loads(content)))
+                elif kind == ANSWER:
+                    peer.answers.put(content)
                 elif kind == REPORT:
                     peer.activity = content.decode(errors="replace")
                 elif kind == FAILURE:
@@ -159,8 +175,12 @@ class Network:
         except (OSError, EOFError, ValueError):
             ending = self._fail(f"lost contact with rank {peer.rank}: it has died, or its machine has.", 1)
         peer.inbox.put(ending)
+        peer.answers.put(ending)
         self._is_closed.wait()
         peer.close()
+
+    def _reply(self, peer: Peer, question: Any) -> None:
+        peer.send(ANSWER, json.dumps(self.answer(question)).encode())
 
     def _fail(self, text: str, status: int) -> JobError:
         if not self.failure:

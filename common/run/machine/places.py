@@ -65,6 +65,7 @@ class Places:
         output = Path(cfg.output_dir or platform_output or folder or Path("output", script.stem))
         self.local = FolderStore(files.at(output).resolve())
         self.destination = str(files.at(folder).resolve()) if folder else destination
+        self.destination_url = self.destination or self.local.url
         is_elsewhere = self.destination not in ("", self.local.url)
         self.remote = (
             open_store(self.destination, cfg.store_timeout_seconds)

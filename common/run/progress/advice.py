@@ -49,7 +49,11 @@ def log_outcome(cfg: Settings, record: Record | None) -> None:
 
 def log_results(cfg: Settings, record: Record, url: str) -> None:
     """`url` is the run's folder at the destination."""
-    if record.ranking:
+    if record.weight_shards:
+        place, _, name = url.rpartition("/")
+        log.info("The weights are in shards. To get them as one file, run:")
+        log.info(f"  {shlex.join(['training-runs', 'pull', place, name, 'weights'])}")
+    elif record.ranking:
         log.info(f"The best weights are in {url}/{record.best_copy}. To evaluate them, run:")
         log.info(f"  {command(cfg, ckpt_load_name=cfg.ckpt_save_name, mode='eval')}")
     again = "" if record.finished else " Run the same command to continue."

@@ -241,8 +241,7 @@ class Boundaries:
         if job.saver:
             job.saver.make_room()
         began = time.monotonic()
-        self.record.digests = self.state.digests()
-        write = parts.capture(self.state, job.group, self.record.digests)
+        write = parts.capture(self.state, job.group, self.record, job.shards)
         if job.check:
             job.check.saved()
         if job.saver:

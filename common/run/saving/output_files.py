@@ -221,6 +221,7 @@ class OutputFiles:
         skipped = {run + suffix for run in runs - {name} for suffix in ("", *WEIGHT_SUFFIXES)}
         skipped |= {name, f"{name}/checkpoints", *self._results}
         url = (self.remote or self.local).url
+        skipped |= {f"{name}/shards/{path.name}" for path in root.glob(f"{glob.escape(name)}/shards/0*-0*")}
         found = files_to_offer(self.local, url, skip=skipped.__contains__)
         # Apart, since the run's own folder may be a link to a larger disk.
         found |= files_to_offer(self.local, url, name, skipped.__contains__)

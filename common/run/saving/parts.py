@@ -4,26 +4,33 @@ from __future__ import annotations
 
 import base64
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 from common import files
+from common.checkpoint.record import Record
 from common.run.machine.ranks import Group
-from common.run.state import Part, State, Writer
+from common.run.saving.shards import ShardSender
+from common.run.state import WEIGHTS, Part, State, Writer
 
 RANKS_FOLDER, DIFFERING_FOLDER = "ranks", "differing"
 
 
-def capture(state: State, group: Group, digests: Mapping[str, str]) -> Writer:
-    """Copy the state on every rank. On rank 0, the result writes all of it into a checkpoint's folder."""
+def capture(state: State, group: Group, record: Record, shards: ShardSender) -> Writer:
+    """Copy the state on every rank. On rank 0, the result writes all but the shards into a checkpoint's folder."""
+    digests = record.digests = state.digests()
+    of_rank_0 = group.share(digests)  # first, so that no rank copies while its last copy is being written
     parts = state.parts(group.rank)
+    shards.hold([part for part in parts if part.is_shard])
+    parts = [part for part in parts if not part.is_shard]
     own = [part for part in parts if part.is_per_rank]
-    of_rank_0 = group.share(digests)
     if not own and (differing := [name for name in digests if digests[name] != of_rank_0.get(name)]):
         own = [Part(state.capture_differing(differing), DIFFERING_FOLDER, is_per_rank=True)]
     of_others: dict[str, bytes] = {}
     if group.size > 1:
-        for rank in group.gather([bool(own)])[1:, 0].nonzero()[0] + 1:
+        has_own, has_own_weights = group.gather([bool(own), digests.get(WEIGHTS) != of_rank_0.get(WEIGHTS)]).T
+        record.weights_differ_by_rank = bool(has_own_weights.any())
+        for rank in has_own[1:].nonzero()[0] + 1:
             packed = group.share(_packed(own) if rank == group.rank else {}, int(rank))
             of_others |= {
                 f"{RANKS_FOLDER}/{rank}/{key}": base64.b64decode(text) for key, text in packed.items()

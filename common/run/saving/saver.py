@@ -16,6 +16,7 @@ from common import files
 from common.checkpoint import embedded, owned
 from common.checkpoint.manager import CheckpointManager, Writer
 from common.checkpoint.record import Record
+from common.checkpoint.shards import ShardSource
 from common.errors import DivergedError, JobError, NonFiniteError, ReplacedError, StoreError
 from common.report import journal, log
 from common.run.machine.stopping import Stopper
@@ -23,6 +24,7 @@ from common.run.progress import advice, plots
 from common.run.saving.heartbeat import Heartbeat
 from common.run.saving.output_files import OutputFiles
 from common.run.saving.pace import Pace
+from common.run.saving.shards import ShardSender
 from common.run.start.plan import Plan
 from common.storage.threads import in_background
 from common.uploader import BackgroundUpload
@@ -71,9 +73,10 @@ class Saver:
         self._has_warned_of_lag = False
         self._is_delivery_pending = False
 
-    def begin(self) -> None:
+    def begin(self, shards: ShardSender) -> None:
         """Make this machine, and through it the destination, match the checkpoint that is resumed."""
         plan, manager, record = self.plan, self.manager, self.plan.record
+        self.shards = shards
         with explaining_failure(record, self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             manager.publish_locally(is_ending=False)
@@ -161,7 +164,7 @@ class Saver:
             self.upload.wait(self.patience, self.stopper.is_late)
         self.heartbeat.wait(self.patience)
 
-    def best_weights(self) -> Path | None:
+    def best_weights(self) -> tuple[Path | None, ShardSource | None]:
         self.release()
         record = self.newest_record()
         path = self.manager.best_weights()
@@ -169,7 +172,10 @@ class Saver:
             raise JobError(
                 f"the best weights of {self.name!r} are lost: restore {record.best_copy}, or use the last weights."
             )
-        return path
+        wanted = record.ranking[0].get("shards") if record and record.ranking else None
+        return path, ShardSource(
+            self.manager.found.places[-1].store.url, self.name, wanted
+        ) if wanted else None
 
     def finish(self) -> None:
         """Publish the newest checkpoint as the outcome of this job, and wait for the destination."""
@@ -248,8 +254,10 @@ class Saver:
 
         def write_all(folder: Path) -> None:
             write(folder)
-            if write == self.manager.copy_of_newest:
+            if self.manager.newest and write == self.manager.copy_of_newest:
+                record.shards = self.manager.newest.record.shards
                 return
+            record.shards = self.shards.collect(self.manager.shards_to_keep)
             settings = self.cfg.for_weights_file() | self.cfg.chosen_in(record.latest_metrics())
             embedded.add(folder / record.weights, settings)
             for file, source in self.plan.carried.items() if is_first else ():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from common.checkpoint import rollback
 from common.checkpoint.claims import read_statuses
-from common.checkpoint.manifest import Manifest
+from common.checkpoint.manifest import DamagedError, Manifest
 from common.checkpoint.newest import FoundRun, find_newest, has_changed, names_in
 from common.checkpoint.record import changes
 from common.errors import JobError, UserError
@@ -26,6 +26,7 @@ class Lookup:
         self.lost_step: int | None = (
             None  # where an earlier job began this fork, if the source has dropped it
         )
+        self.damaged_shards: set[str] = set()  # as the ranks have found
         self._own: FoundRun | None = None
         self._source: FoundRun | None = None
         self._chosen: FoundRun | None = None
@@ -61,6 +62,11 @@ class Lookup:
             self._source = self._chosen = None
         self._own = None
         return True
+
+    def pass_over(self, shard: str) -> None:
+        """Look again, for a checkpoint that does not need this shard."""
+        self.damaged_shards.add(shard)
+        self._own = self._source = self._chosen = None
 
     def source(self) -> FoundRun:
         """What the load name holds: here or under --train_url, else among the job's models."""
@@ -133,6 +139,8 @@ class Lookup:
     def _needed_files(self, manifest: Manifest) -> Collection[str]:
         """Outside training, only the weights that are used."""
         cfg, record = self.cfg, manifest.record
+        if damaged := self.damaged_shards & record.shards.keys():
+            raise DamagedError(f"the shard {min(damaged)} fails its checksum")
         if cfg.mode == "train":
             return manifest.files
         uses_best = cfg.weights == "best" and record.ranking and not cfg.resume_from

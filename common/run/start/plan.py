@@ -14,6 +14,7 @@ from common.checkpoint.earlier_formats import is_same_data
 from common.checkpoint.manifest import Manifest, ranked_files, sequence_of
 from common.checkpoint.newest import FoundRun
 from common.checkpoint.record import Command, Record, changes
+from common.checkpoint.shards import ShardSource
 from common.errors import UserError
 from common.report import describe, log
 from common.run.start import command as commands
@@ -32,6 +33,7 @@ class Model(NamedTuple):
     shapes: dict[str, list[int]]
     weights_file: str
     best_file: str
+    ranks: int = 1
 
     @property
     def suffix(self) -> str:
@@ -51,6 +53,7 @@ class Plan:
     is_unchanged: bool = True  # no training setting differs from the checkpoint's
     is_script_edited: bool = False
     is_resume: bool = False  # it goes on with a schedule that an earlier job did not finish
+    shards: ShardSource | None = None  # the rest of that checkpoint or of those weights
     carried: dict[str, Path] = field(default_factory=dict)  # files for the first checkpoint
     notes: list[tuple[int, str]] = field(default_factory=list)  # to log, once the plan is certain
 
@@ -103,6 +106,15 @@ class Planner:
                 f"The data is larger than {files.FULLY_READ_BYTES >> 30} GB, so its fingerprint only sampled "
                 "it: a small change inside a file may go unnoticed."
             )
+        stored_ranks = (
+            plan.source.newest.record.environment.get("ranks") if plan.source and plan.source.newest else 0
+        )
+        if plan.record.weights_differ_by_rank and stored_ranks != model.ranks:
+            raise UserError(
+                f"each of this run's {stored_ranks} ranks has weights of its own: start it with that many."
+            )
+        if plan.source:
+            plan.shards = plan.source.source_of(plan.record.shards)
         self._place_under_save_name(plan)
         if refusal := self.lookup.best_epoch.refusal(plan.record):
             raise refusal
@@ -126,10 +138,12 @@ class Planner:
             log.info(
                 f"Using the best weights of {name!r}: {describe(record.shown(record.ranking[0]['row']))}"
             )
-            return Plan(record, weights=best)
+            return Plan(record, weights=best, shards=source.source_of(record.ranking[0].get("shards", {})))
         else:
             log.info(f"Using the last weights of {name!r}: {record.place.replace(', ', '  ')}")
-        return Plan(record, weights=source.path / record.weights)
+        return Plan(
+            record, weights=source.path / record.weights, shards=source.source_of(record.weight_shards)
+        )
 
     def _differences(self, record: Record, now: Command) -> list[str]:
         return commands.differences(record, now, self.cfg, self.script)
@@ -185,7 +199,9 @@ class Planner:
         if not plan.continues_own:  # the new run must stand alone, so it takes the best weights along
             record.replaced_files, record.rollbacks, record.starts = {}, [], []
             record.milestones = []
-            if record.ranking and (best := source.best_weights()):
+            if record.ranking and not record.has_whole_best:
+                _begin_new_ranking(plan, "the best weights so far are shards of the other run")
+            elif record.ranking and (best := source.best_weights()):
                 file = f"best{model.suffix}"
                 record.ranking = [{**record.ranking[0], "checkpoint": "", "file": file}]
                 plan.carried = {

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from common.checkpoint import shards
 from common.checkpoint.claims import (
     ALIVE_SECONDS,
     Claim,
@@ -21,9 +22,10 @@ from common.checkpoint.claims import (
     with_starts,
 )
 from common.checkpoint.manager import CheckpointManager
-from common.checkpoint.manifest import generation_of, record_from_json, record_to_json
+from common.checkpoint.manifest import DamagedError, generation_of, record_from_json, record_to_json
 from common.checkpoint.newest import FoundRun
 from common.checkpoint.record import Record, changes
+from common.checkpoint.shards import ShardSource
 from common.checkpoint.stored import StoredRun
 from common.errors import JobError, StoreError, UserError
 from common.run.machine.ranks import Group
@@ -68,31 +70,52 @@ def take_over(lookup: Lookup, decide: Callable[[], Plan]) -> tuple[Plan, Checkpo
     return plan, manager
 
 
-def restore_on_all_ranks(group: Group, plan: Plan | None, state: State, scratch: Path) -> Restored:
-    """Only rank 0 has the plan."""
+def restore_on_all_ranks(
+    group: Group, plan: Plan | None, state: State, scratch: Path, destination: str
+) -> Restored:
+    """Only rank 0 has the plan. If any rank finds a shard damaged, all raise DamagedError with its name."""
     told: Any = None
     source = None
     if plan:
         source = plan.source.path if plan.source else plan.weights
         stored = record_to_json(plan.record)
         stored |= {key: getattr(plan.record, key) for key in ("history", "times", "starts")}
-        told = [stored, source and source.name, bool(plan.source), plan.partial, plan.is_unchanged]
-    stored, name, is_checkpoint, is_partial, is_unchanged = group.share(told)
-    if name and group.size > 1:
-        scratch.mkdir(exist_ok=True)
-        if is_checkpoint:
-            parts.share_folder(group, source, scratch)
-        elif group.share(bool(source and source.is_dir())):
-            parts.share_folder(group, source, scratch / name)
-        else:
-            group.share_files([source] if source else [], scratch)
-        source = source or (scratch if is_checkpoint else scratch / name)
-    if source and is_checkpoint:
-        parts.restore(state, source, group.rank)
-    elif source:
-        state.load_weights(source, is_partial)
+        told = [stored, bool(plan.source), plan.partial, plan.is_unchanged]
+    stored, is_checkpoint, is_partial, is_unchanged = group.share(told)
+    source = hand_out(group, source, plan.shards if plan else None, state, scratch, destination)
+    damaged = ""
+    try:
+        if source and is_checkpoint:
+            parts.restore(state, source, group.rank)
+        elif source:
+            state.load_weights(source, is_partial)
+    except DamagedError as error:
+        damaged = str(error)
+    if (found := group.gather([bool(damaged)])).any():
+        raise DamagedError(group.share(damaged, int(found.argmax())))
     record = plan.record if plan else record_from_json(stored)
     return Restored(record, bool(source), source if is_checkpoint and is_unchanged else None)
+
+
+def hand_out(
+    group: Group, source: Path | None, rest: ShardSource | None, state: State, scratch: Path, destination: str
+) -> Path | None:
+    """Give every rank a file or a folder of rank 0, and tell its `state` where the shards for the rest are."""
+    name, is_folder, rest = group.share(
+        (source.name if source else "", bool(source and source.is_dir()), rest)
+    )
+    url, run_name, wanted = rest or ("", "", {})
+    if url == group.share(destination):
+        url = destination  # a folder may have another path on each machine
+    state.use_shards(shards.fetchers(ShardSource(url, run_name, wanted), scratch))
+    if not name or group.size == 1:
+        return source
+    scratch.mkdir(exist_ok=True)
+    if is_folder:
+        parts.share_folder(group, source, scratch / name)
+    else:
+        group.share_files([source] if source else [], scratch)
+    return source or scratch / name
 
 
 def check_ranks_agree(group: Group, own: dict[str, Any]) -> None:

@@ -4,6 +4,9 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+from common.checkpoint import shards
+from common.checkpoint.claims import Claim, Status
+from common.checkpoint.manifest import facts_of
 from common.errors import JobError, ReplacedError, StoreError, UserError
 from common.run.progress.best_epoch import BestEpoch
 from common.run.start.command import Script
@@ -58,6 +61,7 @@ class Job:
         self.keep_last, self.keep_every, self.is_gentle = keep_last, keep_every, is_gentle
         self.baton = threading.Semaphore(0)
         self.disk, self.manager = disk, None
+        self.ranks, self.saves = world.chance.choice(world.ranks), 0  # those that have a shard
         self.generation = self.frozen_until = self.failing_requests = 0
         self.is_killed = self.had_outage = self.has_written_late = self.is_on_old_disk = False
         self.outcome, self.error = "killed", ""
@@ -99,6 +103,7 @@ class Job:
         # As late as a job reads them, which is at its first batch.
         weights = world.read_path(plan.source.path / MODEL.weights_file) if plan.source else b""
         manager.forget_restored(self.carried.values())
+        self._read_shards(plan, weights)
 
         if world.happens("disconnect"):
             world.note(self, "loses the destination for good")
@@ -138,8 +143,34 @@ class Job:
             for file, source in self.carried.items():
                 self.world.write_path(folder / file, self.world.read_path(source))
 
-        self.manager.commit(record.frozen(), write)
+        frozen, self.saves = record.frozen(), self.saves + 1
+        folders = [f"{shards.set_name(self.generation, self.saves)}/{rank}" for rank in range(self.ranks)]
+        self.world.chance.shuffle(folders)
+        late = folders[:1] if self.world.is_manifest_hasty else []
+        frozen.shards = {f"{folder}/other/piece": facts_of(weights) for folder in late}
+        for folder in folders[len(late) :]:
+            frozen.shards |= self._send_shard(folder, weights)
+        self.manager.commit(frozen, write)
         self.carried = {}
+        for folder in late:
+            self._upload(tries=1)
+            self._send_shard(folder, weights)
+
+    def _send_shard(self, folder, weights):
+        """As one rank does, from a disk of its own."""
+        if self.world.happens("rank dies"):
+            self.world.note(self, "loses a rank")
+            self.world.kill(self)
+        outbox, name = MemoryStore(Disk(self.world, f"outbox-{self.name}"), self), self.command.ckpt_save_name
+        outbox.disk.change(f"{folder}/other/piece", weights)
+        destination = MemoryStore(self.world.destination, self)
+        guarded = destination.guarded(Claim(destination, name, Status(self.generation)).check)
+        return shards.put_all(outbox, guarded, name, folder)
+
+    def _read_shards(self, plan, weights):
+        _, name, wanted = plan.shards or ("", "", {})
+        for shard in wanted:  # only a later owner may have deleted one, and then this job is cut off
+            assert MemoryStore(self.world.destination, self).read(shards.key_of(name, shard)) == weights
 
     def _upload(self, tries):
         for _ in range(tries):

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from common.checkpoint import claims, manager, newest
+from common.checkpoint import claims, manager, newest, shards
 from common.checkpoint.stored import StoredRun
 from common.report import log
 from common.run.start import takeover
@@ -34,6 +34,7 @@ RATES = {
     "disconnect": (0, 0, 0.4),
     "delay": (0, 0, 0.05),
     "wrong clock": (0, 0.7),
+    "rank dies": (0, 0.03),
 }
 
 
@@ -95,6 +96,11 @@ class Schedule:
         else:
             raise ViolationError("no command can finish the run", self)
         self._check_results()
+        named = {shard for each in self.view.all_complete() for shard in each.record.shards}
+        oldest = min(self._newest().record.shards, default="")
+        for key in filter(shards.SHARD_KEY.fullmatch, self.view.entries):
+            if (shard := key.split("/", 2)[2]) not in named and shard < oldest:
+                raise ViolationError("a shard that no manifest names was never deleted", self)
         # Last, the disk of a job that did not end well comes back.
         for job in [job for job in self.jobs if job.outcome not in ("finished", "refused")][:1]:
             world.run([self._job(job.command, is_gentle=True, disk=job.disk)])
@@ -118,12 +124,15 @@ class Schedule:
         return next(iter(self.view.scan().all_complete()), None)
 
     def _after_change(self, job, key):
-        if not key.startswith(f"{self.name}/checkpoints/"):
+        if not key.startswith((f"{self.name}/checkpoints/", f"{self.name}/shards/")):
             return
         head = self._newest()
         if self.has_had_checkpoint and not head:
             raise ViolationError("the destination has lost its last complete checkpoint", self, job)
         self.has_had_checkpoint = bool(head)
+        for shard in head.record.shards if head else ():
+            if shards.key_of(self.name, shard) not in self.world.destination.files:
+                raise ViolationError("the newest manifest names a shard that is not there", self, job)
         self._check_still_finished(head, job)
 
     def _after_end(self, job):
@@ -185,10 +194,11 @@ def without_protection():
         yield
 
 
-def simulate(seed, events=tuple(RATES)):
+def simulate(seed, events=tuple(RATES), is_manifest_hasty=False):
     """Run one schedule. Raises ViolationError, or returns counts of what happened in it."""
     schedule = Schedule(seed, events)
     chance, world = schedule.chance, schedule.world
+    world.is_manifest_hasty = is_manifest_hasty  # it does not wait for one of the shards
     clock = SimpleNamespace(time=world.own_time, strftime=time.strftime, localtime=time.localtime)
     level = log.level
     with ExitStack() as stack:
@@ -205,6 +215,8 @@ def simulate(seed, events=tuple(RATES)):
     counts["on an old disk"] = sum(job.is_on_old_disk for job in schedule.jobs)
     counts["with a wrong clock"] = sum(bool(job.clock_error) for job in schedule.jobs)
     counts[schedule.scenario] = 1
+    counts["with several ranks"] = sum(job.ranks > 1 for job in schedule.jobs)
+    counts["lost a rank"] = sum(line.endswith("a rank") for line in world.trace)
     counts["frozen"] = sum(line.endswith("frozen") for line in world.trace)
     counts["delayed writes"] = sum(line.endswith("lands") for line in world.trace)
     counts["store operations"] = world.turns

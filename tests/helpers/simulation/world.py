@@ -111,7 +111,8 @@ class World:
         self.trace, self.failure = [], None
         self.waiting, self.running = [], []  # jobs
         self.delayed = []  # writes on their way: the job, the key and the content
-        self.has_delayed_write = False
+        self.has_delayed_write = self.is_manifest_hasty = False
+        self.ranks = chance.choice([[0], [2], [0, 2, 3]])  # how many shards a job may have
         self.rates = {}  # the chance of each kind of event
         self._ended = threading.Semaphore(0)
 
@@ -153,7 +154,7 @@ class World:
         self.turns += 1
         assert self.turns < MAX_TURNS, "the jobs never end"
         if self.happens("kill"):
-            self._kill(job)
+            self.kill(job)
         if not is_remote:
             return  # other jobs cannot see this disk, so a pause here equals one at the next request
         if self.delayed and self.chance.random() < 0.02:
@@ -180,7 +181,7 @@ class World:
             self.delayed.append((job, key, content))
             self.has_delayed_write = True
             if self.chance.random() < 0.5:
-                self._kill(job)
+                self.kill(job)
         if max(claim_generations(self.destination.files).values(), default=0) > job.generation:
             job.has_written_late = True
         self._change(job, key, content)
@@ -198,7 +199,7 @@ class World:
     def happens(self, event):
         return self.chance.random() < self.rates.get(event, 0)
 
-    def _kill(self, job):
+    def kill(self, job):
         self.note(job, "killed")
         job.is_killed = True
         raise Killed
