@@ -89,7 +89,10 @@ def warn_once(text: str) -> None:
 class BackgroundUpload:
     """Calls `send` in a thread until it works. Requests collapse into one call, so no queue can grow."""
 
-    def __init__(self, send: Callable[[], object], local_url: str, remote_url: str) -> None:
+    def __init__(
+        self, send: Callable[[], object], local_url: str, remote_url: str, every_seconds: float | None = None
+    ) -> None:
+        self.every_seconds = every_seconds  # then it also calls it with no request
         self.send, self.local_url, self.remote_url = send, local_url, remote_url
         self.longest_seconds = 0.0
         self.replaced: ReplacedError | None = None  # the one failure that is not tried again
@@ -135,6 +138,10 @@ class BackgroundUpload:
                     )
                 self._changed.wait(0.1)
 
+    def wait_at_most(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_closed or self._done >= self._asked, seconds)
+
     def close(self) -> None:
         with self._changed:
             self._is_closed = True
@@ -145,7 +152,9 @@ class BackgroundUpload:
         warned_at = 0.0
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._is_closed or self._done < self._asked)
+                self._changed.wait_for(
+                    lambda: self._is_closed or self._done < self._asked, self.every_seconds
+                )
                 if self._is_closed:
                     return
                 asked, self._waiting_since = self._asked, None

@@ -21,7 +21,7 @@ from common.checkpoint.manifest import DamagedError
 from common.errors import DivergedError, JobError, UserError
 from common.report import journal, log
 from common.run.machine import environment, launch
-from common.run.machine.places import Places
+from common.run.machine.places import ENDINGS, Places
 from common.run.machine.ranks import Group, join_without_setup
 from common.run.machine.stopping import Stopped, Stopper
 from common.run.machine.watchdog import Watchdog
@@ -225,7 +225,7 @@ class Job:
             if not (newest and newest.record.finished):
                 places.check_writable()
             self._outputs = OutputFiles(places.local, places.remote, self.name, f"{self.name}/{owned.LIST}")
-        elif cfg.mode in exports.ENDINGS:
+        elif cfg.mode in ENDINGS:
             self._outputs = exports.Exports(places.local, places.remote, self.name, cfg.mode)
         if self._outputs:
             self._cleanup.callback(self._outputs.close)

@@ -23,12 +23,13 @@ HOW_TO_ADD_AN_OUTPUT = {
     platforms.QIZHI: "OUTPUT_URL is not set, so give --train_url a URL or a mounted folder",
     platforms.MODELARTS: "add an output named train_url, or give --train_url a URL or a mounted folder",
 }
-# What the scripts add to a run's name for the files and folders that they write.
-RESULT_ENDINGS = (
-    *("", *WEIGHT_SUFFIXES),
-    *("-check.jpg", "-check.png", "-check.html", "-predictions", "-predictions.json", "-predictions.html"),
-    *(".onnx", ".mindir", ".mindir.json", "-package", "-savedmodel"),
-)
+# What the scripts add to a run's name for the files and folders that each mode writes.
+ENDINGS = {
+    "check": ("-check.jpg", "-check.png", "-check.html"),
+    "predict": ("-predictions", "-predictions.json", "-predictions.html"),
+    "export": (".onnx", ".mindir", ".mindir.json", "-package", "-savedmodel"),
+}
+RESULT_ENDINGS = ("", *WEIGHT_SUFFIXES, *(ending for each in ENDINGS.values() for ending in each))
 
 
 class Places:

@@ -8,15 +8,10 @@ from contextlib import suppress
 from common.checkpoint import owned
 from common.checkpoint.owned import Written
 from common.errors import StoreError
+from common.run.machine.places import ENDINGS
 from common.run.saving.output_files import OutputFiles
 from common.storage import FolderStore, Store
 
-# What the scripts add to a run's name for the files and folders that each mode writes.
-ENDINGS = {
-    "check": ("-check.jpg", "-check.png", "-check.html"),
-    "predict": ("-predictions", "-predictions.json", "-predictions.html"),
-    "export": (".onnx", ".mindir", ".mindir.json", "-package", "-savedmodel"),
-}
 UNFINISHED = "unfinished"
 
 
