@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
+from common.checkpoint.record import Command, Record
 from common.errors import JobError, UserError
 from common.run.data import loader
 from common.run.machine import watchdog
@@ -17,6 +18,7 @@ from tests.helpers.launchers import run_two
 from tests.helpers.support import wait_until
 
 ROWS = np.arange(40).reshape(20, 2)
+RECORD = Record(Command("script", "", {}, "", overwrite=False), seeds_generators=True)
 
 
 def test_a_step_that_never_returns(toy, unbroken):
@@ -153,7 +155,7 @@ def test_a_killed_loader_worker_is_an_error(seed):
 
     before = set(psutil.Process().children())
     with pytest.raises(JobError, match="a loader worker died"):
-        for step, _ in enumerate(loader.load(large_sample, ROWS, 1, 0, workers=2)):
+        for step, _ in enumerate(loader.load(large_sample, ROWS, 1, RECORD, workers=2)):
             if step == seed:
                 workers = sorted(child.pid for child in set(psutil.Process().children()) - before)
                 os.kill(workers[seed % 2], signal.SIGKILL)
@@ -165,7 +167,7 @@ def test_a_workers_own_error_arrives():
         raise UserError(f"sample {index} is damaged")
 
     with pytest.raises(UserError, match="sample 0 is damaged"):
-        next(loader.load(bad_sample, ROWS, 1, 0, workers=2))
+        next(loader.load(bad_sample, ROWS, 1, RECORD, workers=2))
 
 
 def test_a_rank_that_waits_for_an_evaluation_outlasts_a_signal():
