@@ -1,6 +1,7 @@
 """How much of a job's time reaches the model when it is killed at random: python -m benchmarks.goodput
 
-Every contender has its default settings, the same lives and an empty disk at each start.
+Every contender has its default settings, the same lives and an empty disk at each start. A step that is kept
+counts with the time that it sleeps, so the time in which a contender saves does not count as work.
 For what saving costs when nothing is killed, see benchmarks.overhead.
 """
 
@@ -16,6 +17,7 @@ from pathlib import Path
 
 from benchmarks.long_job import Life, live
 from benchmarks.measure import ROOT
+from benchmarks.peers.long_epoch import STEP_SECONDS
 
 RELEASE = "08a2f58"
 CONTENDERS = {  # the title, and the way in peers/long_epoch.py
@@ -37,17 +39,15 @@ def draw_lives(kills: int, mean: float, seed: int) -> list[float]:
 def row(killed: list[Life], last: Life) -> list[str]:
     """`last` is one more start, which shows what the last kill left."""
     working = [life for life in killed if life.steps]
-    lost, kept = [], 0.0
+    lost, steps_kept = [], min(last.steps) - 1
     for life, following in zip(working, [*working[1:], last]):
         first_lost = max(min(following.steps), min(life.steps))
-        kept_until = life.steps.get(first_lost, life.seconds)
-        lost.append(life.seconds - kept_until)
-        kept += kept_until - life.seconds_to_first_step
+        lost.append(life.seconds - life.steps.get(first_lost, life.seconds))
     return [
         f"{statistics.fmean(lost):.1f} s / {max(lost):.1f} s" if lost else "-",
         f"{statistics.median(life.seconds_to_first_step for life in [*working, last]):.1f} s",
-        f"{kept / sum(life.seconds for life in killed):.1%}",
-        str(min(last.steps) - 1),
+        f"{steps_kept * STEP_SECONDS / sum(life.seconds for life in killed):.1%}",
+        str(steps_kept),
     ]
 
 

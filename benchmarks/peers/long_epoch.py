@@ -109,7 +109,9 @@ def keras(folder: Path, megabytes: int) -> None:
     model = keras.Sequential([keras.Input([WIDTH]), keras.layers.Dense(units)])
     model.compile(keras.optimizers.Adam(1e-4), "mse")
     witness = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda *_: begin_step(folder, int(model.optimizer.iterations.numpy()) + 1)
+        on_train_batch_begin=lambda batch, logs: begin_step(
+            folder, int(model.optimizer.iterations.numpy()) + 1
+        )
     )
     inputs = np.ones((STEPS, WIDTH), np.float32)
     callbacks = [witness, keras.callbacks.BackupAndRestore(folder / "store")]
