@@ -31,7 +31,7 @@ test-floor: $(FLOOR)/.ready  ## the core, LeNet and the Solver, on the oldest ve
 
 test-transformers-4: .venv/.dev $(TRANSFORMERS_4)/.ready  ## Trainer and accelerate, on the last releases for Python 3.9
 	USE_TF=0 PYTHONPATH=$(CURDIR)/$(TRANSFORMERS_4) $(BIN)/python -m pytest --numprocesses 2 -ra \
-		tests/frameworks/test_{huggingface,other_trainers}.py
+		-p no:huggingface_hub tests/frameworks/test_{huggingface,other_trainers}.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -32,7 +32,10 @@ class Journal(logging.Handler):
         is_plain = record.levelno <= logging.INFO
         text = ("" if is_plain else f"{record.levelname.lower()}: ") + without_url_keys(record.getMessage())
         # A closed pipe or a full disk must not cost the checkpoint that follows.
-        with suppress(OSError), Progress.bar.external_write_mode() if Progress.bar else nullcontext():
+        with (
+            suppress(OSError),
+            Progress.bar.external_write_mode() if Progress.bar is not None else nullcontext(),
+        ):
             stream = sys.stdout if is_plain else sys.stderr
             encoding = stream.encoding or "utf-8"
             print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)

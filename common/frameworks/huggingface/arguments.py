@@ -45,7 +45,7 @@ def check(run: Run, trainer: Trainer) -> None:
         raise UserError("load_best_model_at_end needs the best checkpoint: leave --keep_best 0 out.")
     ours = {word.partition("=")[0] for word in command_line() if word not in cfg.own_words}
     for flag, name in FLAGS.items():
-        if f"--{flag}" in ours and getattr(cfg, flag) != getattr(args, name):
+        if flag in cfg.given and f"--{flag}" in ours and getattr(cfg, flag) != getattr(args, name):
             raise UserError(f"Trainer does not use --{flag}: give TrainingArguments {name}=run.cfg.{flag}.")
 
 

@@ -33,6 +33,7 @@ class Position:
         self.loader, self.load_generators = loader, load_generators
         self.group_size = trainer.args.gradient_accumulation_steps
         self.samples = trainer.num_examples(loader) if has_length(loader) else 0
+        self._groups_an_epoch = math.ceil(len(loader) / self.group_size) if self.samples else 0
         self.epoch, self.groups = -1, 0
         self._at_epoch = self._at_last_group = _generators()
         self._is_resuming = bool(stored)
@@ -40,8 +41,12 @@ class Position:
         if stored:
             self.epoch, self.groups, self._at_epoch, self._at_last_group = plain.decode(stored, None)
         if stored and self.samples:  # as Trainer counts, also if the batch size has changed
-            groups_an_epoch = math.ceil(len(loader) / self.group_size)
-            self.epoch, self.groups = divmod(trainer.state.global_step, groups_an_epoch)
+            self.epoch, self.groups = divmod(trainer.state.global_step, self._groups_an_epoch)
+
+    @property
+    def is_used_up(self) -> bool:
+        """In an epoch that it has resumed, transformers 4 asks for more batches after the last."""
+        return 0 < self._groups_an_epoch <= self.groups
 
     def stored(self) -> Any:
         position = self.epoch, self.groups, self._at_epoch, self._at_last_group
