@@ -40,6 +40,7 @@ class MoxingStore(Store):
 
     def __init__(self, moxing: Any, url: str, timeout: float) -> None:
         self.moxing, self.url, self.timeout = moxing, url, timeout
+        self._listed_sizes: dict[str, int] = {}  # a listing has asked for each, so a download need not
 
     def list(self, folder: str = "") -> dict[str, Entry]:
         def names(url: str) -> Any:
@@ -53,7 +54,9 @@ class MoxingStore(Store):
             f"list {url}", lambda: in_background(lambda: names(url)).result(next(limits)), 6 * self.timeout
         )
         keys = [f"{folder}/{name}".strip("/") for name in listed]
-        return {key: entry for key, entry in zip(keys, in_parallel(self.stat, keys)) if entry}
+        entries = {key: entry for key, entry in zip(keys, in_parallel(self.stat, keys)) if entry}
+        self._listed_sizes.update((key, entry.size) for key, entry in entries.items())
+        return entries
 
     def stat(self, key: str) -> Entry | None:
         def look(url: str) -> Entry | None:
@@ -76,24 +79,33 @@ class MoxingStore(Store):
         return downloaded_digest(self, key)  # moxing reports no checksum
 
     def get(self, key: str, target: Path) -> None:
+        absent = StoreError(f"cannot download {self.url}/{key} (there is no such file)")
+
         def size() -> int:
             if not (entry := self.stat(key)):
-                raise StoreError(f"cannot download {self.url}/{key} (there is no such file)")
+                raise absent
             return entry.size
+
+        expected = self._listed_sizes.pop(key, 0) or size()
 
         def download(url: str) -> None:
             # Each try has its own folder: one that hung may wake up and go on writing.
             target.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as folder:
-                self.moxing.copy(url, str(Path(folder, "file")))
-                check_size(Path(folder, "file").stat().st_size, size())
+                try:
+                    self.moxing.copy(url, str(Path(folder, "file")))
+                except Exception as error:
+                    raise absent if _is_absent(error) else error from None
+                if (arrived := Path(folder, "file").stat().st_size) != expected:
+                    check_size(arrived, size())  # the file may have been replaced since
                 Path(folder, "file").replace(target)
 
-        self._call("download", key, download, size())
+        self._call("download", key, download, expected)
 
     def put(self, source: Path, key: str) -> None:
         def upload(url: str) -> None:
             size = source.stat().st_size
+            self._listed_sizes.pop(key, None)
             self.before_change()
             self.moxing.copy(str(source), url)
             check_size(entry.size if (entry := self.stat(key)) else None, size)

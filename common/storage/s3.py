@@ -27,6 +27,9 @@ PART_BYTES = 16 * files.MB
 LARGEST_COPY_BYTES = 5000 * files.MB
 MAX_PARTS = 10_000
 PART_THREADS = 4
+# OBS does not know a temporary key once it has expired, and answers as for a wrong one.
+KEY_ERRORS = re.compile("Expired|InvalidAccessKeyId|InvalidToken|TokenRefreshRequired")
+HEAD_REFUSALS = ("400", "403")  # an answer to HEAD has no body, so its code is only its status
 
 
 def endpoint_url() -> str | None:
@@ -95,10 +98,14 @@ def _entry(size: int, described: dict[str, Any]) -> Entry:
 
 class S3Store(Store):
     def __init__(self, scheme: str, bucket: str, prefix: str, timeout: float) -> None:
-        self.client = connect(scheme, timeout)
+        self._shared = {"client": connect(scheme, timeout)}  # so that copies of this store get new keys too
         self.scheme, self.bucket, self.timeout = scheme, bucket, timeout
         self.prefix = f"{prefix}/" if prefix else ""
         self.url = f"{scheme}://{bucket}/{prefix}".rstrip("/")
+
+    @property
+    def client(self) -> Any:
+        return self._shared["client"]
 
     def list(self, folder: str = "") -> dict[str, Entry]:
         items: list[dict[str, Any]] = []
@@ -262,12 +269,23 @@ class S3Store(Store):
 
     def _call(self, verb: str, key: str, call: Callable[[], T]) -> T:
         def call_with_fresh_keys() -> T:
+            client = self.client
             try:
                 return call()
             except Exception as error:
-                if "Expired" not in _code(error):
+                if not KEY_ERRORS.search(_code(error)) and _code(error) not in HEAD_REFUSALS:
                     raise
-                self.client = connect(self.scheme, self.timeout)  # reads the credentials file again
-                raise OSError("the temporary keys have expired: put new ones in ~/.aws/credentials") from None
+            if self.client is client:  # else another thread has done this
+                self._shared["client"] = connect(
+                    self.scheme, self.timeout
+                )  # reads the credentials file again
+            try:
+                return call()
+            except Exception as error:
+                if not KEY_ERRORS.search(_code(error)):
+                    raise
+                raise OSError(
+                    f"{_code(error)}: the keys are wrong or have expired, so put new ones in ~/.aws/credentials"
+                ) from None
 
         return retried(f"{verb} {self.url}/{key}", call_with_fresh_keys, self.timeout, _is_final)

@@ -53,6 +53,7 @@ class Bucket(ThreadingHTTPServer):
         self.upstream, self.name = upstream, uuid.uuid4().hex
         self.url = f"s3://{self.name}/runs"
         self.fault = lambda method, path: None
+        self.expired_key = ""  # OBS no longer knows such a key
         self.requests = []
         self.bodies = []  # the size of each request's
         self.closing = threading.Event()
@@ -101,7 +102,10 @@ class Forwarder(BaseHTTPRequestHandler):
         if fault == "hang" or len(body) < length:
             self.close_connection = True
             return
-        if isinstance(fault, int):
+        if self.server.expired_key and f"={self.server.expired_key}/" in self.headers["Authorization"]:
+            content = b"<Error><Code>InvalidAccessKeyId</Code></Error>"
+            status, headers = 403, [("Content-Length", str(len(content)))]
+        elif isinstance(fault, int):
             # Real servers echo parts of the request in their errors.
             content = f"<Error><Code>Injected</Code><Message>key {SECRET}</Message></Error>".encode()
             status, headers = fault, [("Content-Length", str(len(content)))]

@@ -238,3 +238,42 @@ def test_a_slow_moxing_listing_gets_more_time(moxing, monkeypatch):
         store.moxing, "list_directory", lambda *a, **k: time.sleep(0.8) or list_directory(*a, **k)
     )
     assert list(store.list("run")) == ["run/file"]
+
+
+@pytest.mark.parametrize("first", ["stat", "read", "list"])
+def test_every_copy_of_a_store_gets_the_keys_that_replace_expired_ones(bucket, monkeypatch, tmp_path, first):
+    def renew(key):
+        (tmp_path / "keys").write_text(f"[default]\naws_access_key_id={key}\naws_secret_access_key={SECRET}")
+
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+    renew("old")
+    store = open_store(bucket.url, timeout=1)
+    copies = [store.guarded(lambda: None), store.inside("run")]
+    store.write("run/file", b"1")
+    bucket.expired_key = "old"
+    with pytest.raises(StoreError, match="wrong or have expired"):
+        store.list()
+    renew("new")
+    assert getattr(store, first)("run" if first == "list" else "run/file")
+    bucket.requests.clear()
+    assert copies[0].stat("run/file") == copies[1].stat("file") is not None
+    assert len(bucket.requests) == 2
+
+
+def test_moxing_asks_once_for_the_size_of_a_download(moxing, monkeypatch):
+    store, asked = open_store("obs://bucket/runs"), []
+    for name in "abc":
+        store.write(name, b"1")
+    stat = store.moxing.stat
+    monkeypatch.setattr(store.moxing, "stat", lambda url: asked.append(url) or stat(url))
+    assert store.read("a") == b"1" and len(asked) == 1
+    store.list()
+    assert store.read("a") == b"1" and len(asked) == 1 + 3
+
+    (moxing / "bucket/runs/b").write_bytes(b"replaced")
+    (moxing / "bucket/runs/c").unlink()
+    assert store.read("b") == b"replaced"
+    with pytest.raises(StoreError, match="no such file"):
+        store.read("c")
