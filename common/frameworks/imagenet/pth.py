@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import struct
+import tarfile
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable
@@ -54,9 +55,42 @@ class _Unpickler(pickle.Unpickler):
         return self.storages.setdefault(str(key), _Storage(str(key), dtype))
 
 
+class _Parameter:
+    """The tar format pickles a parameter as a call with its tensor, or with its tensor first in a state."""
+
+    def __init__(self, tensor: _Tensor | None = None, *_: Any) -> None:
+        self.tensor = tensor
+
+    def __setstate__(self, state: Any) -> None:
+        self.tensor = state[0]
+
+
+class _TarUnpickler(_Unpickler):
+    """The tar format describes its tensors apart, and its pickle names each by a number."""
+
+    def __init__(self, file: IO[bytes], tensors: dict[int, _Tensor]) -> None:
+        super().__init__(file)
+        self.tensors = tensors
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("torch.nn.parameter", "Parameter"):
+            return _Parameter
+        if module in ("torch", "torch.cuda") and name.removesuffix("Tensor") in DTYPES:
+            return name  # its storage has the type too
+        return super().find_class(module, name)
+
+    def persistent_load(self, identity: Any) -> Any:
+        return self.tensors[int(identity)]
+
+
 def read(path: Path) -> dict[str, np.ndarray]:
     """A file's state_dict, or the one under its key "state_dict" or "model"."""
     try:
+        with path.open("rb") as file:
+            is_tar = file.read(262)[257:] == b"ustar"
+        if is_tar:  # first, since its last values may look like the end of a zip file
+            with tarfile.open(path, "r:") as tar:
+                return _read_tar(tar)
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 return _read_zip(archive)
@@ -65,8 +99,8 @@ def read(path: Path) -> dict[str, np.ndarray]:
     except Exception as error:  # a damaged pickle can raise nearly anything
         reason = f" ({error})" if str(error).startswith("it holds") else ""
         raise UserError(
-            f"{path} is not a complete file of weights{reason}: download it again. If it is from before "
-            "PyTorch 0.4, or holds a whole model, load it where you trust it and save its state_dict."
+            f"{path} is not a complete file of weights{reason}: download it again. If it holds "
+            "a whole model, load it where you trust it and save its state_dict."
         ) from None
 
 
@@ -87,14 +121,50 @@ def _read_legacy(file: IO[bytes]) -> dict[str, np.ndarray]:
     content = unpickler.load()
     stored = {}
     for key in _Unpickler(file).load():
-        (count,) = struct.unpack("<q", file.read(8))
-        stored[key] = file.read(min(count, MAX_VALUES) * np.dtype(unpickler.storages[key].dtype).itemsize)
+        stored[key] = _read_storage(file, unpickler.storages[key].dtype)
     return _arrays(content, stored.__getitem__)
+
+
+def _read_tar(tar: tarfile.TarFile) -> dict[str, np.ndarray]:
+    """PyTorch's first format, which torchvision's older ResNets have. Nothing is unpacked to the disk."""
+    tensors: dict[int, _Tensor] = {}
+
+    def member(name: str) -> IO[bytes]:
+        if not (file := tar.extractfile(name)):
+            raise ValueError
+        return file
+
+    def load(file: IO[bytes]) -> Any:
+        return _TarUnpickler(file, tensors).load()
+
+    stored, places = {}, {}  # a place is a storage, and an offset in it
+    with member("storages") as file:
+        for _ in range(load(file)):
+            key, _, dtype = load(file)
+            stored[str(key)] = _read_storage(file, dtype)
+            places[key] = _Storage(str(key), dtype), 0
+        for key, whole, start, _ in load(file):  # storages that are a part of another
+            places[key] = places[whole][0], places[whole][1] + start
+    with member("tensors") as file:
+        for _ in range(load(file)):
+            key, storage_key, _ = load(file)
+            (axes,) = struct.unpack("<i4x", file.read(8))
+            *numbers, offset = struct.unpack(f"<{2 * axes + 1}q", file.read(8 * (2 * axes + 1)))
+            storage, start = places[storage_key]
+            tensors[key] = _Tensor(storage, start + offset, tuple(numbers[:axes]), tuple(numbers[axes:]))
+    with member("pickle") as file:
+        return _arrays(load(file), stored.__getitem__)
+
+
+def _read_storage(file: IO[bytes], dtype: str) -> bytes:
+    (count,) = struct.unpack("<q", file.read(8))
+    return file.read(min(count, MAX_VALUES) * np.dtype(dtype).itemsize)
 
 
 def _arrays(content: Any, read_storage: Callable[[str], bytes]) -> dict[str, np.ndarray]:
     arrays = {}
-    for name, tensor in content.get("state_dict", content.get("model", content)).items():
+    for name, value in content.get("state_dict", content.get("model", content)).items():
+        tensor = value.tensor if isinstance(value, _Parameter) else value
         if isinstance(tensor, _Tensor):
             size = np.dtype(tensor.storage.dtype).itemsize
             strides = [size * stride for stride in tensor.strides]
