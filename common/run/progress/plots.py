@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ from typing import Any
 from common import files
 from common.checkpoint.owned import CURVES, EVENTS
 from common.checkpoint.record import Record
-from common.report import optional
+from common.errors import JobError
+from common.report import log, optional
 
 BY_STEP = "by_step/"  # the other tags count in the run's unit
 CHINESE_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "Microsoft YaHei", "Heiti TC", "WenQuanYi Zen Hei")
@@ -36,7 +38,15 @@ def write_events(folder: Path, record: Record) -> None:
         records.write(
             Event(wall_time=wall_time, step=position, summary={"value": values}).SerializeToString()
         )
-    path, content = folder / EVENTS, buffer.getvalue()
+    _grow(folder / EVENTS, buffer.getvalue())
+    if shown := os.environ.get("LOCAL_TENSORBOARD_PATH"):  # Qizhi's TensorBoard reads only this folder
+        try:
+            _grow(Path(shown, folder.name, EVENTS), buffer.getvalue())
+        except (OSError, JobError) as error:
+            log.warning(f"the platform's TensorBoard gets no events ({error})")
+
+
+def _grow(path: Path, content: bytes) -> None:
     old = path.read_bytes() if path.exists() else b""
     if old and old != content and content.startswith(old):
         with path.open("ab") as file:  # a running TensorBoard only notices a file that grows
