@@ -410,7 +410,7 @@ def score_files(cfg: DBNetConfig) -> None:
         raise UserError("--detections scores result files: give it with --mode eval and --gt_dir.")
     detections = inputs.local_folder(cfg.detections, "--detections")
     truths = inputs.local_folder(cfg.gt_dir, "--gt_dir")
-    counts = scores.count_files(detections, truths, cfg.text_encoding)
+    counts = scores.count_files(detections, truths, Scan(cfg))
     print_metrics(scores.summary(np.sum(list(counts.values()), axis=0)))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import io
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ MAX_COORDINATE = 100_000
 LINE_WIDTH, POINT_RADIUS = 10, 5  # in pixels, as in LabelMe's own export
 LEAST_POINTS = {"polygon": 3, "oriented_rectangle": 4, "rectangle": 2, "circle": 2, "mask": 2}
 LEAST_POINTS |= {"line": 2, "linestrip": 2, "point": 1}
-LEAST_POINTS |= {"rotation": 4}  # X-AnyLabeling's name for an oriented rectangle
+LEAST_POINTS |= {"rotation": 4, "quadrilateral": 4}  # X-AnyLabeling's
 
 
 class Shape(NamedTuple):
@@ -32,6 +32,8 @@ class Shape(NamedTuple):
     kind: str
     points: np.ndarray  # n x 2, as x and y
     mask: str = ""  # a PNG in base64, if the kind is "mask"
+    description: str = ""  # X-AnyLabeling keeps a transcript here
+    is_difficult: bool = False
 
 
 class Annotation(NamedTuple):
@@ -60,6 +62,12 @@ def read(path: Path, encoding: str) -> Annotation:
         raise UserError(f"{path} has no list of shapes: save it again in LabelMe.")
     shapes = [_shape(each, f"{path}, shape {number}") for number, each in enumerate(content["shapes"], 1)]
     return Annotation(path, shapes, str(content.get("imagePath") or ""), _size(content, path))
+
+
+def refuse_as_before(kinds: Iterable[str], path: Path, scan: Scan) -> None:
+    """A stored run that left a file out for its quadrilaterals must not gain it halfway."""
+    if scan.skip_bad and "quadrilateral" in kinds and scan.keeps_misreading("reads quadrilaterals", path):
+        raise UserError(f"{path} has a quadrilateral.")
 
 
 def pair_with_images(
@@ -130,7 +138,9 @@ def _shape(content: Any, where: str) -> Shape:
         raise UserError(
             f"{where} has a coordinate that is no number up to {MAX_COORDINATE:,}: give them in pixels."
         )
-    return Shape(images.plain(label), kind, points, str(content.get("mask") or ""))
+    mask, description = (str(content.get(key) or "") for key in ("mask", "description"))
+    is_difficult = str(content.get("difficult")).lower() in ("true", "1")  # converters write "false" too
+    return Shape(images.plain(label), kind, points, mask, description.strip(), is_difficult)
 
 
 def _stencil(shape: Shape, path: Path) -> Image.Image:

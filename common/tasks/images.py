@@ -140,7 +140,10 @@ def inspect(path: Path) -> dict[str, Any]:
         image.load()
         # Pillow has turned a TIFF by now, and has dropped its tag.
         facts["size"] = image.size[::-1] if exif_turn(image) > 4 else image.size
-        facts["is_dark"] = is_deep and bool(np.asarray(pixels.to_rgb(image, "black")).max() < DARK)
+        if pixels.has_extra_band(image):
+            facts["has_extra_band"] = True
+        shown = pixels.without_extra_band(image)
+        facts["is_dark"] = is_deep and bool(np.asarray(pixels.to_rgb(shown, "black")).max() < DARK)
         values = pixels.deep_values(io.BytesIO(path.read_bytes())) if is_deep else None
     if values is not None and (finite := values[np.isfinite(values)]).size:
         low, high = np.percentile(finite, [OUTLIER_PERCENT, 100 - OUTLIER_PERCENT]).tolist()
@@ -184,7 +187,7 @@ def _warn_of_lost_contrast() -> None:
 
 def upright(path: Path) -> Image.Image:
     """The image turned as a viewer shows it."""
-    image = load(path)
+    image = pixels.without_extra_band(load(path))
     return ImageOps.exif_transpose(image) or image
 
 

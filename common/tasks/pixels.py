@@ -13,6 +13,8 @@ from PIL import Image, ImageOps
 
 # How Pillow unpacks 16-bit colour: it keeps each value's high byte. The other byte order gives the low byte.
 OTHER_BYTE_ORDER = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B"}
+GEOTIFF_TAGS = (33550, 33922, 34264, 34735)  # each places the image on the map
+EXTRA_SAMPLES_TAG, PREMULTIPLIED_ALPHA = 338, (1,)
 
 
 def read(file: Any, pixel_range: Sequence[float] = ()) -> Image.Image:
@@ -20,7 +22,7 @@ def read(file: Any, pixel_range: Sequence[float] = ()) -> Image.Image:
     values = deep_values(file) if pixel_range else None
     if values is None:
         with Image.open(file) as image:
-            return to_rgb(_upright(image))
+            return to_rgb(_upright(without_extra_band(image)))
     low, high = pixel_range
     scaled = (np.nan_to_num(values, nan=low).clip(low, high) - low) * (255 / (high - low))
     return Image.fromarray(scaled.round().astype(np.uint8)).convert("RGB")
@@ -34,6 +36,25 @@ def to_rgb(image: Image.Image, background: str = "white") -> Image.Image:
     if "A" in image.mode or "transparency" in image.info:
         image = Image.alpha_composite(Image.new("RGBA", image.size, background), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def has_extra_band(image: Any) -> bool:
+    """Whether a TIFF's last band is a measurement, such as infrared. GDAL tags it as alpha all the same.
+
+    A real alpha band is mostly opaque where it shows anything. In a GeoTIFF, it only cuts out the covered area.
+    """
+    if image.format != "TIFF" or image.mode not in ("RGBA", "LA"):
+        return False
+    if image.tag_v2.get(EXTRA_SAMPLES_TAG) == PREMULTIPLIED_ALPHA:
+        return False
+    counts = image.getchannel("A").histogram()
+    is_geotiff = any(tag in image.tag_v2 for tag in GEOTIFF_TAGS)
+    return bool(sum(counts[1:255]) > (0 if is_geotiff else counts[255]))
+
+
+def without_extra_band(image: Image.Image) -> Image.Image:
+    """Call it on the image as it was opened, since a copy has lost its tags."""
+    return image.convert(image.mode[:-1]) if has_extra_band(image) else image
 
 
 def is_deep(image: Any) -> bool:

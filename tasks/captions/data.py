@@ -35,7 +35,7 @@ def load(folder: Path, chosen: str = "", val_share: float = 0.1, scan: Scan | No
     """The photos of each split. `chosen` is --captions. All that is wrong is reported at once."""
     scan = scan or Scan()
     paths = scan.data_files(folder)
-    sources, album = _choose(folder, paths, chosen), Album(folder, paths)
+    sources, album = _choose(folder, paths, chosen, scan), Album(folder, paths)
     log.info(f"Captions: {', '.join(path.name for path in sources)}")
     lists = [
         path
@@ -49,14 +49,16 @@ def load(folder: Path, chosen: str = "", val_share: float = 0.1, scan: Scan | No
             scan.problem(f"{place}: {path.name} is in both the {owners[path]} and the {split} split")
         else:
             found[split].setdefault(path, Photo(path)).captions.append(caption)
-    readable = scan.readable_images(list(owners))
+    readable = scan.inspected_images(list(owners))
     scan.report()
     if not readable:
         raise UserError(f"{sources[0]} holds no captions: check --captions.")
     splits: Splits = {split: [] for split in found}
-    for path in readable:
+    for path, facts in readable.items():
         photo = found[owners[path]][path]
         photo.digest = files.digest(path)
+        if scan.has_extra_band(path, facts):  # features that an earlier release cached are of other pixels
+            photo.digest = files.digest(f"{photo.digest} without its extra band".encode())
         splits[owners[path]].append(photo)
     splits = with_validation(splits, val_share, lambda photo: photo.path.name, scan.mode)
     log_sizes(splits)
@@ -83,10 +85,12 @@ def fingerprint(splits: Splits) -> str:
     return files.digest("".join(files.digest(json.dumps(photo).encode()) for photo in seen).encode())
 
 
-def _choose(folder: Path, paths: list[Path], chosen: str) -> list[Path]:
+def _choose(folder: Path, paths: list[Path], chosen: str, scan: Scan) -> list[Path]:
     """The files of one set: those whose names differ only in the split, and perhaps in a date."""
     names = {path: path.relative_to(folder).as_posix() for path in paths}
     candidates = [path for path in paths if formats.has_captions(path) and ".lemma." not in path.name]
+    if not scan.is_strict:  # a stored run chose among the formats of its release
+        candidates = [path for path in candidates if not formats.is_karpathy(path)] or candidates
     named = [path for path in paths if chosen in (names[path], path.name)]
     if chosen and not named and files.at(chosen).is_file():
         return [files.at(chosen)]
@@ -98,8 +102,8 @@ def _choose(folder: Path, paths: list[Path], chosen: str) -> list[Path]:
                 f"no caption file in {folder} matches {chosen!r}: set --captions to one of {others}."
             )
         raise UserError(
-            f"found no captions in {folder}: add AI Challenger or COCO JSON, a Flickr token file or an "
-            "image,caption CSV, or name the file with --captions."
+            f"found no captions in {folder}: add AI Challenger, COCO or Karpathy JSON, a Flickr token file "
+            "or an image,caption CSV, or name the file with --captions."
         )
     for varying in (f"{SPLIT_WORD.pattern}|\\d+", SPLIT_WORD.pattern):
         families = {re.sub(varying, "*", names[path]) for path in matching}

@@ -1,4 +1,4 @@
-"""Read one caption file: AI Challenger or COCO JSON, a Flickr token file, or CSV."""
+"""Read one caption file: AI Challenger, COCO or Karpathy JSON, a Flickr token file, or CSV."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".token")
 IMAGE_COLUMNS = ("image", "image_name", "image_path", "image_id", "file_name", "filename", "file")
 CAPTION_COLUMNS = ("caption", "comment", "text")
 IMAGE_SUFFIX = rf"(?i:{'|'.join(map(re.escape, images.SUFFIXES))})"
+KARPATHY_RECORD = '{"filename": "a.jpg", "split": "train", "sentences": [{"raw": "A dog runs."}]}'
 TOKEN_ROW = re.compile(r'"?([^#\t]+)(?:#[a-z]+)?#\d+"?(?:\s+([^\t]*))?')
 
 
@@ -36,7 +37,7 @@ def has_captions(path: Path) -> bool:
         return False
     ends = files.glance(path)
     if path.suffix.lower() == ".json":  # COCO's captions come last
-        return bool(re.search(rb'"caption"\s*:', ends))
+        return bool(re.search(rb'"caption"\s*:', ends)) or is_karpathy(path)
     head = ends[:PEEK_BYTES]
     lines = [line for line in head.decode("ascii", "ignore").splitlines() if line.strip()][:HEAD_LINES]
     row = rf"{IMAGE_SUFFIX}(#\S+\s|\"?\s*[,;|\t]\W*\w*[^\W\d])"
@@ -44,6 +45,10 @@ def has_captions(path: Path) -> bool:
     return any(
         _header(line) or (re.search(row, line) and len(re.findall(IMAGE_SUFFIX, line)) == 1) for line in lines
     )
+
+
+def is_karpathy(path: Path) -> bool:
+    return path.suffix.lower() == ".json" and bool(re.search(rb'"sentences"\s*:\s*\[', files.glance(path)))
 
 
 def read(path: Path, encoding: str) -> Iterator[Row]:
@@ -73,16 +78,36 @@ def _token_rows(path: Path, text: str) -> Iterator[Row]:
 
 def _json_rows(path: Path, content: Any) -> Iterator[Row]:
     names = None
-    if isinstance(content, dict) and isinstance(content.get("images"), list):  # COCO
+    if isinstance(content, dict) and isinstance(content.get("images"), list):
         listed = [entry for entry in content["images"] if isinstance(entry, dict)]
+        if "annotations" not in content and any("sentences" in entry for entry in listed):
+            for number, entry in enumerate(content["images"], 1):
+                yield from _karpathy_rows(f"{path}, image {number}", entry)
+            return
         names = {str(entry.get("id")): entry.get("file_name") for entry in listed}
         content = content.get("annotations")
     if not isinstance(content, list):
         raise UserError(
-            f"{path} is neither a list of image_id and caption nor COCO captions: check --captions."
+            f"{path} is neither a list of image_id and caption, COCO captions nor Karpathy's splits: check --captions."
         )
     for number, record in enumerate(content, 1):
         yield from _record_rows(f"{path}, record {number}", record if isinstance(record, dict) else {}, names)
+
+
+def _karpathy_rows(place: str, entry: Any) -> list[Row]:
+    try:
+        image = "/".join(filter(None, [entry.get("filepath"), entry["filename"]]))
+        texts = [sentence["raw"].strip() for sentence in entry["sentences"]]
+        split = entry["split"].strip().lower()
+    except (AttributeError, KeyError, TypeError):
+        return [Row(place, text=KARPATHY_RECORD)]
+    # The rest of COCO's validation images, which the usual recipes train on.
+    split = "train" if split == "restval" else split
+    return (
+        [Row(place, image, text, split) for text in texts or [""]]
+        if image
+        else [Row(place, text=KARPATHY_RECORD)]
+    )
 
 
 def _record_rows(place: str, record: dict[str, Any], names: dict[str, Any] | None) -> list[Row]:

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,12 +19,14 @@ from common.report import log
 from common.tasks import images
 from common.tasks.scan import Scan
 from common.tasks.splits import split_in, split_of
+from tasks import outlines
 from tasks.album import Album
 from tasks.segmentation.pairs import Labels, Pair, class_number
 
 LIMIT_MB = 1024
 MAX_COORDINATE = 100_000
 HIDDEN_SHARE = 0.9  # an object that later ones cover by more than this is drawn on top of them
+SAMPLED_IMAGES = 500  # enough to tell the form of the coordinates, and a restart waits for it
 
 
 class Entry(NamedTuple):
@@ -64,6 +67,7 @@ def find(folder: Path, pictures: list[Path], sources: list[Path], scan: Scan) ->
                 continue
             split = split_in(source.name) or split_of(source, folder) or split_of(image.parent, folder)
             labels.splits.setdefault(split or "train", []).append(Pair(image, source))
+    _doubt_outlines(list(entries.values()), scan)
     if unlisted := [path for path in pictures if path not in entries]:
         log.info(f"Leaving out {len(unlisted)} images that no COCO file lists, such as {unlisted[0]}.")
     labels.names = sorted(names, key=names.__getitem__)
@@ -100,6 +104,18 @@ def _read(path: Path, encoding: str, used_names: dict[str, Any]) -> Iterator[tup
         raise UserError(
             f"{path} is not a COCO file with images, annotations and categories ({reason}): export it again."
         ) from None
+
+
+def _doubt_outlines(entries: list[Entry], scan: Scan) -> None:
+    sample = [entries[index] for index in images.spread(len(entries), SAMPLED_IMAGES)]
+    misplaced = []
+    for entry in sample:
+        for _, segmentation in entry.objects:
+            with suppress(LookupError, TypeError, ValueError, OverflowError):  # RLE, or reported when drawn
+                points = np.concatenate(_checked_polygons(segmentation)).reshape(-1, 2)
+                if outlines.is_misplaced(points, (entry.width, entry.height)):
+                    misplaced.append(entry.where)
+    outlines.doubt_if_most(misplaced, sum(len(entry.objects) for entry in sample), scan)
 
 
 def _name_of(category: dict[str, Any]) -> str:

@@ -25,6 +25,7 @@ from tasks.segmentation.color_table import IGNORE, ColorTable
 from tasks.segmentation.pairs import Labels, Pair, class_order
 
 BINARY_NAMES = ["background", "object"]
+SUM_NAMES = ("total", "totals", "grand total", "sum", "合计", "总计")
 PLAIN_SPLIT_FOLDERS = {"", *splits.SPLITS} - {"dev"}
 
 Facts = dict[Pair, dict[str, Any]]  # what the scan learned of each pair
@@ -145,6 +146,9 @@ def load(
     _log_summary(labels, found, settled, pixel_range)
     order = settled.names if labels.draw or is_renumbered else []
     reading = _reading(folder, labels, table, order, used if is_named else []) + of_labels
+    eight_bit = [pair for pair in facts if not (pixel_range and "range" in facts[pair])]
+    if any(scan.has_extra_band(pair.image, facts[pair]) for pair in eight_bit):
+        reading += " without extra bands"
     return Data(found, table, *settled, pixels, pixel_range, read_values, turns, reading)
 
 
@@ -166,7 +170,13 @@ def _class_names(labels: Labels, table: ColorTable | None, options: Options, sca
         return BINARY_NAMES
     if labels.format in ("LabelMe", "COCO"):
         return class_order(labels.names, options.class_names, scan)
-    return table.names if table else labels.names
+    names = table.names if table else labels.names
+    if names and names[-1].lower().strip(": ") in SUM_NAMES and names[-1] not in options.class_names:
+        scan.doubt(
+            f"{table.path if table else 'the list of classes'} ends with {names[-1]!r}, like a spreadsheet's "
+            "row of sums: remove that row. If it is a class, list all classes in --class_names."
+        )
+    return names
 
 
 def _read_values(

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from common.errors import UserError
 from common.tasks import images
 from common.tasks.scan import Scan
 from common.tasks.splits import split_of
-from tasks import labelme
+from tasks import labelme, outlines
 from tasks.segmentation import class_list
 from tasks.segmentation.pairs import Labels, Pair, class_number
 
@@ -21,9 +22,15 @@ from tasks.segmentation.pairs import Labels, Pair, class_number
 def find(folder: Path, pictures: list[Path], label_files: list[Path], scan: Scan) -> Labels | None:
     if not (found := labelme.find_files(label_files, pictures)):
         return None
-    used = dict(scan.examine(found, partial(_labels_in, scan.encoding), found))
+    used = {}
+    for path, facts in scan.examine(found, partial(_inspect, scan.encoding), found):
+        with scan.noting_problems():
+            labelme.refuse_as_before(facts["kinds"], path, scan)
+            used[path] = facts
+    misplaced = [path for path, facts in used.items() for _ in range(facts["misplaced"])]
+    outlines.doubt_if_most(misplaced, sum(facts["shapes"] for facts in used.values()), scan)
     listed = list(class_list.find(label_files, scan.encoding).values())
-    names = listed or sorted({name for names in used.values() for name in names})
+    names = listed or sorted({name for facts in used.values() for name in facts["labels"]})
 
     labels = Labels("LabelMe", {}, partial(_draw, scan.encoding), names, is_upright=True)
     pairs = sorted(Pair(*pair) for pair in labelme.pair_with_images(found, pictures, folder, scan))
@@ -33,11 +40,17 @@ def find(folder: Path, pictures: list[Path], label_files: list[Path], scan: Scan
     return labels
 
 
-def _labels_in(encoding: str, path: Path) -> list[str]:
-    labels = [shape.label for shape in labelme.read(path, encoding).shapes]
+def _inspect(encoding: str, path: Path) -> dict[str, Any]:
+    annotation = labelme.read(path, encoding)
+    labels = [shape.label for shape in annotation.shapes]
     if "" in labels:
         raise UserError(f"{path}, shape {labels.index('') + 1} has an empty label: give it its class's name.")
-    return sorted(set(labels))
+    return {
+        "labels": sorted(set(labels)),
+        "kinds": sorted({shape.kind for shape in annotation.shapes}),
+        "shapes": len(labels),
+        "misplaced": sum(outlines.is_misplaced(shape.points, annotation.size) for shape in annotation.shapes),
+    }
 
 
 def _draw(encoding: str, pair: Pair, names: Sequence[str]) -> np.ndarray:

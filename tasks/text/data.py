@@ -14,7 +14,7 @@ from common.report import log
 from common.tasks import images
 from common.tasks.scan import Scan
 from common.tasks.splits import log_shares, log_sizes, with_validation
-from tasks import orientation
+from tasks import orientation, outlines
 from tasks.text import labels, layout, maps
 from tasks.text.layout import Labelled
 
@@ -24,6 +24,7 @@ OVERHANG = 0.02  # how far a polygon may reach beyond its image, as a share of t
 class LabelledImage(NamedTuple):
     image: Path
     regions: list[labels.Region]
+    has_extra_band: bool = False
 
     def pixels(self) -> np.ndarray:
         return np.asarray(images.read(self.image))
@@ -69,6 +70,7 @@ def fingerprint(splits: dict[str, list[LabelledImage]]) -> str:
             item.image.name,
             item.image.stat().st_size,
             [(r.points.tolist(), r.is_ignored) for r in item.regions],
+            *(["without its extra band"] if item.has_extra_band else []),
         )
         for split in ("train", "val")
         for item in splits.get(split, [])
@@ -102,7 +104,7 @@ def _checked(found: dict[str, list[Labelled]], setting: str, scan: Scan) -> dict
     turns = orientation.choose(photos, setting, scan)
 
     splits: dict[str, list[LabelledImage]] = {}
-    unusable: list[Path] = []
+    unusable: dict[str, list[Path]] = {split: [] for split in found}
     for (split, each), facts in examined:
         if scan.is_too_dark(each.image, facts):
             continue
@@ -111,15 +113,31 @@ def _checked(found: dict[str, list[Labelled]], setting: str, scan: Scan) -> dict
             sizes = "{}x{}, but it was labelled at {}x{}".format(*size, *each.size)
             scan.problem(f"{each.image} is {sizes}: restore the image, or label it again.")
             continue
-        item = LabelledImage(each.image, _turned(each.regions, turn, size))
+        item = LabelledImage(
+            each.image, _turned(each.regions, turn, size), scan.has_extra_band(each.image, facts)
+        )
         splits.setdefault(split, []).append(item)
-        unusable += [item.image] * (facts["unusable"] if turn == 1 else _count_unusable(item.regions, size))
+        count = facts["unusable"] if turn == 1 else _count_unusable(item.regions, size)
+        unusable[split] += [item.image] * count
     scan.report()
-    if unusable:
+    for split, group in splits.items():
+        _doubt_labels(split, group, unusable[split], scan)
+    if places := [path for paths in unusable.values() for path in paths]:
         log.warning(
-            f"training ignores {len(unusable)} flat, self-crossing or off-image polygons, such as one in {unusable[0]}"
+            f"training ignores {len(places)} flat, self-crossing or off-image polygons, such as one in {places[0]}"
         )
     return splits
+
+
+def _doubt_labels(split: str, items: list[LabelledImage], unusable: list[Path], scan: Scan) -> None:
+    """Most regions may be marked as unreadable, as in ICDAR 2015, but not all of them."""
+    legible = sum(not region.is_ignored for item in items for region in item.regions)
+    outlines.doubt_if_most(unusable, legible, scan)
+    if not legible and (split != "test" or scan.mode == "eval"):
+        scan.doubt(
+            f"the {split} split, with images such as {items[0].image}, has no legible word. Give each word "
+            "its corners and a transcript other than ### or *, such as 10,10,90,10,90,40,10,40,word."
+        )
 
 
 def _inspect(labelled: Labelled) -> dict[str, Any]:

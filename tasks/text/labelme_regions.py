@@ -5,22 +5,29 @@ from __future__ import annotations
 import numpy as np
 
 from common.errors import UserError
-from tasks.labelme import Annotation
+from common.tasks.scan import Scan
+from tasks import labelme
 from tasks.text.labels import MAX_POINTS, UNREADABLE, Region
 
+POLYGONS = ("polygon", "oriented_rectangle", "rotation", "quadrilateral")
 
-def regions_of(annotation: Annotation) -> list[Region]:
+
+def regions_of(annotation: labelme.Annotation, scan: Scan) -> list[Region]:
+    labelme.refuse_as_before((shape.kind for shape in annotation.shapes), annotation.path, scan)
     regions = []
     for number, shape in enumerate(annotation.shapes, 1):
         points = shape.points
         if shape.kind == "rectangle":
             (left, top), (right, bottom) = points.min(0), points.max(0)
             points = np.array([[left, top], [right, top], [right, bottom], [left, bottom]])
-        elif shape.kind not in ("polygon", "oriented_rectangle", "rotation") or len(points) > MAX_POINTS:
+        elif shape.kind not in POLYGONS or len(points) > MAX_POINTS:
             raise UserError(
                 f"{annotation.path}, shape {number} is a {shape.kind} of {len(points)} points: "
                 f"draw text as a rectangle, or as a polygon of up to {MAX_POINTS} points."
             )
         text = UNREADABLE[0] if shape.label == "__ignore__" else shape.label
+        if text not in UNREADABLE and (shape.is_difficult or shape.description in UNREADABLE):
+            correction = "ignores shapes that are difficult, or whose description is ###"
+            text = text if scan.keeps_misreading(correction, annotation.path) else UNREADABLE[0]
         regions.append(Region(points.astype(np.float32), text))
     return regions

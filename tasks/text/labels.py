@@ -8,13 +8,15 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from shapely.geometry import Polygon
 
 from common import files
 from common.errors import UserError
 from common.report import log
+from common.tasks.scan import Scan
 
 UNREADABLE = ("###", "*")  # transcripts of regions that are neither trained on nor scored
 COORDINATE = re.compile(r"\s*[-+]?(0|[1-9]\d*)(\.\d*)?([eE][-+]?\d+)?\s*", re.ASCII)
@@ -22,7 +24,7 @@ FIRST_SEPARATOR = re.compile(r"[^,;\t]*([;\t])(?!\s*,)")
 THOUSANDS_POINT = re.compile(r'\d\.\d{3}"?;')  # where semicolons separate, 1.376 may mean 1376
 GROUPED_DIGITS = re.compile(r"\d{1,3}(,\d{3}){1,2}")
 MAX_COORDINATE = 100_000
-MAX_POINTS = 1000
+LEAST_CORNERS, MAX_POINTS = 3, 1000
 LIMIT_MB, PADDLE_LIMIT_MB = 16, 1024
 LEAST_CORNER_SINE = 0.7  # a box has corners of 45 to 135 degrees
 
@@ -37,10 +39,10 @@ class Region(NamedTuple):
 
 
 def read_icdar(path: Path, encoding: str = "") -> list[Region]:
-    return parse_icdar(path, files.read_text(path, LIMIT_MB, encoding))
+    return parse_icdar(path, files.read_text(path, LIMIT_MB, encoding), Scan())
 
 
-def parse_icdar(path: Path, text: str) -> list[Region]:
+def parse_icdar(path: Path, text: str, scan: Scan) -> list[Region]:
     """Rows of x1,y1,...,xn,yn,transcript. A transcript may hold commas and digits."""
     rows = [(where, _fields(line)) for where, line in lines_of(path, text)]
     if len(rows) > 1 and all(len(fields) > 9 and not fields[-1] for _, fields in rows):
@@ -48,15 +50,15 @@ def parse_icdar(path: Path, text: str) -> list[Region]:
     numbers = [_leading_numbers(fields) for _, fields in rows]
     has_transcripts = any(len(fields) % 2 or count < len(fields) for (_, fields), count in zip(rows, numbers))
     counts = [_count_coordinates(fields, count, has_transcripts) for (_, fields), count in zip(rows, numbers)]
-    longer = [(where, fields) for (where, fields), count in zip(rows, counts) if count > 8]
-    if 8 in counts and has_transcripts and all(_may_be_four_corners(fields) for _, fields in longer):
-        counts = [min(count, 8) for count in counts]  # as in the file's other rows
-        for where, fields in longer:
-            log.info(f"{where}: reading {','.join(fields[8:]).strip()!r} as text, and not as more corners.")
-    return [
+    longer = [fields for (_, fields), count in zip(rows, counts) if count > 8]
+    if 8 in counts and has_transcripts and all(map(_may_be_four_corners, longer)):
+        counts = [_corners_or_text(*row, count, scan) for row, count in zip(rows, counts)]
+    regions = [
         Region(_leading_points(fields, count, where), _transcript(fields[count:]))
         for (where, fields), count in zip(rows, counts)
     ]
+    _refuse_triangles_as_before(regions, str(path), scan)
+    return regions
 
 
 def read_detections(path: Path, encoding: str = "") -> list[np.ndarray]:
@@ -65,7 +67,8 @@ def read_detections(path: Path, encoding: str = "") -> list[np.ndarray]:
     for where, line in lines_of(path, files.read_text(path, LIMIT_MB, encoding)):
         fields = _fields(line)
         count = _leading_numbers(fields)
-        polygons.append(_leading_points(fields, count - count % 2 if count > 8 else count, where))
+        has_confidence = count > 8 or (count == 7 and 0 <= float(fields[6]) <= 1)
+        polygons.append(_leading_points(fields, count - count % 2 if has_confidence else count, where))
     return polygons
 
 
@@ -74,7 +77,7 @@ def is_paddle(path: Path) -> bool:
         return bool(re.search(rb'\.\w{3,4}"?\s+"?\[\s*[{\]]', file.read(4096).replace(b"\0", b"")))
 
 
-def parse_paddle_row(where: str, line: str) -> tuple[str, list[Region]]:
+def parse_paddle_row(where: str, line: str, scan: Scan) -> tuple[str, list[Region]]:
     """An image's path, a tab, and a JSON list."""
     name, *rest = re.split(r"\t|(?:(?<=\.\w{3})|(?<=\.\w{4})) +(?=\[)", line, maxsplit=1)
     try:
@@ -85,7 +88,7 @@ def parse_paddle_row(where: str, line: str) -> tuple[str, list[Region]]:
         regions = [
             Region(
                 to_points([str(value) for point in item["points"] for value in point], where),
-                UNREADABLE[0] if item.get("difficult") else str(item["transcription"]),
+                _paddle_transcript(item, where, scan),
             )
             for item in items
         ]
@@ -93,6 +96,7 @@ def parse_paddle_row(where: str, line: str) -> tuple[str, list[Region]]:
         raise UserError(
             f'{where} is malformed: write an image, a tab, and a JSON list of {{"transcription", "points"}}.'
         ) from None
+    _refuse_triangles_as_before(regions, where, scan)
     return name.strip(' "').replace("\\", "/"), regions
 
 
@@ -107,10 +111,10 @@ def lines_of(path: Path, text: str) -> Iterator[tuple[str, str]]:
             yield f"{path}, line {number}", line
 
 
-def to_points(fields: list[str], where: str, least_corners: int = 4) -> np.ndarray:
-    if len(fields) % 2 or not 2 * least_corners <= len(fields) <= 2 * MAX_POINTS:
+def to_points(fields: list[str], where: str) -> np.ndarray:
+    if len(fields) % 2 or not 2 * LEAST_CORNERS <= len(fields) <= 2 * MAX_POINTS:
         raise UserError(
-            f"{where} has {len(fields)} coordinates: write x,y for each of {least_corners} to {MAX_POINTS} corners."
+            f"{where} has {len(fields)} coordinates: write x,y for each of {LEAST_CORNERS} to {MAX_POINTS} corners."
         )
     try:
         values = [float(field) for field in fields]
@@ -121,6 +125,21 @@ def to_points(fields: list[str], where: str, least_corners: int = 4) -> np.ndarr
             f"{where} has a coordinate that is no number up to {MAX_COORDINATE:,}: give them in pixels."
         )
     return np.array(values, np.float32).reshape(-1, 2)
+
+
+def _paddle_transcript(item: dict[str, Any], where: str, scan: Scan) -> str:
+    """PPOCRLabel marks legible words as "difficult", and PaddleOCR's own detector trains on them."""
+    is_affected = item.get("difficult") and item.get("transcription") not in UNREADABLE
+    if is_affected and scan.keeps_misreading('trains on words that are marked "difficult"', where):
+        return UNREADABLE[0]
+    return str(item["transcription"])
+
+
+def _refuse_triangles_as_before(regions: list[Region], where: str, scan: Scan) -> None:
+    """A stored run that left an image out for its triangle must not gain it halfway."""
+    has_triangle = any(len(region.points) == 3 for region in regions)
+    if scan.skip_bad and has_triangle and scan.keeps_misreading("reads triangles", where):
+        raise UserError(f"{where} has a triangle.")
 
 
 def _fields(line: str) -> list[str]:
@@ -134,10 +153,10 @@ def _fields(line: str) -> list[str]:
 
 
 def _leading_points(fields: list[str], count: int, where: str) -> np.ndarray:
-    if count < len(fields) and (count < 8 or count % 2):
+    if count < len(fields) and (count < 2 * LEAST_CORNERS or count % 2):
         raise UserError(
             f"{where} has {count} coordinates before {fields[count][:30]!r}: "
-            "begin each line with x,y for four corners or more, with commas between the numbers."
+            "begin each line with x,y for three corners or more, with commas between the numbers."
         )
     return to_points(fields[:count], where)
 
@@ -160,6 +179,28 @@ def _count_coordinates(fields: list[str], numbers: int, has_transcripts: bool) -
     if numbers == len(fields) and has_transcripts:  # the transcript is a number
         return (numbers - 1) // 2 * 2 if numbers != 8 else 7
     return 8 if numbers == 9 else numbers  # the transcript may begin with a number and a comma
+
+
+def _corners_or_text(where: str, fields: list[str], count: int, scan: Scan) -> int:
+    """How many numbers are coordinates, in a row that begins with a box, among rows that have four corners."""
+    if count <= 8:
+        return count
+    points = np.array(fields[: count - count % 2], np.float64).reshape(-1, 2)
+    whole, box, rest = Polygon(points), Polygon(points[:4]), ",".join(fields[8:]).strip()
+    is_quoted = fields[count].lstrip().startswith('"')
+    if count % 2 or (not is_quoted and (not whole.is_valid or whole.equals(box))):
+        log.info(f"{where}: reading {rest!r} as text, and not as more corners.")
+        return 8
+    if len(points) == 5 and not is_quoted:
+        text = ",".join(fields[count:]).strip()
+        scan.doubt(
+            f"{where} may have four corners or five: put its transcript in quotes, as "
+            f'"{rest}" or as {",".join(fields[8:count])},"{text}".'
+        )
+        return 8
+    return (
+        8 if scan.keeps_misreading("reads all corners of a polygon that begins like a box", where) else count
+    )
 
 
 def _may_be_four_corners(fields: list[str]) -> bool:

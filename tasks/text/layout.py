@@ -101,15 +101,20 @@ def _from_own_files(pictures: list[Path], truths: list[Path], scan: Scan) -> lis
                 raise UserError(
                     f"{path} has no {prefix}{stem}.txt: add one, empty if there is no text, or remove the image."
                 )
-            found.append(Labelled(path, _read_regions(truths_by_stem[stem], scan.encoding)))
+            found.append(Labelled(path, read_regions(truths_by_stem[stem], scan)))
     return found
 
 
-def _read_regions(path: Path, encoding: str) -> list[labels.Region]:
+def read_regions(path: Path, scan: Scan) -> list[labels.Region]:
+    """One image's own label file."""
     if path.suffix.lower() == ".mat":
         return total_text.read_mat(path)
-    text = files.read_text(path, labels.LIMIT_MB, encoding)
-    return total_text.parse(path, text) if total_text.is_total_text(text) else labels.parse_icdar(path, text)
+    text = files.read_text(path, labels.LIMIT_MB, scan.encoding)
+    return (
+        total_text.parse(path, text)
+        if total_text.is_total_text(text)
+        else labels.parse_icdar(path, text, scan)
+    )
 
 
 def _from_paddle_files(
@@ -130,7 +135,7 @@ def _from_paddle(path: Path, album: Album, scan: Scan) -> list[Labelled]:
     found = []
     for where, line in labels.lines_of(path, files.read_text(path, labels.PADDLE_LIMIT_MB, scan.encoding)):
         with scan.noting_problems():
-            name, regions = labels.parse_paddle_row(where, line)
+            name, regions = labels.parse_paddle_row(where, line, scan)
             found.append(Labelled(album.find_one(name, path, where), regions))
     return found
 
@@ -141,5 +146,5 @@ def _from_labelme(folder: Path, pictures: list[Path], paths: list[Path], scan: S
         for image, path in sorted(labelme.pair_with_images(label_files, pictures, folder, scan)):
             with scan.noting_problems():
                 annotation = labelme.read(path, scan.encoding)
-                found.append(Labelled(image, labelme_regions.regions_of(annotation), annotation.size))
+                found.append(Labelled(image, labelme_regions.regions_of(annotation, scan), annotation.size))
     return found

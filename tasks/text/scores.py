@@ -12,6 +12,7 @@ from shapely.validation import make_valid
 from common import files
 from common.errors import UserError
 from common.report import log
+from common.tasks.scan import Scan
 from tasks.text import labels, layout
 
 
@@ -40,8 +41,9 @@ def summary(totals: np.ndarray) -> dict[str, float]:
     return {"precision": precision, "recall": recall, "hmean": hmean}
 
 
-def count_files(detections: Path, truths: Path, encoding: str = "") -> dict[str, tuple[int, int, int]]:
+def count_files(detections: Path, truths: Path, scan: Scan | None = None) -> dict[str, tuple[int, int, int]]:
     """The counts of each image, for folders of res_*.txt and gt_*.txt. No file means no detections."""
+    scan = scan or Scan()
     found, wanted = _files(detections, "res_"), _files(truths, "gt_")
     if strays := sorted(found.keys() - wanted.keys()):
         raise UserError(f"{found[strays[0]]} has no gt_{strays[0]}.txt: check --gt_dir, or remove the file.")
@@ -49,8 +51,12 @@ def count_files(detections: Path, truths: Path, encoding: str = "") -> dict[str,
         log.info(f"{len(wanted) - len(found)} of {len(wanted)} images have no result file.")
     counts = {}
     for name, path in wanted.items():
-        polygons = labels.read_detections(found[name], encoding) if name in found else []
-        counts[name] = count(labels.read_icdar(path, encoding), polygons)
+        with scan.noting_problems():
+            polygons = labels.read_detections(found[name], scan.encoding) if name in found else []
+            counts[name] = count(layout.read_regions(path, scan), polygons)
+    scan.report()
+    if not counts:
+        raise UserError(f"no image's files in {detections} and {truths} can be read: correct them.")
     return counts
 
 

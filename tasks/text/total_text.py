@@ -9,7 +9,7 @@ import numpy as np
 
 from common import files
 from common.errors import UserError
-from tasks.text.labels import UNREADABLE, Region, to_points
+from tasks.text.labels import LEAST_CORNERS, UNREADABLE, Region, to_points
 
 PREFIX = "poly_gt_"
 LIMIT_MB = 16
@@ -66,7 +66,7 @@ def read_mat(path: Path) -> list[Region]:
 def _region(xs: list[str], ys: list[str], word: str, where: str) -> list[Region]:
     if len(xs) != len(ys):
         raise UserError(f"{where} has {len(xs)} values of x and {len(ys)} of y: give each corner both.")
-    if len(xs) < 3:  # the published files have a few single points
+    if len(xs) < LEAST_CORNERS:  # the published files have a few single points
         return []
-    points = to_points([value for corner in zip(xs, ys) for value in corner], where, least_corners=3)
+    points = to_points([value for corner in zip(xs, ys) for value in corner], where)
     return [Region(points, UNREADABLE[0] if word == DO_NOT_CARE else word)]

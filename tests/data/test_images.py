@@ -131,7 +131,7 @@ def test_an_image_that_would_be_almost_black_is_a_problem(tmp_path, name, shape,
     cv2.imwrite(str(folder / name), np.full(shape, top))
     for stem in "abc":
         put(tmp_path, f"masks/{stem}.png", np.eye(8, dtype=np.uint8))
-        (folder / f"gt_{stem}.txt").touch()
+        (folder / f"gt_{stem}.txt").write_text("1,1,7,1,7,7,1,7,word")
     readers = (
         lambda scan: scan.images_to_predict(folder),
         lambda scan: pairs_of(read(tmp_path, scan)),

@@ -144,7 +144,7 @@ def test_unusable_polygons_are_ignored_and_counted(tmp_path, capsys):
     ]
     for name in "ab":
         put(tmp_path, f"{name}.png")
-        put(tmp_path, f"gt_{name}.txt", "".join(f"{row},x\n" for row in [QUAD, *bad]))
+        put(tmp_path, f"gt_{name}.txt", "".join(f"{row},x\n" for row in [QUAD] * 4 + bad))
     made, alone = targets(load(tmp_path)["train"][0].regions), targets([Region(BOX)])
     assert "ignores 8" in capsys.readouterr().err
     assert all(np.array_equal(made[index], alone[index]) for index in (0, 2, 3))

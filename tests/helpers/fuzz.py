@@ -163,7 +163,10 @@ SEEDS = {
     "gt_a.txt": (labels.read_icdar, b"1,2,30,2,30,20,1,20,word\n1,2,3,2,3,9,1,9,###\n"),
     "res_a.txt": (labels.read_detections, b"1,2,30,2,30,20,1,20,0.9\n"),
     "paddle.txt": (
-        lambda path: (labels.is_paddle(path), labels.parse_paddle_row(path.name, files.read_text(path, 1))),
+        lambda path: (
+            labels.is_paddle(path),
+            labels.parse_paddle_row(path.name, files.read_text(path, 1), Scan()),
+        ),
         b'a.jpg\t[{"transcription": "x", "points": [[1, 2], [9, 2], [9, 8], [1, 8]]}]\n',
     ),
     "colors.csv": (color_table.read, b"name,r,g,b\nsky,1,2,3\nvoid,0,0,0\n"),
