@@ -22,6 +22,7 @@ from common.storage import Store
 
 FOLDER = ".jobs"
 CLAIM_KEY = re.compile(rf"[^/]+/{re.escape(FOLDER)}/\.(\d{{6,}})-[0-9a-f]{{8}}\.json")
+NO_STEP_LEFT = "the script failed in a resumed epoch that had no step left"  # how such an error begins
 HEARTBEAT_SECONDS = 30
 ALIVE_SECONDS = 4 * HEARTBEAT_SECONDS
 START_KEYS = ("generation", "started_at", "host", "first_step", "step", "state", "error")

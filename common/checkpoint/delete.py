@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from common.checkpoint.manifest import MANIFEST, DamagedError, Manifest, age_order
+from common.checkpoint.manifest import MANIFEST, DamagedError, Manifest, age_order, ranked_files
 from common.checkpoint.record import Record
 from common.checkpoint.stored import StoredRun
 from common.files import PARTIAL
@@ -47,12 +47,23 @@ def overwritten_files(place: StoredRun, record: Record) -> list[str]:
         entry = place.entry(key) if key in place.entries or is_last_weights else None
         if entry and entry.stamp in stamps:
             keys.append(key)
-    best = f"{place.run_name}/{record.best_copy}"
-    has_lost_its_best = (record.replaces or record.rollbacks or record.monitor) and not record.has_whole_best
-    for key in (best + ending for ending in record.weights_endings) if has_lost_its_best else ():
-        if key in place.entries and key not in keys:
-            keys.append(key)  # it is another run's, from after a rollback's step, or from an earlier ranking
-    last = record.last_copy(place.run_name)
-    if record.weight_shards and last not in keys and place.entry(last):
-        keys.append(last)  # from a job that did not shard the model
+    # Published weights that no longer stand for the run. After an overwrite, a job may have written them late.
+    bests = [f"{place.run_name}/{record.best_copy}{ending}" for ending in record.weights_endings]
+    stale = [key for key in bests if key in place.entries and not record.has_whole_best]
+    stale += [record.last_copy(place.run_name)] if record.weight_shards else []
+    for key in stale:
+        is_late = key in bests and (record.replaces or record.rollbacks) and not record.ranking
+        if key not in keys and (is_late or _is_from_a_checkpoint(place, key)):
+            keys.append(key)
     return sorted(keys, key=lambda key: key.endswith("/config.yaml"))  # it marks the rest as a run's
+
+
+def _is_from_a_checkpoint(place: StoredRun, key: str) -> bool:
+    if not place.entry(key):
+        return False
+    manifests = place.all_complete()
+    known = [facts for each in manifests for facts in each.weights_files.values()]
+    known += [
+        facts for each in manifests for best in each.record.ranking for facts in ranked_files(best).values()
+    ]
+    return any(place.holds(key, facts) for facts in known)

@@ -101,6 +101,10 @@ class Record:
     left_out: list[str] = field(default_factory=list)  # known reasons why a resume from here will differ
     shards: dict[str, dict[str, Any]] = field(default_factory=dict)  # the size and checksum of each
     weights_differ_by_rank: bool = False  # and are no shards, so other ranks cannot take them over
+    running_means: dict[str, str] = field(
+        default_factory=dict
+    )  # a metric, and the step value whose mean it is
+    is_after_last_step: bool = False  # only the epoch's evaluation is left
     monitor: str = ""  # the metric that ranks the epochs
     higher_is_better: bool | None = None  # of that metric; None while it is unknown
     ended_early: bool = False  # the script left its loop in the middle of an epoch
@@ -138,10 +142,6 @@ class Record:
     @property
     def place(self) -> str:
         return f"step {self.step}" if self.last_step else f"epoch {self.epoch}, step {self.step}"
-
-    @property
-    def is_at_epoch_end(self) -> bool:
-        return bool(self.history) and self.history[-1]["step"] == self.step
 
     @property
     def is_milestone(self) -> bool:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from common import files
 from common.args import check_unused_flags
 from common.checkpoint import owned
+from common.checkpoint.claims import NO_STEP_LEFT
 from common.checkpoint.manifest import DamagedError
 from common.errors import DivergedError, JobError, UserError
 from common.report import journal, log
@@ -121,7 +122,7 @@ class Job:
             return restored
         record = restored.record
         generation = group.share(self.saver.manager.claim.status.generation if self.saver else 0)
-        self.shards = ShardSender(group, self.places, self.scratch, generation)
+        self.shards = ShardSender(group, self.places, self.scratch, generation, self.stopper)
         if state.has_shards and not record.finished:
             group.together(self.shards.check_place)
         is_new_schedule = record.epoch and record.epoch == record.first_epoch and not record.sample
@@ -181,7 +182,7 @@ class Job:
             bool(everyone[:, :3].any()), bool(everyone[:, 2].any()), everyone[0, 3:].astype(bool).tolist()
         )
 
-    def close(self, error: BaseException | None) -> bool:
+    def close(self, error: BaseException | None, had_no_step: bool = False) -> bool:
         """Deliver what there is. Exits unless the status is 0; False lets a script's bug through."""
         self.stopper.is_immediate = False
         error = self._as_failure_of_another_rank(_explained(error))
@@ -196,6 +197,9 @@ class Job:
                     if self.cfg.mode == "check" and not self.group.rank:
                         self._finish()  # its picture helps most when the data has problems
                     raise error
+                elif had_no_step:
+                    log.error(f"{NO_STEP_LEFT}. Run the same command: it goes on from the checkpoint before.")
+                    self._salvage(f"{NO_STEP_LEFT}: {error!r}")
                 else:
                     self._salvage(repr(error))
             except JobError as failure:

@@ -38,11 +38,15 @@ from common.run.progress.step_values import StepValues
 from common.run.progress.training_log import TrainingLog
 from common.run.saving import parts
 from common.run.saving.boundaries import Boundaries
+from common.run.saving.exactness import with_true_means
 from common.run.start import own_flags
 from common.run.start.command import Script
 from common.run.state import as_state
 from common.settings import Settings
 from common.storage import Store, archives, inputs
+
+# What a script raises if it reads a variable or a total of its loop, although the loop had no batch.
+NEEDS_A_STEP = (NameError, ArithmeticError, LookupError, ValueError, TypeError, AttributeError)
 
 T = TypeVar("T")
 
@@ -95,16 +99,18 @@ class Run:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
         self._progress.close()
         self._job.watchdog.begin_ending()
-        if self._is_resumed:
-            try:
-                if self._boundaries.rehearsal and (error is None or self.group.size == 1):
-                    error = Stopped()  # whatever happened in those steps is thrown away with them
-                elif error is None:
-                    self._boundaries.finish()
-            except JobError as failure:  # a loss that was read only now, or a rank that has died
-                error = failure
-            self._boundaries.close()
-        return self._job.close(error)
+        if not self._is_resumed:
+            return self._job.close(error)
+        boundaries = self._boundaries
+        try:
+            ending = boundaries.leave(error)
+        except JobError as failure:  # a loss that was read only now, or a rank that has died
+            ending = failure
+        except BaseException as bug:
+            self._job.close(bug)
+            raise
+        had_no_step = self.record.is_after_last_step and not self._has_stepped
+        return self._job.close(ending, had_no_step and isinstance(error, NEEDS_A_STEP))
 
     @property
     def monitor(self) -> str:
@@ -373,23 +379,26 @@ class Run:
                 )
             self.report(metrics)
             return
+        self._boundaries.end_rehearsal()
         self._read_values()
-        values = {**self._values.means(), **metrics}
+        means = self._values.means()
+        values = means | with_true_means(record, metrics, means, self._position.was_resumed)
         is_position_known = self._position.is_known
         self._position.end_epoch()
         record.add_epoch(values)
         record.finished = self.group.share(is_last) or record.is_schedule_done
         self._best_epoch.rank(record, metrics)
-        if not self._boundaries.rehearsal:
-            self._log.epoch_done(values)
+        self._log.epoch_done(values)
         refusal = self._best_epoch.refusal(record, metrics)
         self._boundaries.epoch_done(is_position_known, is_refused=bool(refusal))
         if refusal:
+            self._boundaries.release()
             raise refusal
 
     def load_best(self, state: Any) -> None:
         """After the last epoch, load the best weights into a state with no optimizer: on rank 0, or into each shard."""
         self._boundaries.finish_if_left()
+        self._boundaries.copy_before_changes()
         if self.cfg.mode == "train":
             self._job.load_best(as_state(state))
 
@@ -398,6 +407,8 @@ class Run:
         self._pause()
         if self.group.size == 1:
             self._read_values()
+        if self.group.size == 1 and not self._boundaries.rehearsal:
+            self._boundaries.finish_if_left()
         if self._job.saver:
             self._boundaries.release()
             self._job.saver.wait()
@@ -438,6 +449,7 @@ class Run:
                 limit - self._boundaries.steps_here if limit else steps,
             )
             block, rows = np.split(rows, [steps if min(room, len(rows)) >= steps else 1])
+            self._boundaries.index = self.record.sample // self.record.samples_per_step
             yield block
 
     def _count_in_steps(self, total: int) -> None:

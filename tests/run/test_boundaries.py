@@ -23,7 +23,8 @@ DIE = "\n        if 'DIE' in os.environ: time.sleep(0.5); os.kill(os.getpid(), 9
         (Boundary(is_at_step_limit=True), Decision(Save.NOW, should_stop=True)),
         (Boundary(is_at_step_limit=True, has_steps_left=False), Decision(Save.NO)),
         (Boundary(is_save_due=True, has_steps_left=False), Decision(Save.NO)),
-        (Boundary(has_steps_left=False, may_evaluate_long=True), Decision(Save.SPARE)),
+        (Boundary(has_steps_left=False, is_evaluation_quick=False), Decision(Save.SPARE)),
+        (Boundary(has_steps_left=False, is_stop_asked=True), Decision(Save.SPARE)),
         (Boundary(is_save_due=True, is_position_known=False), Decision(Save.NO)),
         (Boundary(is_stop_asked=True, is_position_known=False), Decision(Save.NO, should_stop=True)),
         (Boundary(is_stop_asked=True, has_unused_gradients=True), Decision(Save.LATER)),
@@ -165,3 +166,39 @@ def test_a_trainer_that_keeps_its_own_position_is_saved_inside_an_epoch(toy):
     toy.wipe()
     assert "from step 16" in toy.run()
     assert toy.result()["exact"] and toy.outcome() == unbroken_outcome(toy)
+
+
+@pytest.mark.parametrize(("failure", "status"), [("raise SystemExit(3)", 3), ("raise SystemExit", 0)])
+def test_a_failure_after_a_break_does_not_train_past_it(toy, failure, status):
+    toy.edit(
+        REPORT, f"{REPORT}\n            if epoch == 1: break\n        if 'FAIL' in os.environ: {failure}"
+    )
+    toy.run(env={"FAIL": "1"}, status=status)
+    toy.wipe()
+    toy.run()
+    assert toy.result()["epoch"] == 2
+
+
+def test_a_failure_inside_the_loop_keeps_the_epoch_before_it(toy):
+    toy.edit(REPORT, f"{REPORT}\n            if epoch == 1: raise SystemExit(3)")
+    toy.run(status=3)
+    assert toy.trial().newest().record.epoch == 2
+
+
+@pytest.mark.parametrize("step", [10, 20])
+def test_a_script_that_needs_a_step_before_its_evaluation_still_gets_to_its_end(toy, unbroken, step):
+    toy.edit(EVALUATION, "print(error); time.sleep(1.2 if cfg.signal_at else 0)")
+    toy.run("--signal_at", step, status=143)
+    assert "it goes on from the checkpoint before" in toy.start().communicate()[0]
+    toy.wipe()
+    toy.run()
+    assert toy.outcome() == unbroken
+
+
+def test_a_running_total_does_not_make_a_resumed_epoch_the_best(toy):
+    toy.edit("            for indices in", "            total = 0\n            for indices in")
+    toy.edit(STEP, "run.step_done(loss=epoch + 1.0); total += epoch + 1.0")
+    toy.edit(REPORT, "run.epoch_done(train_loss=total / 10)")
+    toy.run("--stop_after_steps", 18)
+    toy.run()
+    assert [row["train_loss"] for row in toy.rows()] == [1, 2, 3] and toy.result()["best"]["epoch"] == 1

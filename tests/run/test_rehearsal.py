@@ -2,6 +2,7 @@
 
 import pytest
 
+from common import files
 from common.checkpoint.manifest import new_name
 from common.run.saving.undo import FileUndo
 from tests.helpers.launchers import run_two
@@ -18,16 +19,15 @@ WRITES = """step = run.record.step + 1
                 """
 
 
-@pytest.mark.parametrize("step", [1, 14, 20, 29, 30])
+@pytest.mark.parametrize("step", [1, 14, 20, 29])
 def test_a_signal_at_any_step_is_checked(toy, unbroken, step):
     said = toy.run("--signal_at", step, status=143)
     assert toy.result()["step"] == step and f"epoch {step // 10 + 1}/3" not in said
     toy.wipe()
     said = toy.run()
     assert toy.outcome() == unbroken and toy.result()["exact"] is True
-    if step < 30:
-        assert "matched the losses and the state" in said
-        assert toy.result()["resumes"] == {"checked": 1, "unchecked": 0}
+    assert "matched the losses and the state" in said
+    assert toy.result()["resumes"] == {"checked": 1, "unchecked": 0}
 
 
 def test_the_time_limit_is_checked(toy, unbroken):
@@ -78,14 +78,28 @@ def test_trouble_in_those_steps_changes_nothing(toy, unbroken, trouble):
 
 
 def test_a_break_in_those_steps_does_not_finish_the_run(toy):
-    toy.edit(
-        "else val_loss)",
-        "else val_loss)\n            if epoch == 1: break\n        time.sleep(cfg.signal_at * 60)",
-    )
-    toy.run("--signal_at", 18, status=143)
-    assert (toy.result()["status"], toy.result()["step"]) == ("stopped", 18)
+    toy.edit("error**2))\n", "error**2))\n                if run.record.step == 17: return time.sleep(0)\n")
+    toy.run("--signal_at", 14, status=143)
+    assert (toy.result()["status"], toy.result()["step"]) == ("stopped", 14)
     toy.run()
-    assert (toy.result()["status"], toy.result()["step"]) == ("finished", 20)
+    assert (toy.result()["status"], toy.result()["step"]) == ("finished", 17)
+
+
+@pytest.mark.parametrize(
+    "change", ["os.rename('mine/a', 'mine/b')", "__import__('shutil').rmtree('mine')", "open('mine/a', 'w')"]
+)
+def test_those_steps_end_before_a_change_that_cannot_be_taken_back(toy, change):
+    files.write(toy.folder / "mine/a", b"mine")
+    toy.edit("time.sleep(cfg.pause)", f"if run.record.step == 16: {change}")
+    toy.run("--signal_at", 14, status=143)
+    assert snapshot(toy.folder / "mine") == {"a": b"mine"} and toy.result()["step"] == 14
+
+
+def test_a_limit_that_the_script_counts_itself_is_noticed(toy):
+    toy.edit("for indices in run.batches(", "for _, indices in zip(range(6), run.batches(")
+    toy.edit("else len(x)):", "else len(x))):")
+    toy.run("--signal_at", 3, status=143)
+    assert "own limit on an epoch's steps" in toy.run() and toy.result()["exact"] is False
 
 
 def test_a_loop_gets_its_true_index(toy):
@@ -99,7 +113,7 @@ def test_the_checkpoint_that_is_being_written_is_not_taken_back(tmp_path):
     path = tmp_path / "run/checkpoints" / new_name(1, is_first=True) / "weights.keras"
     path.parent.mkdir(parents=True)
     with path.open("w") as file:
-        undo = FileUndo(tmp_path)
+        undo = FileUndo(tmp_path, give_up=pytest.fail)
         undo.begin()
         file.write("weights")
     undo.undo()

@@ -139,7 +139,7 @@ def test_exports_replace_only_earlier_exports(toy, flags, name, place):
     toy.run()
     toy.run("--weights", "last")
     assert len((toy.store / name).read_bytes()) == 24
-    (toy.local / name).write_bytes(b"corrected by hand")
+    path.write_bytes(b"corrected by hand")
     assert "belongs to no run" in toy.run(status=2)
 
 
@@ -192,3 +192,27 @@ def test_scattered_files_keep_their_bytes_and_are_never_uploaded(tmp_path, seed)
         assert not [path for path in copies if path.read_bytes().startswith(b"private")]
         assert {path: path.read_bytes() for path in mine} == mine
     assert toy.result()["status"] == toy.result("fork")["status"] == "finished"
+
+
+def test_in_a_projects_folder_a_file_that_someone_saves_during_the_job_stays_there(toy):
+    files.write(toy.local / "model.py", b"")
+    toy.edit("run.resume(model)", "run.resume(model); os.system(f'touch {run.output_dir}/key.pem')")
+    toy.run("--note", "rows.csv")
+    assert (toy.store / "rows.csv").exists() and not (toy.store / "key.pem").exists()
+
+
+def test_rows_that_were_corrected_by_hand_are_kept(toy):
+    toy.flags = ["--note", "rows.csv"]
+    toy.run("--stop_after_steps", 10)
+    (toy.local / "rows.csv").write_text("corrected\n")
+    toy.other_disk("second").run("--stop_after_steps", 10)
+    toy.run()
+    assert (toy.local / "rows.csv").read_text() == "corrected\n2\n"
+    assert (toy.store / "rows.csv").read_text() == "0\n1\n"
+
+
+def test_a_users_weights_stay_where_the_run_publishes_none(toy):
+    toy.run("--keep_best", 0, "--stop_after_steps", 15)
+    files.write(toy.store / "checkpoint/best.ckpt", b"mine")
+    toy.run("--keep_best", 0)
+    assert (toy.store / "checkpoint/best.ckpt").read_bytes() == b"mine"

@@ -36,6 +36,7 @@ class Position:
         self.loads_in_threads: bool = state.loads_in_threads
         self._reader: Reader | None = None
         self.has_true_index = False  # the script counts its batches with run.index
+        self._steps_after_resume = 0  # in an epoch that was then cut short
         self._has_warned = False
         record.seeds_generators |= record.epoch == record.first_epoch and not record.sample
         self._clear()
@@ -46,7 +47,9 @@ class Position:
         )  # a restart can make the rest of this epoch's batches again
         self.size = 0  # of the epoch, in the unit of `record.sample`; 0 if unknown
         self.steps_left: float = math.inf if self.is_known else 0
-        self._was_resumed = bool(self.record.sample or self.record.sums)
+        self.is_cut_short = False  # the script has left the epoch's items before their end
+        self._first_step = self.record.step
+        self.was_resumed = bool(self.record.sample or self.record.sums)
         self._is_checked = self.is_known
         # With run.batches:
         self._rows: np.ndarray | None = None
@@ -145,6 +148,7 @@ class Position:
     def end_epoch(self) -> None:
         record = self.record
         self._check_last_group()
+        self._check_own_limit()
         if self._reader and self._batches_read is not None:
             record.loader = self._reader.position()
         record.sample, record.sums = 0, {}
@@ -197,7 +201,7 @@ class Position:
         self._is_checked = True
         if not self.is_known:
             problem = "the loop takes its batches from neither run.iterate nor run.batches"
-            if self._was_resumed:
+            if self.was_resumed:
                 self._mark_inexact(f"it was resumed inside an epoch, and {problem}")
             self._save_only_between_epochs(problem)
         elif not self.is_iterating and set(multiprocessing.active_children()) - self._earlier_children:
@@ -223,7 +227,7 @@ class Position:
 
     def _check_last_group(self) -> None:
         """A script that finds its last batch by counting from 0 misses it in an epoch that was resumed."""
-        if self.has_true_index or not (self._was_resumed and self._items_since_step):
+        if self.has_true_index or not (self.was_resumed and self._items_since_step):
             return
         if self.state.has_unused_gradients() is False:  # the script skips them on purpose
             return
@@ -233,6 +237,21 @@ class Position:
             self._mark_inexact(
                 "the resumed epoch ended with batches that no step followed",
                 "A count of batches, such as enumerate, restarts at a resume: use run.iterate(accumulate=...)",
+            )
+
+    def _check_own_limit(self) -> None:
+        """A script that ends each epoch by a count of its own takes all of those steps again after a restart."""
+        steps = self.record.step - self._first_step
+        ends = [0, *(row["step"] for row in self.record.history)]
+        if not self.is_cut_short or self.has_true_index:
+            return
+        if self.was_resumed:
+            self._steps_after_resume, steps = steps, ends[-1] - ends[-2] if len(ends) > 1 else 0
+        if steps and steps == self._steps_after_resume:
+            self._steps_after_resume = 0
+            self._mark_inexact(
+                "the script's own limit on an epoch's steps began again at the restart",
+                "Use run.index as the count, or max_steps",
             )
 
     def _on_other_data(self) -> None:

@@ -50,14 +50,14 @@ class Group:
             return value
         return json.loads(self._join_bytes(json.dumps(value).encode() if self.rank == source else b""))
 
-    def share_files(self, paths: Sequence[Path], folder: Path) -> None:
-        """Copy rank 0's files into a folder on each other rank."""
-        sizes = self.share([(path.name, path.stat().st_size) for path in paths])
+    def share_files(self, paths: Sequence[Path], folder: Path, sender: int = 0) -> None:
+        """Copy one rank's files into a folder on each other rank."""
+        sizes = self.share([(path.name, path.stat().st_size) for path in paths], sender)
         for index, (name, size) in enumerate(sizes):
-            with paths[index].open("rb") if self.rank == 0 else (folder / name).open("wb") as file:
+            with paths[index].open("rb") if self.rank == sender else (folder / name).open("wb") as file:
                 for _ in range(0, size, CHUNK_BYTES):
-                    chunk = self._join_bytes(file.read(CHUNK_BYTES) if self.rank == 0 else b"")
-                    if self.rank:
+                    chunk = self._join_bytes(file.read(CHUNK_BYTES) if self.rank == sender else b"")
+                    if self.rank != sender:
                         file.write(chunk)
 
     def together(self, work: Callable[[], T], minutes: float = math.inf) -> T:

@@ -47,8 +47,10 @@ class BestEpoch:
             row = next((row for row in record.history if row["epoch"] == each.record.epoch), {})
             if row.get("step") == each.record.step:
                 place = {"checkpoint": each.name, "file": each.record.weights}
+                shards = {"shards": each.record.weight_shards} if each.record.weight_shards else {}
                 entries.setdefault(
-                    row["epoch"], {**place, **ranking_facts(each.files, each.record.weights), "row": row}
+                    row["epoch"],
+                    {**place, **ranking_facts(each.files, each.record.weights), **shards, "row": row},
                 )
         record.ranking = [dict(entries[epoch]) for epoch in sorted(entries)]
         self._rank_by(record, name, wanted)
@@ -65,7 +67,7 @@ class BestEpoch:
         name = self.monitor or self._default_monitor(record, reported)
         if name and record.finished and not any(name in each for each in record.history):
             log.warning(
-                f"no epoch has reported {name!r}, so there are no best weights: check Run(monitor=...)"
+                f"no epoch has reported {name!r}, so no best weights are kept: check Run(monitor=...)"
             )
         if name not in row:
             return

@@ -10,10 +10,13 @@ import math
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
+from types import FrameType
 from typing import TypeVar
 
+from common.checkpoint.claims import NO_STEP_LEFT
 from common.checkpoint.record import Record
 from common.report import log
 from common.run.data.position import Position
@@ -47,6 +50,8 @@ class Boundaries:
         self._step_seconds = 0.0
         self._longest_evaluation = -math.inf  # none has been timed yet
         self._steps_delayed = 0
+        self._left_at: list[tuple[FrameType, int]] = []
+        self._needs_a_step = any(start["error"].startswith(NO_STEP_LEFT) for start in record.starts)
         self._followed = 0  # the open iterators that tell when the script goes on
         self._is_copied = True  # the latest boundary is in a checkpoint, or in the copy that is held
         self._is_save_due = self._is_release_due = self._is_stop_pending = self._may_rehearse = False
@@ -75,13 +80,19 @@ class Boundaries:
             return
         epoch = self.record.epoch
         self._followed += 1
+        is_outermost = self._followed == 1  # the rows of `batches` may be the sampler of a loader
         try:
             for item in items:
                 yield item
-                self.index += 1
+                self.index += is_outermost
                 self.go_on()
+            if self.rehearsal and is_outermost:
+                self._stop()
         except GeneratorExit:
-            if self.record.epoch == epoch and self._has_steps_left:
+            if self.rehearsal:
+                self.rehearsal.interrupt_in(0)
+            elif self.record.epoch == epoch and self._has_steps_left:
+                self.position.is_cut_short = True
                 self._keep_back()
             raise
         finally:
@@ -117,33 +128,28 @@ class Boundaries:
         self._step_seconds = time.monotonic() - self._step_began
         poll = self.job.poll(
             bool(self.job.saver and self.job.saver.pace.is_due(unsaved_seconds)),
-            unsaved_seconds > MOMENT_SECONDS or not 0 <= self._longest_evaluation <= MOMENT_SECONDS,
+            unsaved_seconds > MOMENT_SECONDS,
+            0 <= self._longest_evaluation <= MOMENT_SECONDS,
             self._step_seconds < seconds_for_rehearsal(self.job),
         )
-        is_time_to_save, may_evaluate_long, has_time = poll.answers
+        is_time_to_save, has_much_unsaved, is_evaluation_quick, has_time = poll.answers
         every = cfg.save_every_steps
         self._is_save_due |= is_time_to_save or bool(every and step // every > (step - steps) // every)
         at = Boundary(
-            is_position_known=position.is_known,
+            is_position_known=position.is_known and (self._has_steps_left or not self._needs_a_step),
             has_steps_left=self._has_steps_left,
             is_stop_asked=poll.should_stop,
             is_at_step_limit=0 < cfg.stop_after_steps <= self.steps_here,
             is_save_due=self._is_save_due,
             steps_delayed=self._steps_delayed,
-            may_evaluate_long=may_evaluate_long,
+            has_much_unsaved=has_much_unsaved,
+            is_evaluation_quick=is_evaluation_quick,
         )
         if decide(at).save is not Save.NO:  # only then, since asking may wait for a device
             at = at._replace(has_unused_gradients=self._has_unused_gradients())
         decision = decide(at)
-        can_go_on = (
-            self._has_steps_left or self.job.group.size == 1
-        )  # ranks cannot leave an evaluation together
-        self._may_rehearse = (
-            has_time
-            and can_go_on
-            and decision.save is Save.NOW
-            and not (poll.has_failed or at.is_at_step_limit)
-        )
+        can_go_on = has_time and self._has_steps_left and decision.save is Save.NOW
+        self._may_rehearse = can_go_on and not (poll.has_failed or at.is_at_step_limit)
         self._carry_out(decision, can_wait=bool(self._followed))
         if decision.save is Save.SPARE and self.job.saver and not self._was_synced_just_now():
             self.job.saver.release_after(MOMENT_SECONDS)
@@ -151,9 +157,6 @@ class Boundaries:
     def epoch_done(self, is_position_known: bool, is_refused: bool) -> None:
         """Call it once the epoch is in the history. If the script `is_refused`, its work is saved at once."""
         cfg, record = self.job.cfg, self.record
-        if self.rehearsal:
-            self._go_on_rehearsing(self.rehearsal)
-            return
         self._longest_evaluation = max(self._longest_evaluation, time.monotonic() - self._boundary_at)
         self._has_begun, self._is_in_epoch, self._has_steps_left = True, False, False
         is_ranked = any(entry["row"] is record.history[-1] for entry in record.ranking)
@@ -182,9 +185,12 @@ class Boundaries:
             self.finish_if_left()
             self._stop()
 
-    def finish_if_left(self) -> None:
+    def end_rehearsal(self) -> None:
         if self.rehearsal:
             self._stop()
+
+    def finish_if_left(self) -> None:
+        self.end_rehearsal()
         if self._has_left_loop and not sys.exc_info()[1]:  # an exception may yet end the job as failed
             self.finish()
 
@@ -199,7 +205,27 @@ class Boundaries:
         if saver:
             saver.save_as_finished(record)
 
-    def close(self) -> None:
+    def leave(self, error: BaseException | None) -> BaseException | None:
+        """The script leaves its Run. Returns why the job ends, or None if the script is done."""
+        try:
+            if self.rehearsal and (error is None or self.job.group.size == 1):
+                return Stopped()  # whatever happened in those steps is thrown away with them
+            is_after_break = error and self._has_left_loop and not self._has_left_by(error)
+            if error is None or (is_after_break and isinstance(error, SystemExit) and not error.code):
+                self.finish()
+                return None
+            if is_after_break:
+                self._keep_back()
+            return error
+        finally:
+            self._close()
+
+    def _has_left_by(self, error: BaseException) -> bool:
+        """If an exception ended the loop, it passed through the very line at which the loop was left."""
+        lines = dict(traceback.walk_tb(error.__traceback__))
+        return next((lines[frame] == line for frame, line in self._left_at if frame in lines), False)
+
+    def _close(self) -> None:
         self._is_over = True
         if self.rehearsal:
             self.rehearsal.end()
@@ -227,9 +253,9 @@ class Boundaries:
 
     def _go_on_rehearsing(self, rehearsal: Rehearsal) -> None:
         self.read_values()
-        has_enough = self.record.step - rehearsal.first_step >= STEPS_AFTER_SAVE or self.record.finished
-        can_go_on = self._has_steps_left or rehearsal.can_interrupt
-        if self.job.group.share(has_enough or not can_go_on or rehearsal.seconds_left < self._step_seconds):
+        has_enough = self.record.step - rehearsal.first_step >= STEPS_AFTER_SAVE
+        is_late = rehearsal.seconds_left < self._step_seconds
+        if self.job.group.share(has_enough or is_late or not self._has_steps_left):
             self._stop()
 
     def _copy(self) -> None:
@@ -237,6 +263,7 @@ class Boundaries:
         job.watchdog.beat(is_step_next=False)
         self.read_values()
         self.position.add_loader_state()
+        self.record.is_after_last_step = self._is_in_epoch and not self._has_steps_left
         self.release()
         if job.saver:
             job.saver.make_room()
@@ -249,18 +276,21 @@ class Boundaries:
         self._is_copied = True
 
     def _stop(self) -> None:
-        self.close()
+        self._close()
         raise Stopped
 
     def _leave_loop(self) -> None:
         """By `break` or by an exception: which one, only the end of the Run can tell."""
         self._has_left_loop = True
+        self._left_at = list(traceback.walk_stack(sys._getframe()))
         if self.rehearsal:
             self.rehearsal.interrupt_in(0)  # what follows the loop is for a finished run
-        if self.rehearsal or self._is_over or not self._is_in_epoch:
-            return
-        # Copy now, before the script changes anything more. Other ranks may not have left, so they wait.
-        if not self._is_copied and self.job.group.size == 1:
+        self.copy_before_changes()
+
+    def copy_before_changes(self) -> None:
+        """The script has left an epoch's steps for good. Other ranks may not have, so several ranks wait."""
+        is_alone = self.job.group.size == 1
+        if self._is_in_epoch and is_alone and not (self._is_copied or self.rehearsal or self._is_over):
             with suppress(Exception):  # `finish` tries again, and reports it
                 self._copy()
             self._keep_back()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,6 +42,23 @@ def check_restored(record: Record, digests: Mapping[str, str]) -> None:
         mark_inexact(record, f"at step {record.step}, {parts} came back other than it was saved", advice)
     for reason in record.left_out:
         mark_inexact(record, f"at step {record.step}, {reason}")
+
+
+def with_true_means(
+    record: Record, metrics: Mapping[str, float], means: Mapping[str, float], was_resumed: bool
+) -> dict[str, float]:
+    """A script's own running total covers only a part of a resumed epoch, and must not make it the best.
+
+    A metric is known as such a total if it equalled the mean of a step value in the last whole epoch.
+    """
+    if was_resumed:
+        known = record.running_means.items()
+        return {**metrics, **{name: means[of] for name, of in known if name in metrics and of in means}}
+    alike = (
+        (name, of) for name in metrics for of in means if math.isclose(metrics[name], means[of], rel_tol=1e-5)
+    )
+    record.running_means = {name: of for name, of in alike if metrics[name]}
+    return dict(metrics)
 
 
 class SampleCheck:

@@ -13,6 +13,7 @@ from common.run.saving.output_files import OutputFiles
 from common.storage import FolderStore, Store
 
 UNFINISHED = "unfinished"
+EARLIER_DIGESTS = 3
 
 
 class Exports(OutputFiles):
@@ -25,8 +26,9 @@ class Exports(OutputFiles):
         for key in self._in_the_way(local):
             if not self._is_as_written(key):
                 raise owned.foreign_file_error(local, key, advice)
+        sent = {each.sent_as or name: each.version.split() for name, each in self.there.items()}
         for key in self._in_the_way(remote) if remote else ():
-            if remote and key not in {each.sent_as or name for name, each in self.there.items()}:
+            if remote and not (key in sent and remote.digest(key) in sent[key]):
                 raise owned.foreign_file_error(remote, key, advice)
         self._digests = {key: each for key, each in self.here.items() if each.version != UNFINISHED}
         with suppress(StoreError):  # so that the next job may replace what a kill leaves
@@ -40,6 +42,11 @@ class Exports(OutputFiles):
             listed = {key: Written(version=self.local.digest(key)) for key in self._in_the_way(self.local)}
             self.store_list("here", self.local, self._digests | listed)
         super().close()
+
+    def _version_there(self, key: str) -> str:
+        """The digests of the file that may still be there after a kill, and of the one that replaces it."""
+        earlier = self.there.get(key, Written()).version.split()
+        return " ".join([*earlier[-EARLIER_DIGESTS:], self.local.digest(key)])
 
     def _store_local_list(self) -> None:
         """Only `close` does, since the list must have each file's digest."""

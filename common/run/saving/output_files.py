@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import itertools
+import math
 import mimetypes
 import os
 import shutil
@@ -16,6 +17,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from common import STARTED_NS, files
 from common.checkpoint import owned
@@ -67,9 +69,11 @@ class OutputFiles:
         self._fetching: Future[object] | None = None
         self._is_closed = False
         self._lock = threading.RLock()
-        self._before_job = {
-            key: entry for key, entry in self._scan().items() if not self._is_just_written(key)
-        }
+        found = self._scan()
+        self._written_early = set(filter(self._is_just_written, found))
+        self._before_job = {key: entry for key, entry in found.items() if key not in self._written_early}
+        is_project = any(local.root.glob("*.py")) or local.root == Path.cwd().resolve()
+        self._opened = _watch_writes(local.root) if is_project else None
 
     def begin_run(self, own: FoundRun, source: FoundRun | None, record: Record) -> None:
         """Read the lists of the run. A fork goes on with its source's files outside the source's folder."""
@@ -100,7 +104,7 @@ class OutputFiles:
             found, unsent = self._scan(), {}
             for key, entry in found.items():
                 earlier = self.here.get(key, Written())
-                if self._before_job.get(key) != entry:
+                if self._before_job.get(key) != entry and self._may_have_written(key):
                     self.here[key] = Written(self.run_id, entry.size, version=earlier.version)
                 elif key not in self._left_unsent:
                     continue
@@ -125,7 +129,7 @@ class OutputFiles:
             batch = keys[start : start + FILES_AT_A_TIME]
             for key, target in zip(batch, in_parallel(self._choose_target, batch)):
                 size = self.there[key].size if key in self.there else unsent[key].size
-                self.there[key] = Written(self.run_id, size, sent_as=target)
+                self.there[key] = Written(self.run_id, size, target, self._version_there(key))
             self.store_list(
                 "there", self.remote, self.there
             )  # first, so that no file of ours is ever unlisted
@@ -193,6 +197,9 @@ class OutputFiles:
             self._is_closed = True
         OutputFiles._earlier_job_ended_ns = time.time_ns()
 
+    def _version_there(self, key: str) -> str:
+        return ""
+
     def _store_local_list(self) -> None:
         self.store_list("here", self.local, self.here)
 
@@ -201,6 +208,13 @@ class OutputFiles:
 
     def _is_ours(self, written: Written) -> bool:
         return written.is_certain and written.run_id == self.run_id
+
+    def _may_have_written(self, key: str) -> bool:
+        """In a project's folder, people save files while a job runs. Native code writes only weights and media."""
+        is_own_kind = key.startswith(f"{self.run_name}/") or _is_bulk(key, math.inf) or "tfevents" in key
+        if self._opened is None or is_own_kind or key in self.here or key in self._written_early:
+            return True
+        return str(self.local.root / key) in self._opened
 
     def _is_just_written(self, key: str) -> bool:
         """A script may write before it opens its Run. In a notebook, that time is the user's."""
@@ -296,9 +310,18 @@ class OutputFiles:
             # Someone else's file is in its place. If the script appends to that, both are kept.
             if _has_rows(key) and not holds(*self._source_of(key), path):
                 self._other_history.add(key)
+        elif own and before and _has_rows(key) and not is_as_sent and self._was_edited(key, own):
+            self._other_history.add(key)
         elif _has_rows(key) or not now.size or (is_as_sent and now == before):
             known_size = before.size if before else own.size if own else 0
             self._download(key, new_rows=path.read_bytes()[known_size:] if now != before else b"")
+
+    def _was_edited(self, key: str, own: Written) -> bool:
+        """A job only appends to such a file, so what it had sent of it is still at its start."""
+        size = int(own.version.partition("-")[0] or 0)
+        with suppress(StoreError), downloaded(*self._source_of(key)) as fetched:
+            return fetched.read_bytes()[:size] != (self.local.root / key).read_bytes()[:size]
+        return False
 
     def _fetch_picture(self, key: str) -> None:
         if self._is_closed or self.local.is_behind_link(key, self.run_name):
@@ -345,6 +368,21 @@ class OutputFiles:
                 )
 
 
+def _watch_writes(root: Path) -> set[str]:
+    """A set that gains each path under `root` that this process has open, or opens for writing from now on."""
+    opened = {os.path.realpath(link) for link in glob.glob("/proc/self/fd/*")}
+
+    def note(event: str, args: tuple[Any, ...]) -> None:
+        is_write = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR) and not isinstance(args[0], int)
+        if is_write or event == "os.rename":
+            path = os.path.realpath(os.fsdecode(args[0 if is_write else 1]))
+            if path.startswith(str(root)):
+                opened.add(path)
+
+    sys.addaudithook(note)
+    return opened
+
+
 def _version(entry: Entry) -> str:
     return f"{entry.size}-{entry.stamp}"
 
@@ -357,7 +395,7 @@ def _is_media(key: str) -> bool:
     return (mimetypes.guess_type(key)[0] or "").startswith(("image", "audio", "video"))
 
 
-def _is_bulk(key: str, size: int) -> bool:
+def _is_bulk(key: str, size: float) -> bool:
     return size > SMALL_FILE_BYTES and (_is_media(key) or key.lower().endswith(BULK_SUFFIXES))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -31,10 +30,7 @@ def capture(state: State, group: Group, record: Record, shards: ShardSender) -> 
         has_own, has_own_weights = group.gather([bool(own), digests.get(WEIGHTS) != of_rank_0.get(WEIGHTS)]).T
         record.weights_differ_by_rank = bool(has_own_weights.any())
         for rank in has_own[1:].nonzero()[0] + 1:
-            packed = group.share(_packed(own) if rank == group.rank else {}, int(rank))
-            of_others |= {
-                f"{RANKS_FOLDER}/{rank}/{key}": base64.b64decode(text) for key, text in packed.items()
-            }
+            of_others |= _received(own, int(rank), group)
 
     def write(folder: Path) -> None:
         _write([part for part in parts if not part.is_per_rank], folder)
@@ -54,14 +50,14 @@ def restore(state: State, folder: Path, rank: int) -> None:
         state.restore_rank(own)
 
 
-def share_folder(group: Group, source: Path | None, target: Path) -> None:
-    """Copy a folder of rank 0, with its subfolders, to `target` on each other rank."""
+def share_folder(group: Group, source: Path | None, target: Path, sender: int = 0) -> None:
+    """Copy a folder of one rank, with its subfolders, to `target` on each other rank."""
     paths = sorted(path for path in source.rglob("*") if path.is_file()) if source else []
     folders = sorted({path.parent.relative_to(source).as_posix() for path in paths}) if source else []
-    for folder in group.share(folders):
+    for folder in group.share(folders, sender):
         (target / folder).mkdir(parents=True, exist_ok=True)
         group.share_files(
-            [path for path in paths if source and path.parent == source / folder], target / folder
+            [path for path in paths if source and path.parent == source / folder], target / folder, sender
         )
 
 
@@ -71,10 +67,14 @@ def _write(parts: Iterable[Part], root: Path) -> None:
         part.write(root / part.folder)
 
 
-def _packed(parts: list[Part]) -> dict[str, str]:
+def _received(own: list[Part], sender: int, group: Group) -> dict[str, bytes]:
+    """One rank's files on rank 0, by their names in a checkpoint."""
     with tempfile.TemporaryDirectory() as name:
-        _write(parts, Path(name))
-        paths = [path for path in Path(name).rglob("*") if path.is_file()]
+        folder = Path(name)
+        _write(own if group.rank == sender else [], folder)
+        share_folder(group, folder if group.rank == sender else None, folder, sender)
+        paths = [path for path in folder.rglob("*") if path.is_file() and group.rank == 0]
         return {
-            path.relative_to(name).as_posix(): base64.b64encode(path.read_bytes()).decode() for path in paths
+            f"{RANKS_FOLDER}/{sender}/{path.relative_to(folder).as_posix()}": path.read_bytes()
+            for path in paths
         }

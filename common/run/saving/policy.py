@@ -19,7 +19,8 @@ class Boundary(NamedTuple):
     is_save_due: bool = False  # by the clock or by --save_every_steps, now or at an earlier step
     has_unused_gradients: bool = False
     steps_delayed: int = 0  # for how many steps those have put a save off
-    may_evaluate_long: bool = False
+    has_much_unsaved: bool = False
+    is_evaluation_quick: bool = True  # each one so far, and there has been one
     is_throttled: bool = False  # the folder is synced, and was saved to a moment ago
 
 
@@ -45,10 +46,11 @@ def decide(at: Boundary) -> Decision:
         return Decision(Save.NO, at.is_stop_asked)
 
     # After an epoch's last step, its own save is next, unless the evaluation is in the way.
-    should_stop = at.is_stop_asked or (at.is_at_step_limit and at.has_steps_left)
+    is_waiting = not at.has_steps_left and at.is_evaluation_quick
+    should_stop = (at.is_stop_asked and not is_waiting) or (at.is_at_step_limit and at.has_steps_left)
     if should_stop or (at.is_save_due and at.has_steps_left):
         save = Save.NOW
-    elif at.may_evaluate_long and not at.has_steps_left:
+    elif not at.has_steps_left and (at.has_much_unsaved or at.is_stop_asked or not at.is_evaluation_quick):
         save = Save.SPARE
     else:
         return Decision(Save.NO)

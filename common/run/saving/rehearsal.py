@@ -1,10 +1,12 @@
 """After a signal or the time limit, a job takes a few steps past its last checkpoint and throws them away.
 
-A kill leaves such steps behind by chance. They are what the next start compares its own with.
+A kill leaves such steps behind by chance. They are what the next start compares its own with. They
+never reach past the epoch's last step, since what follows that is likely to write files.
 """
 
 from __future__ import annotations
 
+import re
 import signal
 import threading
 import time
@@ -18,7 +20,8 @@ from common.run.machine.stopping import Stopped
 from common.run.saving.undo import FileUndo
 
 LONGEST_SECONDS = 3
-NEVER_INTERRUPTED = {"step_done", "epoch_done", "wait_until_saved", "__exit__"}
+# Calls of Run end the rehearsal by themselves, and a file must not be left half written.
+NEVER_INTERRUPTED = re.compile(r"step_done|epoch_done|__exit__|save|dump|write")
 
 
 def seconds_for_rehearsal(job: Job) -> float:
@@ -33,7 +36,7 @@ class Rehearsal:
         )
         seconds = seconds_for_rehearsal(job)
         self._ends_at = time.monotonic() + seconds
-        self._undo = FileUndo(job.places.local.root)
+        self._undo = FileUndo(job.places.local.root, self._give_up if job.group.size == 1 else lambda: None)
         if job.saver:
             job.saver.outputs.freeze(job.scratch / "frozen")
         self._undo.begin()
@@ -65,8 +68,11 @@ class Rehearsal:
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         calls = {each.f_code.co_name for each, _ in traceback.walk_stack(frame)}
-        if calls & NEVER_INTERRUPTED:
+        if any(map(NEVER_INTERRUPTED.search, calls)):
             self.interrupt_in(0.05)
-            return
+        else:
+            self._give_up()
+
+    def _give_up(self) -> None:
         self.end()
         raise Stopped

@@ -204,8 +204,8 @@ class Saver:
     def salvage(self, reason: str, with_older: bool = False) -> None:
         """After a failure, still deliver the newest checkpoint. `with_older` adds those to go back to."""
         self.release()
-        self._wait_for_commit()
         try:
+            self._wait_for_commit()
             with suppress(StoreError):
                 if self._is_delivery_pending and not self._is_overwriting:
                     self.outputs.note_changes()
@@ -214,7 +214,8 @@ class Saver:
                     self._deliver(is_ending=False, with_older=with_older)
         except JobError as error:
             log.error(error)
-        self.heartbeat.close("failed", reason, LAST_STATUS_SECONDS)
+        finally:
+            self.heartbeat.close("failed", reason, LAST_STATUS_SECONDS)
 
     def withdraw_if_unused(self) -> None:
         """A job that is refused before its first save must not end the job that was training the run."""

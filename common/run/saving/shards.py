@@ -16,6 +16,7 @@ from common.errors import JobError, NonFiniteError, StoreError, UserError, error
 from common.report import log
 from common.run.machine.places import Places
 from common.run.machine.ranks import Group
+from common.run.machine.stopping import Stopper
 from common.run.state import Part
 from common.storage import FolderStore, Store, open_store
 
@@ -25,8 +26,10 @@ RETRY_PAUSE_SECONDS = 2
 class ShardSender:
     """Every rank has one. The copy that it holds is written only if rank 0 asks for it."""
 
-    def __init__(self, group: Group, places: Places, scratch: Path, generation: int) -> None:
-        self.group, self.places, self.cfg = group, places, places.cfg
+    def __init__(
+        self, group: Group, places: Places, scratch: Path, generation: int, stopper: Stopper
+    ) -> None:
+        self.group, self.places, self.cfg, self.stopper = group, places, places.cfg, stopper
         self._outbox = FolderStore(scratch / "shards")
         self._generation, self._count = generation, 0
         self._parts: Sequence[Part] = ()
@@ -89,7 +92,7 @@ class ShardSender:
             try:
                 return shards.put_all(self._outbox, store, name, folder)
             except StoreError as error:
-                if time.monotonic() > give_up:
+                if time.monotonic() > give_up or self.stopper.is_late():
                     raise JobError(
                         f"{error}. If the store is only slow to return, raise --upload_wait_seconds."
                     ) from None

@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,14 +20,20 @@ from common.checkpoint.owned import EVENTS, LOG
 LARGEST_COPY_BYTES = 64 * files.MB
 FILE_TYPES = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO}
 STDERR = 2
+DESTRUCTIVE = ("os.remove", "os.rename", "os.truncate", "shutil.rmtree")  # Python's audit events
+OF_PYTHON = re.compile(r"/(__pycache__|pymp-[^/]*)(/|$)|^/dev/")  # imports and loaders use these
 IN_CHECKPOINT = re.compile(f"/checkpoints/{NAME_PATTERN}/")
 
 
 class FileUndo:
-    """It sees the files that Python opens. What native code writes, as `cv2.imwrite` does, stays."""
+    """It sees the files that Python opens. What native code writes, as `cv2.imwrite` does, stays.
 
-    def __init__(self, root: Path) -> None:
-        self.root, self.is_watching = root, False
+    Before a change that it could not take back, it calls `give_up`, which should raise.
+    """
+
+    def __init__(self, root: Path, give_up: Callable[[], None]) -> None:
+        self.root, self.give_up, self.is_watching = root, give_up, False
+        self._created: set[str] = set()  # anywhere
         self._owner = os.getpid(), threading.get_ident()
         self._sizes: dict[Path, int] = {}  # of the files that grow
         self._contents: dict[Path, bytes | None] = {}  # of the others; None if there was no file
@@ -62,20 +69,31 @@ class FileUndo:
             return
         if event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR):
             self._remember(args[0], is_appending=bool(args[2] & os.O_APPEND))
-        elif event in ("os.remove", "os.rename"):
-            for name in args[: 2 if event == "os.rename" else 1]:
-                self._remember(name, is_appending=False)
+        elif event == "os.mkdir" and not os.path.lexists(args[0]):
+            self._created.add(os.path.abspath(os.fsdecode(args[0])))
+        elif event == "os.remove" and args[1] not in (None, -1):
+            return  # one file of a tree, whose removal has been allowed
+        elif event in DESTRUCTIVE and not isinstance(args[0], int):
+            source = os.path.abspath(os.fsdecode(args[0]))
+            if source not in self._created and not OF_PYTHON.search(source):
+                self.give_up()
+            if event == "os.rename":
+                self._remember(args[1], is_appending=False)
 
     def _remember(self, name: Any, is_appending: bool) -> None:
-        if not (path := self._inside(name)) or path in self._contents:
+        name = name if isinstance(name, int) else os.path.abspath(os.fsdecode(name))
+        if isinstance(name, int) or name in self._created or OF_PYTHON.search(name):
             return
-        with suppress(OSError):
-            if not path.exists():
-                self._contents[path] = None
-            elif is_appending:
-                self._sizes.setdefault(path, path.stat().st_size)
-            elif path.stat().st_size <= LARGEST_COPY_BYTES:
-                self._contents[path] = path.read_bytes()
+        path, is_file = self._inside(name), os.path.isfile(name)
+        if not os.path.lexists(name):
+            self._created.add(name)
+            self._contents |= {path: None} if path else {}
+        elif is_file and is_appending:
+            self._sizes |= {path: path.stat().st_size} if path and path not in self._sizes else {}
+        elif is_file and not (path and path.stat().st_size <= LARGEST_COPY_BYTES):
+            self.give_up()
+        elif path and is_file and path not in self._contents:
+            self._contents[path] = path.read_bytes()
 
     def _inside(self, name: Any) -> Path | None:
         if isinstance(name, int):  # a descriptor

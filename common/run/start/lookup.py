@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from common.checkpoint import rollback
-from common.checkpoint.claims import read_statuses
-from common.checkpoint.manifest import DamagedError, Manifest
+from common.checkpoint.claims import NO_STEP_LEFT, read_statuses
+from common.checkpoint.manifest import FIRST, DamagedError, IncompleteError, Manifest
 from common.checkpoint.newest import FoundRun, find_newest, has_changed, names_in
 from common.checkpoint.record import changes
 from common.errors import JobError, UserError
@@ -27,6 +27,7 @@ class Lookup:
             None  # where an earlier job began this fork, if the source has dropped it
         )
         self.damaged_shards: set[str] = set()  # as the ranks have found
+        self._unusable = ""  # a checkpoint's name
         self._own: FoundRun | None = None
         self._source: FoundRun | None = None
         self._chosen: FoundRun | None = None
@@ -48,6 +49,8 @@ class Lookup:
             self._own = self._find(
                 name, self.places.stores if name else [], is_locked=self.cfg.mode == "train"
             )
+            if self._has_failed_with_no_step(self._own):
+                self._own = self._find(name, self.places.stores, is_locked=True)
             self.is_reranked = self._rerank(self._own)
             if not self.cfg.overwrite:
                 self._own.refuse_unrelated()
@@ -133,12 +136,27 @@ class Lookup:
                 self.lost_step = status.origin_step
         return ""
 
+    def _has_failed_with_no_step(self, found: FoundRun) -> bool:
+        """What follows a script's loop may need a variable from inside it. An earlier checkpoint provides that."""
+        newest, place = found.newest, found.places[-1] if found.places else None
+        if not (self.cfg.mode == "train" and place and newest and newest.record.is_after_last_step):
+            return False
+        statuses = read_statuses(place.store, place.entries)
+        has_failed = any(
+            each.error.startswith(NO_STEP_LEFT) and each.first_step == newest.record.step for each in statuses
+        )
+        if has_failed and (found.checkpoints[-1] != newest.name or newest.name.endswith(FIRST)):
+            self._unusable = newest.name
+        return self._unusable == newest.name
+
     def _find(self, name: str, stores: Sequence[Store], is_locked: bool = False) -> FoundRun:
         return find_newest(name, stores, self.downloads, self._needed_files, is_locked)
 
     def _needed_files(self, manifest: Manifest) -> Collection[str]:
         """Outside training, only the weights that are used."""
         cfg, record = self.cfg, manifest.record
+        if manifest.name == self._unusable:
+            raise IncompleteError(NO_STEP_LEFT)
         if damaged := self.damaged_shards & record.shards.keys():
             raise DamagedError(f"the shard {min(damaged)} fails its checksum")
         if cfg.mode == "train":

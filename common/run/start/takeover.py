@@ -162,7 +162,9 @@ def _claim(lookup: Lookup, decide: Callable[[], Plan]) -> tuple[Plan, Claim]:
         of_run = [each for each in (*earlier, status) if each.run_id == status.run_id]
         plan.record.starts = with_starts(plan.record.starts, of_run)
         status.earlier_starts = [
-            each for each in plan.record.starts[:-1] if each["generation"] >= plan.record.generation
+            each
+            for each in plan.record.starts[:-1]
+            if each["generation"] >= (plan.record.generation if plan.continues_own else 0)
         ]
         return plan, claim
     raise JobError(f"other jobs keep claiming the run at {destination.url}: stop them, then start one.")
