@@ -46,7 +46,8 @@ def main() -> None:
         num_train_epochs=EPOCHS,
         per_device_train_batch_size=BATCH,
         learning_rate=1e-4,
-        eval_strategy="epoch",
+        eval_strategy="steps",  # by epochs, a resume from an epoch's last step would skip its evaluation
+        eval_steps=SAMPLES // BATCH,
         save_steps=SAVE_EVERY,
         save_total_limit=3,
         metric_for_best_model="error",
