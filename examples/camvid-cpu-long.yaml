@@ -1,4 +1,4 @@
-# CamVid in under an hour on two CPU cores. It needs the timm extra. docs/benchmarks.md has the score.
+# CamVid in under an hour on two CPU cores. It needs the timm extra. docs/internals/benchmarks.md has the score.
 encoder: convnext_pico.d1_in1k
 epoch_size: 60
 batch_size: 8

@@ -1,4 +1,4 @@
-# CamVid in under 15 minutes on two CPU cores, with the built-in encoder. docs/benchmarks.md has the score.
+# CamVid in under 15 minutes on two CPU cores, with the built-in encoder. docs/internals/benchmarks.md has the score.
 epoch_size: 40
 batch_size: 8
 lr: 0.002

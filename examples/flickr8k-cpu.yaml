@@ -1,4 +1,4 @@
-# 900 Flickr8k images in English, in a few minutes on two cores. docs/benchmarks.md has the score.
+# 900 Flickr8k images in English, in a few minutes on two cores. docs/internals/benchmarks.md has the score.
 captions: Flickr8k.token.txt
 min_count: 4
 max_words: 16

@@ -1,4 +1,4 @@
-# ICDAR 2015 on two CPU cores: a narrow pyramid, small crops and Adam. docs/benchmarks.md has the score.
+# ICDAR 2015 on two CPU cores: a narrow pyramid, small crops and Adam. docs/internals/benchmarks.md has the score.
 epoch_size: 36
 batch_size: 6
 optimizer: adam

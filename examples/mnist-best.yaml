@@ -1,4 +1,4 @@
-# MNIST in under five minutes on two CPU cores. docs/benchmarks.md has the score.
+# MNIST in under five minutes on two CPU cores. docs/internals/benchmarks.md has the score.
 epoch_size: 20
 batch_size: 64
 lr: 0.04

@@ -23,7 +23,7 @@ DOUBLES = Path(__file__).with_name("doubles")
 def real_data(name):
     folder = Path(os.environ.get("RESUMABLE_TRAINING_DATA", ROOT.parent / "shared" / "data"), name)
     if not folder.is_dir():
-        pytest.skip(f"the {name} data set is not in {folder.parent}; see docs/development.md")
+        pytest.skip(f"the {name} data set is not in {folder.parent}; see docs/internals/development.md")
     return folder
 
 

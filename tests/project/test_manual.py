@@ -13,7 +13,7 @@ import pytest
 from common.run import Run
 from tests.helpers.support import ROOT
 
-PAGES = [*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")]
+PAGES = [*ROOT.glob("README*.md"), *ROOT.glob("docs/**/*.md")]
 CHINESE = sorted(path.relative_to(ROOT).as_posix() for path in PAGES if ".zh-CN" in path.name)
 TUTORIALS = {
     "docs/tutorial-qizhi.md": "train_ms_model.py",
