@@ -27,9 +27,9 @@ def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
     return added | stored
 
 
-def settings_to_inherit(settings: Mapping[str, Any], is_of_this_release: bool) -> dict[str, Any]:
+def settings_to_inherit(settings: Mapping[str, Any], version: str) -> dict[str, Any]:
     """Earlier releases stored their default pace as if the user had chosen it."""
-    is_default = not is_of_this_release and settings.get("save_every_seconds") == EARLIER_SAVE_SECONDS
+    is_default = not version and settings.get("save_every_seconds") == EARLIER_SAVE_SECONDS
     return {
         name: value for name, value in settings.items() if not (is_default and name == "save_every_seconds")
     }

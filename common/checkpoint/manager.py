@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from common import files
+from common import __version__, files
 from common.checkpoint import delete, shards
 from common.checkpoint.claims import Claim
 from common.checkpoint.manifest import (
@@ -111,6 +111,7 @@ class CheckpointManager:
 
     def commit(self, record: Record, write: Writer) -> None:
         """Write a checkpoint, and publish it in the local folder."""
+        record.version = __version__
         record.generation, record.saved_at = self.claim.status.generation, time.time()
         record.sequence = max(record.sequence, self.newest.record.sequence if self.newest else 0) + 1
         name = new_name(record.sequence, is_first=self.newest is None, generation=record.generation)

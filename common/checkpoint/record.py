@@ -88,6 +88,7 @@ class Record:
     ranking: list[dict[str, Any]] = field(default_factory=list)
 
     generation: int = 0  # of the job that wrote the checkpoint; 0 in format 1
+    version: str = ""  # of the package that wrote the checkpoint; empty before 0.2.0
     saved_at: float = 0.0
     replaced_files: dict[str, list[str]] = field(default_factory=dict)  # an overwritten run's: key, stamps
     samples: int = 0  # in the latest epoch's data
@@ -101,9 +102,7 @@ class Record:
     left_out: list[str] = field(default_factory=list)  # known reasons why a resume from here will differ
     shards: dict[str, dict[str, Any]] = field(default_factory=dict)  # the size and checksum of each
     weights_differ_by_rank: bool = False  # and are no shards, so other ranks cannot take them over
-    running_means: dict[str, str] = field(
-        default_factory=dict
-    )  # a metric, and the step value whose mean it is
+    running_means: dict[str, str] = field(default_factory=dict)  # metric: the step value whose mean it is
     is_after_last_step: bool = False  # only the epoch's evaluation is left
     monitor: str = ""  # the metric that ranks the epochs
     higher_is_better: bool | None = None  # of that metric; None while it is unknown

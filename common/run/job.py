@@ -14,7 +14,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common import files
+from common import __version__, files
 from common.args import check_unused_flags
 from common.checkpoint import owned
 from common.checkpoint.claims import NO_STEP_LEFT
@@ -99,8 +99,8 @@ class Job:
         self._downloads = FolderStore(self.scratch / "downloads")
         self.places = Places(cfg, Path(self._script.name), self.group)
         log.info(
-            f"Device: {self.group.device or 'chosen by the script'}. Ranks: {self.group.size}. "
-            f"Destination: {self.places.stores[-1].url}"
+            f"resumable-training {__version__}. Device: {self.group.device or 'chosen by the script'}. "
+            f"Ranks: {self.group.size}. Destination: {self.places.stores[-1].url}"
         )
         self.places.settle(cfg, self.group.from_rank_0(self._look_up))
 

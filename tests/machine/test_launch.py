@@ -10,6 +10,7 @@ import sys
 import psutil
 import pytest
 
+from common import __version__
 from common.errors import JobError, UserError
 from common.run.machine import launch, network
 from common.run.machine.launch import Launch, find_launch
@@ -101,7 +102,13 @@ def test_variables_that_make_no_sense(monkeypatch, variables, message):
 def test_a_job_with_an_accelerator_does_not_train_on_the_cpu(toy, variables):
     toy.flags, toy.env = ["--data_url", "sample", "--epoch_size", 1], toy.env | variables
     assert "would run on the CPU" in toy.run(status=2)
-    assert toy.run("--device_target", "CPU").startswith(f"Device: CPU. Ranks: 1. Destination: {toy.store}\n")
+    assert f"Device: CPU. Ranks: 1. Destination: {toy.store}\n" in toy.run("--device_target", "CPU")
+
+
+def test_each_job_prints_the_version_and_each_checkpoint_records_it(toy):
+    assert toy.run().startswith(f"resumable-training {__version__}. ")
+    manifests = [json.loads(path.read_text()) for path in toy.store.rglob("manifest.json")]
+    assert {manifest["version"] for manifest in manifests} == {__version__}
 
 
 def test_a_laptops_gpu_is_only_a_warning(monkeypatch, tmp_path, capsys):

@@ -106,6 +106,7 @@ def _results(run: RunSummary, record: Record) -> list[tuple[str, str]]:
     rows = {"last": describe(result["metrics"]), "best": best, "best weights": best_file}
     rows["resumes"] = describe(record.resumes) if any(record.resumes.values()) else ""
     rows["not exact"] = run.inexact_reason
+    rows["saved by"] = record.version and f"resumable-training {record.version}"
     return [(title, value) for title, value in rows.items() if value]
 
 

@@ -81,16 +81,8 @@ class RunSummary:
         """The metric that ranks the epochs, its best value, and the epoch of that."""
         if not (self.record and self.record.ranking):
             return None
-        best = self.record.ranking[0]
-        row = best["row"]
-        # Checkpoint format 1 does not name the metric.
-        alike = [
-            name
-            for name in row
-            if name not in ("epoch", "step") and row[name] in (best["score"], -best["score"])
-        ]
-        name = self.record.monitor if self.record.monitor in alike else next(iter(alike), "score")
-        return name, row.get(name, best["score"]), row["epoch"]
+        best, name = self.record.ranking[0], self.record.monitor or "score"
+        return name, best["row"].get(name, best["score"]), best["row"]["epoch"]
 
     @property
     def last_seen(self) -> float:

@@ -24,7 +24,7 @@ def inherited_settings(lookup: Lookup, script: Script) -> dict[str, Any]:
     has_other_settings = record.command.settings.keys() != script.command(cfg).settings.keys()
     if record.command.script != script.name and has_other_settings:
         raise other_script_error(lookup, record)
-    stored = as_of_today(cfg, earlier_formats.settings_to_inherit(record.settings, bool(record.resumes)))
+    stored = as_of_today(cfg, earlier_formats.settings_to_inherit(record.settings, record.version))
     return stored if cfg.mode == "train" else stored | _chosen_by_validation(cfg, record)
 
 

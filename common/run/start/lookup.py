@@ -23,9 +23,8 @@ class Lookup:
     def __init__(self, cfg: Settings, places: Places, downloads: FolderStore, best_epoch: BestEpoch) -> None:
         self.cfg, self.places, self.downloads, self.best_epoch = cfg, places, downloads, best_epoch
         self.is_reranked = False  # the save name's run had a wrong best epoch
-        self.lost_step: int | None = (
-            None  # where an earlier job began this fork, if the source has dropped it
-        )
+        # Where an earlier job began this fork, if the source has dropped that step.
+        self.lost_step: int | None = None
         self.damaged_shards: set[str] = set()  # as the ranks have found
         self._unusable = ""  # a checkpoint's name
         self._own: FoundRun | None = None
