@@ -25,7 +25,7 @@ from typing import Any
 def trace(package: str) -> None:
     """Wrap the methods of Run. The package may be a copy of common/ under another name."""
     run_class = importlib.import_module(f"{package}.run").Run
-    digest_of = importlib.import_module(f"{package}.frameworks.in_use").digest_of
+    digest_of = importlib.import_module(f"{package}.frameworks.generic.in_use").digest_of
     step_done, epoch_done = run_class.step_done, run_class.epoch_done
     batches, iterate, load = run_class.batches, run_class.iterate, run_class.load
     path = Path(os.environ["TRACE_FILE"])

@@ -9,9 +9,9 @@ from mindspore import nn
 import train_dbnet_ms
 import train_lenet_ms
 import train_torch_seg
-from common.frameworks import in_use
 from common.frameworks import mindspore as ms_backend
 from common.frameworks import torch as torch_backend
+from common.frameworks.generic import in_use
 from common.frameworks.mindspore import devices as mindspore_devices
 from common.frameworks.torch import devices as torch_devices
 from common.run import Run

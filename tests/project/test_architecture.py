@@ -54,7 +54,7 @@ def test_a_run_knows_no_framework():
     for name, used in GRAPH.items():
         if name.startswith("common.run"):
             known = {each for each in used if each.startswith("common.frameworks")}
-            assert known <= {"common.frameworks.in_use", "common.frameworks.plain"}, name
+            assert all(each.startswith("common.frameworks.generic.") for each in known), name
 
 
 def test_imports_point_one_way():

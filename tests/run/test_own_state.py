@@ -20,7 +20,7 @@ from torch import nn
 
 from common.args import parse
 from common.errors import UserError
-from common.frameworks import plain
+from common.frameworks.generic import plain
 from common.run import Run
 from common.settings import Settings
 from common.solver import Solver

@@ -20,7 +20,7 @@ from torch.utils.data import IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import has_length
 
-from common.frameworks import plain
+from common.frameworks.generic import plain
 from common.report import log
 
 

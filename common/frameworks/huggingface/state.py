@@ -15,8 +15,8 @@ from transformers import PreTrainedModel, Trainer, TrainerState
 from transformers.trainer_callback import ExportableState
 
 from common.errors import NonFiniteError
-from common.frameworks import plain
-from common.frameworks.digests import BUFFERS, OPTIMIZER, WEIGHTS
+from common.frameworks.generic import plain
+from common.frameworks.generic.digests import BUFFERS, OPTIMIZER, WEIGHTS
 from common.frameworks.huggingface.adapters import Adapter
 from common.frameworks.huggingface.position import Position
 from common.frameworks.torch import devices

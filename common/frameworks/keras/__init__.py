@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from common import files
 from common.errors import UserError
-from common.frameworks.in_use import seed_globals
+from common.frameworks.generic.in_use import seed_globals
 from common.frameworks.keras import data
 from common.frameworks.keras.data import MakeBatch
 from common.frameworks.keras.state import Saved, State

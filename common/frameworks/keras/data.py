@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from common.errors import UserError
-from common.frameworks.in_use import seed_globals
+from common.frameworks.generic.in_use import seed_globals
 from common.run.data.batches import derive_seed
 from common.run.data.generators import Generators
 from common.run.data.sources import Source

@@ -15,9 +15,9 @@ import tensorflow as tf
 
 from common import files
 from common.errors import NonFiniteError, UserError
-from common.frameworks.digests import BUFFERS, OPTIMIZER, WEIGHTS, free_name, of_arrays
+from common.frameworks.generic.digests import BUFFERS, OPTIMIZER, WEIGHTS, free_name, of_arrays
+from common.frameworks.generic.unsaved import Unsaved
 from common.frameworks.keras import weights_files
-from common.frameworks.unsaved import Unsaved
 from common.run import state
 from common.run.machine.environment import cores
 

@@ -18,7 +18,7 @@ from packaging.version import Version
 
 from common import files
 from common.errors import JobError, StoreError, UserError
-from common.frameworks.in_use import seed_globals
+from common.frameworks.generic.in_use import seed_globals
 from common.frameworks.lightning.archive import CHECKPOINTS, LATEST, NAME, PREVIOUS, RUN, LogArchive, is_same
 from common.frameworks.lightning.writer import BackgroundWriter
 from common.frameworks.torch.data import generators_of, held_by, restart_workers

@@ -13,10 +13,10 @@ import numpy as np
 from mindspore import nn
 
 from common.errors import NonFiniteError, UserError
-from common.frameworks.digests import AVERAGED, BUFFERS, OPTIMIZER, STATISTICS, WEIGHTS, of_arrays
+from common.frameworks.generic.digests import AVERAGED, BUFFERS, OPTIMIZER, STATISTICS, WEIGHTS, of_arrays
+from common.frameworks.generic.unsaved import Unsaved
 from common.frameworks.mindspore import cpu, devices, dropout
 from common.frameworks.mindspore.devices import LOSS_SCALE_PREFIX
-from common.frameworks.unsaved import Unsaved
 from common.run import state
 
 # At import, because a user's own loop may run operators before it enters a Run.

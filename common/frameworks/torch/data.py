@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from common.checkpoint.record import Record
 from common.errors import UserError
-from common.frameworks.in_use import digest_of, keeping_globals, one_thread, seed_globals
+from common.frameworks.generic.in_use import digest_of, keeping_globals, one_thread, seed_globals
 from common.run.data.batches import derive_seed
 from common.run.data.generators import Generators, are_seeded
 from common.run.data.sources import Source

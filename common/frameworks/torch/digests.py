@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from common.frameworks import plain
-from common.frameworks.digests import COLUMNS, ROW_BYTES, leaves, of_arrays
+from common.frameworks.generic import plain
+from common.frameworks.generic.digests import COLUMNS, ROW_BYTES, leaves, of_arrays
 
 
 def digests_of(parts: Mapping[str, Any]) -> dict[str, str]:

@@ -16,8 +16,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from common.errors import NonFiniteError, UserError
-from common.frameworks import plain
-from common.frameworks.digests import leaves
+from common.frameworks.generic import plain
+from common.frameworks.generic.digests import leaves
 from common.frameworks.torch.devices import HostCopies, is_finite
 
 INDEX_FILE, PIECES_FILE = "index.json", "pieces.pth"

@@ -16,12 +16,12 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from common.errors import NonFiniteError, UserError
-from common.frameworks import plain
-from common.frameworks.digests import AVERAGED, BUFFERS, OPTIMIZER, STATISTICS, WEIGHTS, free_name
+from common.frameworks.generic import plain
+from common.frameworks.generic.digests import AVERAGED, BUFFERS, OPTIMIZER, STATISTICS, WEIGHTS, free_name
+from common.frameworks.generic.unsaved import Unsaved
 from common.frameworks.torch import devices, frozen, optimizers, shards
 from common.frameworks.torch.digests import digests_of
 from common.frameworks.torch.weights_files import load_fitting, make_room_in_buffers, read, shapes_of, unwrap
-from common.frameworks.unsaved import Unsaved
 from common.run import state
 
 TRAINER_FILE, DIFFERING_FILE = "trainer.pth", "parts.pth"

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from common.errors import UserError
-from common.frameworks import plain
+from common.frameworks.generic import plain
 from common.frameworks.torch import shards
 from common.run import state
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from common.checkpoint.record import Record
-from common.frameworks.in_use import digest_of, global_generators, keeping_globals, seed_globals
+from common.frameworks.generic.in_use import digest_of, global_generators, keeping_globals, seed_globals
 from common.run.data.batches import derive_seed
 from common.run.saving.exactness import mark_inexact
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from common.checkpoint.record import Record
 from common.errors import JobError, UserError
-from common.frameworks.in_use import keeping_globals, one_thread, seed_globals
+from common.frameworks.generic.in_use import keeping_globals, one_thread, seed_globals
 from common.run.data.batches import derive_seed, stream
 from common.run.data.generators import Generators, are_seeded
 from common.storage.threads import in_background

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from common.checkpoint.record import Record
-from common.frameworks import plain
-from common.frameworks.in_use import seed_globals
+from common.frameworks.generic import plain
+from common.frameworks.generic.in_use import seed_globals
 from common.report import log
 from common.run.data.batches import Order, derive_seed, stream
 from common.run.data.reader import Reader

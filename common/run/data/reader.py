@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from common.errors import UserError
-from common.frameworks import plain
-from common.frameworks.in_use import digest_of
+from common.frameworks.generic import plain
+from common.frameworks.generic.in_use import digest_of
 from common.run.data.sources import Source
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from common.checkpoint.record import Record
 from common.errors import UserError
-from common.frameworks.in_use import adapter_of, seed_globals
+from common.frameworks.generic.in_use import adapter_of, seed_globals
 from common.report import Progress, log
 from common.run.data.batches import derive_seed
 from common.run.data.generators import Generators

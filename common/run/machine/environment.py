@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from common.frameworks import in_use
+from common.frameworks.generic import in_use
 from common.run.state import State
 
 CPU_INFO = Path("/proc/cpuinfo")

@@ -17,7 +17,7 @@ import numpy as np
 
 from common import files
 from common.errors import JobError, UserError, error_with_status
-from common.frameworks import in_use
+from common.frameworks.generic import in_use
 from common.run.machine.launch import Launch, find_launch
 from common.run.machine.network import JOIN_SECONDS, Network
 from common.settings import Settings

@@ -8,7 +8,7 @@ from typing import Any
 
 from common.checkpoint.record import Record
 from common.errors import DivergedError
-from common.frameworks.in_use import keep_numbers, read_numbers
+from common.frameworks.generic.in_use import keep_numbers, read_numbers
 from common.run.machine.ranks import Group
 from common.run.progress.best_epoch import known_direction
 from common.run.saving.check import losses_among
