@@ -199,7 +199,8 @@ class SegmentationConfig(Settings):
 
 
 # The keys of the nested YAML files that MindSpore's DBNet example uses. A text is the setting that takes the
-# value, and a tuple lists the only supported values. None changes nothing here; docs/dbnet.md says why.
+# value, and a tuple lists the only supported values. None changes nothing here.
+# docs/internals/label-formats.md says why.
 DBNET_YAML_KEYS: dict[str, str | tuple[str, ...] | None] = {
     "eval_iter": "eval_every",
     "backbone.initializer": "backbone",

@@ -1,4 +1,4 @@
-"""What only the runs that earlier releases stored need. See docs/checkpoint-format.md."""
+"""What only the runs that earlier releases stored need. See docs/internals/checkpoint-format.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The stored format of a checkpoint: its name, its manifest and its history. See docs/checkpoint-format.md."""
+"""A stored checkpoint's name, manifest and history. See docs/internals/checkpoint-format.md."""
 
 from __future__ import annotations
 

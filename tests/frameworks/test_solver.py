@@ -168,6 +168,7 @@ def test_capture_is_a_copy_and_refuses_non_finite_weights(model, tmp_path):
 
 def test_the_example_in_the_manual_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("example.py").write_text((ROOT / "docs/solver.md").read_text().split("```python")[1].split("```")[0])
+    section = (ROOT / "docs/reference/calls.md").read_text().split("## The Solver")[1]
+    Path("example.py").write_text(section.split("```python")[1].split("```")[0])
     runpy.run_path("example.py")
     assert Path("output/model_best.pth").exists()

@@ -6,19 +6,62 @@ import os
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
 from common.run import Run
-from tests.helpers.support import ROOT
+from tests.helpers.launchers import with_two_ranks
+from tests.helpers.support import ROOT, Machine, runs
 
-PAGES = [*ROOT.glob("README*.md"), *ROOT.glob("docs/**/*.md")]
+PAGES = [ROOT / "CHANGELOG.md", *ROOT.glob("README*.md"), *ROOT.glob("docs/**/*.md")]
 CHINESE = sorted(path.relative_to(ROOT).as_posix() for path in PAGES if ".zh-CN" in path.name)
 TUTORIALS = {
-    "docs/tutorial-qizhi.md": "train_ms_model.py",
-    "docs/tutorial-modelarts.md": "train_torch_loader.py",
+    "docs/qizhi.md": "train_ms_model.py",
+    "docs/modelarts.md": "train_torch_loader.py",
 }
+
+# The manual's short snippets stand in a script that already has these names.
+PYTORCH_SCRIPT = """
+import torch
+torch.manual_seed(1)
+model = torch.nn.Sequential(torch.nn.Dropout(0.1), torch.nn.Linear(8, 1))
+optimizer = torch.optim.Adam(model.parameters())
+criterion = torch.nn.MSELoss()
+samples = torch.utils.data.TensorDataset(torch.randn(80, 8), torch.randn(80, 1))
+loader = torch.utils.data.DataLoader(samples, 16, shuffle=True)
+"""
+STEPS_SCRIPT = f"""{PYTORCH_SCRIPT}
+from common.frameworks.torch import State
+from common.run import Run
+def evaluate():
+    return {{"error": model[1].weight.abs().mean().item()}}
+with Run() as run:
+    run.resume(State(model, optimizer))
+"""
+LANGUAGE_MODEL = """
+import torch
+import transformers
+transformers.set_seed(1)
+config = transformers.GPT2Config(vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=1)
+model = transformers.GPT2LMHeadModel(config)
+samples = [{"input_ids": row, "labels": row} for row in torch.randint(16, (40, 8))]
+"""
+TRAINER_SCRIPT = f"""{LANGUAGE_MODEL}
+arguments = transformers.TrainingArguments("out", report_to="none", dataloader_pin_memory=False)
+trainer = transformers.Trainer(model, arguments, train_dataset=samples)
+"""
+ACCELERATE_SCRIPT = f"""{LANGUAGE_MODEL}
+from accelerate import Accelerator
+from common.frameworks.torch import State
+from common.run import Run
+accelerator = Accelerator(gradient_accumulation_steps=2)
+optimizer = torch.optim.Adam(model.parameters())
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 4)
+loader = torch.utils.data.DataLoader(samples, 4, shuffle=True)
+"""
 
 
 def read(page):
@@ -28,6 +71,11 @@ def read(page):
 def blocks(page, language):
     found = re.findall(rf"(?s)```{language}\n(.*?)```", read(page))
     return [re.sub(r" +#.*", "", block) for block in found] if language == "sh" else found
+
+
+def block_with(page, words, language="python"):
+    (found,) = (block for block in blocks(page, language) if words in block)
+    return found
 
 
 def shell(commands, folder):
@@ -47,15 +95,33 @@ def test_a_chinese_page_has_the_same_commands(page):
     assert set(re.findall(r"`[^`\n]+`", read(page))) == set(re.findall(r"`[^`\n]+`", read(english)))
 
 
+@pytest.mark.parametrize("page", CHINESE)
+def test_a_chinese_paragraph_is_one_line(page):
+    """A line break inside a Chinese sentence renders as a space."""
+    prose = re.sub(r"(?s)```.*?```", "", read(page))
+    assert re.findall(r"(?m)^.+\n(?!\||- |\d+\. ).+", prose) == []
+
+
+def test_the_code_names_only_pages_that_exist():
+    sources = [*ROOT.glob("*.py"), *ROOT.glob("examples/*.*")]
+    for package in ("benchmarks", "common", "tasks", "tools"):
+        sources += ROOT.glob(f"{package}/**/*.py")
+    named = {page for path in sources for page in re.findall(r"docs/[\w/.-]+\.md", read(path))}
+    assert named and [page for page in named if not (ROOT / page).exists()] == []
+
+
 def test_every_link_leads_somewhere():
     def anchors(path):
         titles = re.findall(r"(?m)^#+ (.*)", read(path))
         return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
 
+    broken = []
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", read(page)):
             path = page.parent / target if target else page
-            assert path.exists() and (not anchor or anchor in anchors(path)), (page.name, target, anchor)
+            if not path.exists() or (anchor and anchor not in anchors(path)):
+                broken.append((page.name, target, anchor))
+    assert broken == []
 
 
 def test_troubleshooting_quotes_real_messages():
@@ -65,31 +131,56 @@ def test_troubleshooting_quotes_real_messages():
     assert len(messages) > 30 and [message for message in messages if message not in source] == []
 
 
-def test_the_reference_has_every_call_of_run_with_its_arguments_and_an_example():
-    page, examples = read("docs/reference.md"), "".join(blocks("docs/reference.md", "python"))
+def test_the_reference_has_every_call_of_run_with_its_arguments():
+    page = read("docs/reference/calls.md")
     for name, member in vars(Run).items():
         if name.startswith("_"):
             continue
-        assert f"run.{name}" in examples
         documented = re.search(rf"\| `run\.{name}(\(.*?\))?` \|", page)
         arguments = list(inspect.signature(member).parameters)[1:] if inspect.isfunction(member) else []
         assert documented and re.findall(r"(?:[(*]|, )(\w+)", documented[1] or "") == arguments, name
 
 
-@pytest.mark.parametrize("code", blocks("docs/reference.md", "python"), ids=range(5))
-def test_an_example_of_the_reference_resumes_exactly(forked, tmp_path, code):
-    (tmp_path / "example.py").write_text(code)
-    straight, stopped = (forked(name, tmp_path / "example.py") for name in "ab")
+def assert_stops_and_resumes(straight, stopped):
     straight.run()
-    if "step_done" in code:
-        stopped.run("--stop_after_steps", 7)
-        stopped.wipe()
-        stopped.run()
-        assert stopped.outcome() == straight.outcome()
-    else:
-        assert "output" in json.loads(
-            straight.run("--mode=eval", "--ckpt_load_name=checkpoint").splitlines()[-1]
-        )
+    stopped.run("--stop_after_steps", 7)
+    stopped.wipe()
+    assert "Continuing 'checkpoint' from step 7" in stopped.run()
+    assert stopped.outcome() == straight.outcome()
+
+
+@pytest.mark.parametrize(
+    ("page", "words", "script"),
+    [
+        pytest.param("README.md", "run.iterate", PYTORCH_SCRIPT, id="loop"),
+        pytest.param("README.md", "trainer", TRAINER_SCRIPT, id="trainer"),
+        pytest.param("docs/own-model.md", "accumulate=4", STEPS_SCRIPT, id="steps"),
+        pytest.param(
+            "docs/own-model.md", "accelerator", ACCELERATE_SCRIPT, id="accelerate", marks=pytest.mark.long
+        ),
+        pytest.param("docs/reference/calls.md", "run.load", "", id="no loader"),
+        pytest.param("docs/reference/calls.md", "class Slope", "", id="own state"),
+    ],
+)
+def test_a_snippet_resumes_exactly(forked, tmp_path, page, words, script):
+    indent = "    " if script == STEPS_SCRIPT else ""
+    (tmp_path / "example.py").write_text(script + textwrap.indent(block_with(page, words), indent))
+    assert_stops_and_resumes(*(forked(name, tmp_path / "example.py") for name in "ab"))
+
+
+def test_both_pages_give_the_same_lines_for_trainer():
+    assert block_with("docs/own-model.md", "Resumable(run, trainer)") == block_with("README.md", "trainer")
+
+
+@pytest.mark.long
+def test_the_sharded_program_resumes_exactly_and_its_weights_are_joined(tmp_path):
+    (tmp_path / "sharded.py").write_text(block_with("docs/own-model.md", "fully_shard"))
+    machines = [Machine(tmp_path / name, tmp_path / "sharded.py") for name in "ab"]
+    for machine in machines:
+        with_two_ranks(machine, "torchrun")
+    assert_stops_and_resumes(*machines)
+    runs("pull", machines[1].store, "checkpoint", tmp_path / "weights")
+    assert torch.load(tmp_path / "weights/checkpoint.pth")["state_dict"]["weight"].shape == (8, 8)
 
 
 @pytest.mark.parametrize("page", TUTORIALS)
@@ -111,6 +202,13 @@ def test_the_commands_that_go_back_and_fetch(tmp_path):
     said = shell("set -e\n" + "".join(blocks("docs/runs.md", "sh")), tmp_path)
     assert "Going back from step 700 to step 280" in said and (tmp_path / "compare.png").exists()
     assert (tmp_path / "output/train_lenet_ms/fork.mindir").exists()
+
+
+@pytest.mark.long
+def test_the_commands_that_train_further(tmp_path):
+    shell("set -e\n" + block_with("docs/resuming.md", "--ckpt_load_name", "sh"), tmp_path)
+    result = json.loads((tmp_path / "output/train_lenet_ms/second/result.json").read_text())
+    assert (result["status"], result["epoch"]) == ("finished", 5)
 
 
 def test_the_kill_demo_shows_a_resume(tmp_path):

@@ -246,7 +246,7 @@ def test_a_synced_folder_always_keeps_a_checkpoint_that_has_had_time_to_leave():
 
 
 def test_the_manuals_example_of_the_uploader(tmp_path, bucket):
-    code = re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/storage.md").read_text())[1]
+    code = re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/reference/storage.md").read_text())[1]
     files.write(tmp_path / "output/a.txt", b"one")
     command = [sys.executable, "-c", code.replace("my-bucket", bucket.name)]
     said = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})

@@ -1,4 +1,4 @@
-"""docs/new-model.md, the example that it describes, and the checker."""
+"""docs/own-model.md, the example that it describes, and the checker."""
 
 import json
 import os
@@ -13,7 +13,7 @@ import pytest
 from tests.helpers.support import ROOT, Machine, assert_survives_kills
 from tools import check_resume
 
-PAGE = (ROOT / "docs/new-model.md").read_text()
+PAGE = (ROOT / "docs/own-model.md").read_text()
 CODE = dict(re.findall(r"#+ (\w+)\n\n(?:[^`#].*\n|`[^`].*\n|\n)*```python\n((?s:.*?))```", PAGE))
 
 

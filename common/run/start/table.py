@@ -1,4 +1,4 @@
-"""The table in docs/continuing.md, as one function: what a job does with what it finds."""
+"""The table in docs/resuming.md, as one function: what a job does with what it finds."""
 
 from __future__ import annotations
 
