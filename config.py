@@ -62,6 +62,7 @@ class LeNetConfig(Settings):
         earlier=0.0,
     )
     label_smoothing: float = for_training(0.0, "The loss's label smoothing.", low=0, high=1, earlier=0.0)
+    mix_precision: bool = for_training(True, "Use mixed precision on an Ascend NPU.", earlier=True)
     val_share: float = for_training(
         0.1,
         "The share of the training digits that is held out for validation. With 0, the test digits are used.",

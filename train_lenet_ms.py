@@ -105,7 +105,7 @@ def learning_rate(cfg: LeNetConfig, fraction: float) -> float:
 def train(run: Run, cfg: LeNetConfig, net: nn.Cell) -> None:
     train_set, val_set = load_data(run, cfg, Scan(cfg))
     optimizer = nn.Momentum(net.trainable_params(), cfg.lr, cfg.momentum)
-    loss_scale = backend.loss_scale_if(backend.device() == "Ascend")  # for mixed precision; None elsewhere
+    loss_scale = backend.loss_scale_if(cfg.mix_precision and backend.device() == "Ascend")  # or None
 
     # State lists everything that training changes. `resume` restores it, if there is a checkpoint.
     state = backend.State(net, optimizer, loss_scale)

@@ -155,6 +155,7 @@ class Settings:
         # From a script's own argparse: each value with its kind, and the words that it was given.
         self.own_values: dict[str, tuple[str, Any]] = {}
         self.own_words: list[str] = []
+        self.own_names: set[str] = set()  # also those that it shares with these settings
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A value that the script sets counts as given, just as a flag does."""

@@ -42,8 +42,9 @@ class Solver:
     ) -> None:
         if accumulate < 1:
             raise ValueError(f"accumulate is {accumulate}: make it at least 1")
-        self.device = torch.device(device)
-        self.model = model.to(self.device)
+        self.model = model.to(device)
+        # Where it really went: Huawei's transfer_to_npu takes "cuda" to mean an NPU.
+        self.device = next((p.device for p in model.parameters()), torch.device(device))
         self.amp, self.accumulate, self.clip_norm = amp, accumulate, clip_norm
         self.dtype = devices.low_precision(self.device) if amp else torch.float32
         self.scaler = devices.grad_scaler(self.device) if self.dtype == torch.float16 else None
@@ -96,8 +97,8 @@ class Solver:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         scale = dict(state)
         self._pending = scale.pop("pending", 0)
-        if self.scaler and scale:
-            self.scaler.load_state_dict(scale)
+        if self.scaler:  # that of another kind of device may have stored fewer keys, or none
+            self.scaler.load_state_dict(self.scaler.state_dict() | scale)
 
     def save_checkpoint(self, save_path: str | Path, state: Mapping[str, Any], is_best: bool) -> None:
         """Write `state`, and if it is the best a copy named model_best.pth. Both are complete on return."""

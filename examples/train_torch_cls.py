@@ -59,6 +59,7 @@ class Config(Settings):
     head_boost: float = setting(30.0, "The last layer's learning rate is --lr times this.", low=0)
     weight_decay: float = setting(0.01, "AdamW's weight decay.", low=0)
     cutmix: float = setting(0.3, "The share of batches that get CutMix.", low=0, high=1)
+    mix_precision: bool = setting(True, "Use mixed precision on a GPU or NPU.", earlier=True)
     size: int = setting(224, "The side of the network's input.", low=32, high=4096)
     classes: tuple[str, ...] = setting(
         (), "The names of the classes. Default: those of the folders.", "model"
@@ -206,7 +207,7 @@ def train(run: Run, cfg: Config, net: ResNet18, splits: dict[str, list[Item]]) -
     body = [parameter for name, parameter in net.named_parameters() if not name.startswith("fc.")]
     groups = [{"params": body}, {"params": net.fc.parameters(), "boost": cfg.head_boost}]
     optimizer = torch.optim.AdamW(groups, cfg.lr, weight_decay=cfg.weight_decay)
-    solver = Solver(backend.parallel(net), device, amp=backend.is_accelerator(device))
+    solver = Solver(backend.parallel(net), device, amp=cfg.mix_precision and backend.is_accelerator(device))
 
     # State lists everything that training changes. `resume` restores it, if there is a checkpoint.
     has_loaded = run.resume(backend.State(net, optimizer, solver))

@@ -107,6 +107,8 @@ class Record:
     monitor: str = ""  # the metric that ranks the epochs
     higher_is_better: bool | None = None  # of that metric; None while it is unknown
     ended_early: bool = False  # the script left its loop in the middle of an epoch
+    skipped_steps: int = 0  # by a loss scale, since their gradients overflowed
+    skipped_in_a_row: int = 0  # since the last one that changed the weights
     rollbacks: list[str] = field(default_factory=list)  # each checkpoint that the run has gone back to
     milestones: list[list[int]] = field(default_factory=list)  # the kept epochs, as [first, last, every]
     rows_digest: str = ""  # of the history, so that a later checkpoint's can stand in for it
@@ -252,6 +254,8 @@ class Record:
             result["exact"] = not self.inexact
             if self.warning:
                 result["warning"] = self.warning
+        if self.skipped_steps:
+            result["skipped_steps"] = self.skipped_steps
         if self.resumes:
             result["resumes"] = self.resumes
         if self.inexact:

@@ -20,10 +20,11 @@ from common.checkpoint import owned
 from common.checkpoint.claims import NO_STEP_LEFT
 from common.checkpoint.manifest import DamagedError
 from common.errors import DivergedError, JobError, UserError
+from common.frameworks.generic import in_use
 from common.report import journal, log
 from common.run.machine import environment, launch
 from common.run.machine.places import ENDINGS, Places
-from common.run.machine.ranks import Group, join_without_setup
+from common.run.machine.ranks import Group, idle_devices, join_without_setup
 from common.run.machine.stopping import Stopped, Stopper
 from common.run.machine.watchdog import Watchdog
 from common.run.progress import advice
@@ -91,7 +92,9 @@ class Job:
         if self.group.network:
             self._cleanup.callback(self.group.network.close)
         log.setLevel(logging.ERROR if self.group.rank else logging.INFO)
-        launch.check_device(self.group.device, cfg)
+        if self.group.device:
+            launch.check_device(self.group.device, cfg)
+        self._choose_kernels()
         self.stopper.is_immediate = self.group.size == 1
         self.stopper.listen()
         self._cleanup.callback(self.stopper.close)
@@ -115,8 +118,7 @@ class Job:
         settings = cfg.of_kind("training", "model")
         takeover.check_ranks_agree(group, {"data": data, "model": model.shapes, "settings": settings})
 
-        if not group.device and state.environment():  # the script has chosen the device by now
-            launch.check_device(state.environment().get("device", "CPU"), cfg)
+        self._check_devices(state)
         plan, restored = self._restore(state, data, model)
         if cfg.mode != "train":
             return restored
@@ -208,6 +210,20 @@ class Job:
         if is_stopped and self.stopper.signal:
             sys.exit(128 + self.stopper.signal)
         return is_stopped
+
+    def _choose_kernels(self) -> None:
+        """A framework's `setup` does this itself, and so does a script that has declared the flag."""
+        if self.cfg.deterministic and not self.group.device and "deterministic" not in self.cfg.own_names:
+            in_use.use_deterministic_kernels()
+
+    def _check_devices(self, state: State) -> None:
+        """By now the script has imported its framework, and placed its model."""
+        self._choose_kernels()
+        found, chosen = state.environment(), self.group.device
+        if found and (device := found.get("device", chosen or "CPU")) != chosen:
+            launch.check_device(device, self.cfg)
+        if self.cfg.mode == "train" and (idle := idle_devices(self.group, self.cfg, *state.count_devices())):
+            log.warning(idle)
 
     def _look_up(self) -> dict[str, Any]:
         """Find the run and check the destination, before any time is spent on data. Returns what is inherited."""

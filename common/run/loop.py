@@ -201,7 +201,7 @@ class Run:
         restored = self._job.resume(self._state, data)
         self.record = restored.record
         self._position = Position(self.record, self.cfg.seed, self.group, state, self._pause)
-        self._values = StepValues(self.record, self.group, may_skip=state.has_loss_scale)
+        self._values = StepValues(self.record, self.group, state)
         self._log = TrainingLog(self.record, state)
         if self.record.sample and state.restores_in_place:
             self._checkpoint_to_rejoin = restored.checkpoint

@@ -98,6 +98,14 @@ class State:
     def restore_environment(self, stored: Mapping[str, Any]) -> None:
         """Set back whatever of the stored environment can be set."""
 
+    def count_devices(self) -> tuple[int, int]:
+        """How many accelerators this process uses, and how many it sees."""
+        return 0, 0
+
+    def count_updates(self) -> tuple[Any, ...]:
+        """With a loss scale: how many updates it has skipped since the last call, and how many it has applied."""
+        return ()
+
     def learning_rate(self) -> float | None:
         """The present one, for the log. None means that it is unknown."""
         return None

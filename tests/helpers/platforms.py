@@ -11,7 +11,7 @@ from tests.helpers.support import DOUBLES, ROOT
 def on_qizhi(machine, mode, obs, dataset=None, model=None):
     """Make a machine a Qizhi job. Returns its destination, and the disks that die with it."""
     disk = machine.folder / "disk"
-    machine.places = []
+    machine.places = ["--device_target", "CPU"]
     machine.env |= {
         f"LOCAL_{kind}_PATH": str(disk / kind.lower()) for kind in ("CODE", "DATASET", "PRETRAIN_MODEL")
     }

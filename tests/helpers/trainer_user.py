@@ -159,10 +159,11 @@ flags = parser.parse_known_args()[0]
 hf.set_seed(int(os.environ.get("MODEL_SEED", 0)))
 parts, options = globals()[flags.program]()
 usual = {"per_device_train_batch_size": 4, "learning_rate": 0.02, "logging_steps": 4, "report_to": "none"}
+usual["use_cpu"] = True
 options = {**usual, **options, **json.loads(os.environ.get("ARGUMENTS", "{}"))}
 is_seq2seq = flags.program == "seq2seq"
 arguments = (hf.Seq2SeqTrainingArguments if is_seq2seq else hf.TrainingArguments)(
-    "local/trainer", use_cpu=True, disable_tqdm=True, **options
+    "local/trainer", disable_tqdm=True, **options
 )
 usual = {
     "train_dataset": sentences(36, 0),
@@ -179,7 +180,7 @@ else:
     with Run(argparse.Namespace(program=flags.program)) as Faults.run:
         Resumable(Faults.run, trainer).train()
 
-weights = b"".join(tensor.numpy().tobytes() for tensor in trainer.model.state_dict().values())
+weights = b"".join(tensor.cpu().numpy().tobytes() for tensor in trainer.model.state_dict().values())
 losses = [[row["step"], row.get("loss"), row.get("eval_loss")] for row in trainer.state.log_history]
 ended = {"weights": hashlib.sha256(weights).hexdigest(), "log": [row for row in losses if row[1] or row[2]]}
 Path(f"ended{arguments.process_index or ''}.json").write_text(json.dumps(ended))

@@ -137,7 +137,8 @@ def small_run(folder, inputs, **settings):
                 solver.backward(optimizer, loss)
                 run.step_done(loss=loss)
             run.epoch_done()
-    return run.record.history, net.weight.item(), solver.scaler and solver.scaler.get_scale()
+    scale = solver.scaler and solver.scaler.get_scale()
+    return run.record.history, net.weight.item(), scale, run.record.skipped_steps
 
 
 @pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="this PyTorch scales losses only on a GPU")
@@ -146,6 +147,7 @@ def test_pytorchs_skipped_step_is_not_divergence(tmp_path, monkeypatch, capsys):
     inputs = [1.0, 1e6, 1.0, 2.0, 1.0]  # the second overflows in the forward pass
     expected = small_run(tmp_path / "straight", inputs)
     assert np.isfinite(expected[0][0]["loss"]) and expected[2] < 2**16
+    assert expected[2] == 2 ** (16 - expected[3])  # each skipped step has halved the scale
     small_run(tmp_path / "broken", inputs, stop_after_steps=3)
     assert small_run(tmp_path / "broken", inputs) == expected
     with pytest.raises(SystemExit, match="1"):

@@ -23,6 +23,11 @@ ADAPTERS = {
     "mindspore": "common.frameworks.mindspore.data",
     "tensorflow": "common.frameworks.keras.data",
 }
+KERNELS = {
+    "torch": "common.frameworks.torch.devices",
+    "mindspore": "common.frameworks.mindspore.devices",
+    "tensorflow": "common.frameworks.keras",
+}
 
 
 def versions(*modules: str) -> dict[str, str]:
@@ -35,6 +40,11 @@ def has_process_group() -> bool:
     """Whether the script itself has connected its framework to the other ranks."""
     torch, mindspore = sys.modules.get("torch.distributed"), sys.modules.get("mindspore.communication")
     return bool((torch and torch.is_initialized()) or (mindspore and mindspore.GlobalComm.INITED))
+
+
+def use_deterministic_kernels() -> None:
+    for framework in versions(*KERNELS):
+        importlib.import_module(KERNELS[framework]).use_deterministic_kernels()
 
 
 def adapter_of(loader: Any) -> ModuleType | None:

@@ -52,6 +52,7 @@ class State(state.State):
         self._summed_since = 0  # the step of the log line that it follows
         self._loss_to_add = 0.0
         self._has_begun = False
+        self._updates = devices.UpdateCounter()
 
     def shapes(self) -> dict[str, list[int]]:
         trained = {name: p for name, p in self.trainer.model.named_parameters() if p.requires_grad}
@@ -59,6 +60,13 @@ class State(state.State):
 
     def environment(self) -> dict[str, Any]:
         return devices.environment_of(self.trainer.model)
+
+    def count_devices(self) -> tuple[int, int]:
+        used, seen = devices.count(self.trainer.model)
+        return max(used, self.trainer.args.n_gpu), seen
+
+    def count_updates(self) -> tuple[Any, ...]:
+        return self._updates.count(self.trainer.accelerator.scaler)
 
     def restore_environment(self, stored: Mapping[str, Any]) -> None:
         devices.restore_threads(stored, self.environment())

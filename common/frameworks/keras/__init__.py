@@ -43,8 +43,7 @@ def setup(cfg: Settings, cpu_devices: int = 1) -> Group:
         )
     tf.get_logger().setLevel("ERROR")
     if cfg.deterministic or not gpus:
-        tf.config.experimental.enable_op_determinism()
-        State.is_deterministic = True
+        use_deterministic_kernels()
     if not gpus:
         if tf.config.list_physical_devices("GPU"):
             tf.config.set_visible_devices([], "GPU")
@@ -52,6 +51,11 @@ def setup(cfg: Settings, cpu_devices: int = 1) -> Group:
             parts = [tf.config.LogicalDeviceConfiguration()] * cpu_devices
             tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
     return Group(device="GPU" if gpus else "CPU")
+
+
+def use_deterministic_kernels() -> None:
+    tf.config.experimental.enable_op_determinism()
+    State.is_deterministic = True
 
 
 def strategy() -> tf.distribute.Strategy:

@@ -34,7 +34,7 @@ class State(state.State):
     weights_file = "weights.keras"
     best_file = "best.keras"
     loads_in_threads = True
-    is_deterministic = False  # until `setup` has asked for such kernels
+    is_deterministic = False  # until `use_deterministic_kernels`
 
     def __init__(
         self, model: keras.Model, callbacks: Sequence[Any] = (), published: keras.Model | None = None
@@ -44,6 +44,8 @@ class State(state.State):
             with model.distribute_strategy.scope():
                 model.optimizer.build(model.trainable_variables)
         self.first_rate = self.learning_rate()
+        self.has_loss_scale = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
+        self._loss_scale = 0.0
         self._arrays: dict[str, np.ndarray] = {}  # what was restored
         self._counters: dict[str, Any] = {}
         self._are_counters_pending = False  # restored, but not yet given to the callbacks
@@ -76,6 +78,16 @@ class State(state.State):
         threads = tf.config.threading.get_intra_op_parallelism_threads()
         threads = threads or int(os.environ.get("TF_NUM_INTRAOP_THREADS") or 0)
         return {**found, "threads": threads or cores()}
+
+    def count_devices(self) -> tuple[int, int]:
+        seen = len(tf.config.list_logical_devices("GPU"))
+        return min(self.model.distribute_strategy.num_replicas_in_sync, seen), seen
+
+    def count_updates(self) -> tuple[Any, ...]:
+        if not self.has_loss_scale:
+            return ()
+        before, self._loss_scale = self._loss_scale, float(self.model.optimizer.dynamic_scale.numpy())
+        return self._loss_scale < before, self._loss_scale >= before
 
     def learning_rate(self) -> float:
         return float(keras.ops.convert_to_numpy(self.model.optimizer.learning_rate))

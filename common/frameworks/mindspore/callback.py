@@ -110,6 +110,14 @@ class Resumable(ms.train.Callback):
             self._batches = itertools.islice(self._sinks, self.sink_size)
 
     def on_train_step_end(self, run_context: ms.train.RunContext) -> None:
+        outputs = run_context.original_args().net_outputs
+        if (
+            isinstance(outputs, tuple)
+            and len(outputs) == 3
+            and getattr(outputs[1], "dtype", None) == ms.bool_
+        ):
+            # MindSpore's own step with a loss scale returns the loss, whether it overflowed, and the scale.
+            self.state.reported += (1, 0) if outputs[1].asnumpy().any() else (0, 1)
         if not self.sink_size:
             self.run.step_done(loss=_loss_of(run_context))
 

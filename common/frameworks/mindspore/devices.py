@@ -83,9 +83,14 @@ class LossScale(nn.Cell):
         self.good_steps = ms.Parameter(
             ms.Tensor(0, ms.float32), f"{LOSS_SCALE_PREFIX}_steps", requires_grad=False
         )
+        # The steps that this process has skipped and applied. The run keeps the total.
+        self.updates = ms.Parameter(
+            ms.Tensor([0, 0], ms.int32), f"{LOSS_SCALE_PREFIX}_updates", requires_grad=False
+        )
 
     def construct(self, is_finite: ms.Tensor) -> ms.Tensor:
         kept = is_finite.astype(ms.float32).reshape(())
+        ops.assign(self.updates, self.updates + ops.stack([1 - kept, kept]).astype(ms.int32))
         good_steps = (self.good_steps + 1) * kept
         grows = (good_steps >= GROW_EVERY_STEPS).astype(ms.float32)
         factor = 0.5 + 0.5 * kept + grows  # 0.5, 1 or 2
@@ -103,13 +108,16 @@ class ScaledStep(nn.TrainOneStepCell):
         self.loss_scale = loss_scale
         self.scaled_grad = ops.GradOperation(get_by_list=True, sens_param=True)
         self.each = ops.HyperMap()
+        self.sum_over_ranks = ops.AllReduce() if self.reducer_flag else nn.Identity()
 
     def construct(self, *batch: ms.Tensor) -> Any:
         loss = self.network(*batch)
         scale = self.loss_scale.scale * 1
         gradients = self.scaled_grad(self.network, self.weights)(*batch, ops.ones_like(loss) * scale)
-        gradients = self.grad_reducer(gradients)  # first, so that all ranks see an overflow
-        is_finite = ms.amp.all_finite(gradients)
+        gradients = self.grad_reducer(gradients)
+        # On an Ascend 910A values saturate, and only the card that overflowed knows it.
+        overflows = 1 - ms.amp.all_finite(gradients).astype(ms.float32).reshape(1)
+        is_finite = self.sum_over_ranks(overflows).reshape(()) < 1
         if is_finite:
             loss = ops.depend(loss, self.optimizer(self.each(ops.partial(_unscale, scale), gradients)))
         return ops.depend(loss, self.loss_scale(is_finite))

@@ -18,6 +18,7 @@ from common.frameworks.generic.unsaved import Unsaved
 from common.frameworks.mindspore import cpu, devices, dropout
 from common.frameworks.mindspore.devices import LOSS_SCALE_PREFIX
 from common.run import state
+from common.run.machine import launch
 
 # At import, because a user's own loop may run operators before it enters a Run.
 IS_ONEDNN_CAPPED = cpu.cap_onednn()
@@ -49,12 +50,15 @@ class State(state.State):
         if published is not None and published is not net:
             self.weights = _weights_of(published)
             others += (net,)
-        self.has_loss_scale = any(isinstance(other, devices.LossScale) for other in others)
         cells = [
             cell for each in (net, *others) if isinstance(each, nn.Cell) for _, cell in each.cells_and_names()
         ]
         self.optimizers = [cell for cell in cells if isinstance(cell, nn.Optimizer)]
-        left_out = {id(parameter) for parameter in self.weights.values()}
+        self._counters = [cell.updates for cell in cells if isinstance(cell, devices.LossScale)]
+        self.has_loss_scale = bool(self._counters)
+        self._counted = np.zeros(2)
+        left_out = {id(parameter) for parameter in (*self.weights.values(), *self._counters)}
+        self.reported = np.zeros(2)  # the steps that MindSpore's own loss scale has skipped and applied
         for optimizer in self.optimizers:
             own = {id(p) for p in optimizer.get_parameters() if _is_setting(p.name)}
             left_out |= own - {id(parameter) for parameter in optimizer.parameters}
@@ -88,6 +92,16 @@ class State(state.State):
         if (device := devices.device()) != "CPU":
             return {"device": device, "deterministic": devices.is_deterministic()}
         return {"oneDNN capped": IS_ONEDNN_CAPPED, "ONEDNN_MAX_CPU_ISA": cpu.users_limit()}
+
+    def count_devices(self) -> tuple[int, int]:
+        return int(devices.is_accelerator()), launch.count_cards()
+
+    def count_updates(self) -> tuple[Any, ...]:
+        before, self._counted = (
+            self._counted,
+            self.reported + sum(each.asnumpy() for each in self._counters[:1]),
+        )
+        return tuple(self._counted - before) if self._counted.any() else ()
 
     def learning_rate(self) -> float | None:
         """That of the latest step, in the first optimizer's first group."""

@@ -37,12 +37,11 @@ def setup(cfg: Settings) -> Group:
     if cfg.deterministic:
         devices.use_deterministic_kernels()
     own = device(cfg)
-    if own.type != "cpu":
-        getattr(torch, own.type).set_device(own)
+    devices.select(own)
     group = join(launch, cfg, devices.name_of(own))  # first, since it can name a rank that is missing
     if launch.size > 1 and not distributed.is_initialized():
         address = "env://" if launch.launcher == "torchrun" else f"tcp://{launch.host}:{launch.port}"
-        backend = devices.BACKENDS[own.type]
+        backend = devices.backend_of(own)
         distributed.init_process_group(backend, address, rank=launch.rank, world_size=launch.size)
         atexit.register(distributed.destroy_process_group)
     return group
@@ -82,7 +81,7 @@ def to_device(model: Model, cfg: Settings) -> Model:
     """Move a convolutional network to this process's device, in the memory layout that is fastest there."""
     own = device(cfg)
     model.to(own)
-    return model if own.type == "npu" else model.to(memory_format=torch.channels_last)
+    return model.to(memory_format=torch.channels_last) if own.type in ("cpu", "cuda") else model
 
 
 @torch.no_grad()

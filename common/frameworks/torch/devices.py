@@ -1,4 +1,4 @@
-"""Everything in PyTorch that differs between a CPU, a GPU and an Ascend NPU."""
+"""Everything in PyTorch that differs between a CPU, a GPU and other accelerators."""
 
 from __future__ import annotations
 
@@ -17,37 +17,66 @@ from common.run.machine.environment import cores, processor_flags
 from common.run.machine.launch import find_launch
 from common.settings import Settings
 
-DEVICE_TYPES = {"GPU": "cuda", "Ascend": "npu", "CPU": "cpu"}
-BACKENDS = {"cuda": "nccl", "npu": "hccl", "cpu": "gloo"}
+# Each adds its maker's card to PyTorch. Newer ones load with PyTorch, whether or not they are named here.
+PLUG_INS = ("torch_npu", "torch_mlu", "torch_gcu", "torch_br")
 MAX_THREADS_A_CORE = 4  # more would make a resumed run crawl
+
+
+def accelerator() -> str:
+    """The kind of accelerator that this PyTorch can use, such as "cuda" or "npu", if there is one."""
+    if hasattr(torch, "accelerator") and torch.accelerator.is_available():  # from PyTorch 2.6 on
+        return str(torch.accelerator.current_accelerator().type)
+    plugged_in = getattr(torch._C, "_get_privateuse1_backend_name", lambda: "npu")()
+    kinds = (plugged_in, "cuda")  # in this order, since Huawei's transfer_to_npu makes an NPU pose as CUDA
+    return next((kind for kind in kinds if hasattr(torch, kind) and getattr(torch, kind).is_available()), "")
 
 
 def device(cfg: Settings) -> torch.device:
     """This process's device."""
-    with suppress(ImportError):
-        if cfg.device_target in ("auto", "Ascend"):
-            importlib.import_module("torch_npu")  # adds torch.npu
-    for target, kind in DEVICE_TYPES.items():
-        if cfg.device_target in ("auto", target):
-            if kind == "cpu":
-                return torch.device(kind)
-            if hasattr(torch, kind) and getattr(torch, kind).is_available():
-                return torch.device(kind, find_launch(cfg).device_id)
-    raise UserError(
-        f"--device_target is {cfg.device_target}, but PyTorch finds none: use --device_target auto."
-    )
+    if cfg.device_target == "CPU":
+        return torch.device("cpu")
+    for name in PLUG_INS:
+        with suppress(ImportError):
+            importlib.import_module(name)
+    kind = accelerator()
+    if cfg.device_target not in ("auto", {"": "CPU", "npu": "Ascend"}.get(kind, "GPU")):
+        raise UserError(
+            f"--device_target is {cfg.device_target}, but PyTorch finds none: use --device_target auto."
+        )
+    return torch.device(kind, find_launch(cfg).device_id) if kind else torch.device("cpu")
+
+
+def select(own: torch.device) -> None:
+    if is_accelerator(own) and hasattr(module := getattr(torch, own.type), "set_device"):
+        module.set_device(own)
+    if own.type == "npu":
+        torch.npu.set_compile_mode(jit_compile=False)  # else a 910A compiles again for each image size
 
 
 def name_of(own: torch.device) -> str:
-    if own.type in ("cuda", "npu"):
-        return str(getattr(torch, own.type).get_device_name(own))
-    return own.type.upper()
+    get_name = getattr(getattr(torch, own.type, None), "get_device_name", None)
+    return str(get_name(own)) if get_name else own.type.upper()
+
+
+def backend_of(own: torch.device) -> str:
+    """What carries the gradients between such devices. A plug-in registers its own."""
+    registered = getattr(torch.distributed.Backend, "default_device_backend_map", {})
+    if not (backend := {"cpu": "gloo", "cuda": "nccl", "npu": "hccl", **registered}.get(own.type)):
+        raise UserError(f"this PyTorch cannot connect several {own.type} devices: start the job with one.")
+    return str(backend)
+
+
+def count(model: torch.nn.Module) -> tuple[int, int]:
+    """How many accelerators hold a part of the model, and how many this process sees."""
+    used = {p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")}
+    seen = getattr(torch, next(iter(used)).type).device_count() if used else 0
+    return len(model.device_ids if isinstance(model, torch.nn.DataParallel) else used), seen
 
 
 def environment_of(model: torch.nn.Module) -> dict[str, Any]:
     own = next((p.device for p in model.parameters()), torch.device("cpu"))
     if own.type == "cpu":
-        return {"threads": torch.get_num_threads()}
+        return {"device": "CPU", "threads": torch.get_num_threads()}
     return {"device": name_of(own), "deterministic": torch.are_deterministic_algorithms_enabled()}
 
 
@@ -81,9 +110,8 @@ def low_precision(own: torch.device) -> torch.dtype:
     """bfloat16 where the device has it. It has float32's range, so it needs no loss scale."""
     if own.type == "cuda":  # older GPUs only emulate it
         return torch.bfloat16 if torch.cuda.get_device_capability(own)[0] >= 8 else torch.float16
-    if own.type == "npu":
-        return torch.bfloat16 if torch.npu.is_bf16_supported() else torch.float16
-    return torch.bfloat16
+    has_bfloat16 = getattr(getattr(torch, own.type), "is_bf16_supported", lambda: True)
+    return torch.bfloat16 if has_bfloat16() else torch.float16
 
 
 def has_fast_bfloat16() -> bool:
@@ -92,9 +120,24 @@ def has_fast_bfloat16() -> bool:
 
 
 def grad_scaler(own: torch.device) -> Any:
-    if own.type != "npu" and hasattr(torch.amp, "GradScaler"):
-        return torch.amp.GradScaler(own.type)
-    return getattr(torch, own.type).amp.GradScaler()
+    """A plug-in's own knows how its card reports an overflow, and has the ranks agree about it."""
+    of_card = getattr(getattr(getattr(torch, own.type), "amp", None), "GradScaler", None)
+    is_built_in = own.type in ("cpu", "cuda") and hasattr(torch.amp, "GradScaler")
+    return of_card() if of_card and not is_built_in else torch.amp.GradScaler(own.type)
+
+
+class UpdateCounter:
+    """Tells from a GradScaler's own tensors what became of a step, so that nothing waits for the device."""
+
+    def __init__(self) -> None:
+        self._before: tuple[Any, Any] | None = None
+
+    def count(self, scaler: Any) -> tuple[Any, ...]:
+        if getattr(scaler, "_scale", None) is None:  # it is turned off, or has not been used yet
+            return ()
+        scale, good_steps = self._before or (scaler._init_scale, scaler._init_growth_tracker)
+        self._before = scaler._scale.clone(), scaler._growth_tracker.clone()
+        return scaler._scale < scale, (scaler._scale > scale) | (scaler._growth_tracker > good_steps)
 
 
 def to_device(tensor: torch.Tensor, own: torch.device) -> torch.Tensor:
@@ -117,14 +160,17 @@ class HostCopies:
 
     def __init__(self) -> None:
         self._buffers: dict[object, torch.Tensor] = {}
+        self._busy: set[torch.device] = set()
 
     def copy(self, key: object, tensor: torch.Tensor) -> torch.Tensor:
         """The copy is complete after `wait`."""
+        if is_queued := tensor.device.type == "cuda":  # an NPU may claim `is_cuda` too
+            self._busy.add(tensor.device)
         buffer = self._buffers.get(key)
         if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-            buffer = self._buffers[key] = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
-        return buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
+            buffer = self._buffers[key] = torch.empty_like(tensor, device="cpu", pin_memory=is_queued)
+        return buffer.copy_(tensor.detach(), non_blocking=is_queued)
 
     def wait(self) -> None:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        while self._busy:
+            torch.cuda.synchronize(self._busy.pop())

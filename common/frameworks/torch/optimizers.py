@@ -53,6 +53,21 @@ def undo_casts(optimizer: Optimizer, stored: Mapping[str, Any]) -> None:
                 loaded[key] = _uncast(loaded[key], stored["state"][index][key])
 
 
+def fit_to_device(optimizer: Optimizer) -> None:
+    """After a move between devices: a fused step needs its count beside each parameter, and one memory layout."""
+    for group in (group for group in optimizer.param_groups if "fused" in group):
+        for parameter in group["params"]:
+            entries = optimizer.state.get(parameter, {})
+            for key, value in entries.items():
+                if type(value) is not torch.Tensor or value.layout != torch.strided:
+                    continue
+                if key == "step":
+                    is_beside = group["fused"] or group.get("capturable")
+                    entries[key] = value.to(parameter.device if is_beside else "cpu")
+                elif value.shape == parameter.shape and value.stride() != parameter.stride():
+                    entries[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
 def progress(each: Any) -> object:
     """It changes with the state that a restart would lose. Plain SGD has none."""
     if isinstance(each, Optimizer):

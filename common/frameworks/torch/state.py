@@ -60,6 +60,7 @@ class State(state.State):
             if is_wrapper and not any(other is published for other in others):
                 self.others += (published,)  # it counts the models that it has averaged
         self.optimizers = [other for other in others if isinstance(other, Optimizer)]
+        self._given_others = len(self.others)
         for scaler in {getattr(optimizer, "scaler", None) for optimizer in self.optimizers} - {None}:
             self.others += () if any(scaler is other for other in others) else (scaler,)  # accelerate's
         modules = (self.published, *self._modules()) if trainable_only else ()
@@ -67,7 +68,12 @@ class State(state.State):
         if self.optimizers and not trainable_only:
             frozen.suggest_leaving_out(self._modules())
         scalers = [getattr(other, "scaler", other) for other in others]  # a Solver has one inside
-        self.has_loss_scale = any(hasattr(each, "unscale_") and each.is_enabled() for each in scalers)
+        self._scaler = next(
+            (each for each in scalers if hasattr(each, "unscale_") and each.is_enabled()), None
+        )
+        self.has_loss_scale = self._scaler is not None
+        self._updates = devices.UpdateCounter()
+        self._wrapped = model
         self._first_counts = [len(optimizer.param_groups) for optimizer in self.optimizers]
         self.options = _cloned([_options_of(group) for group in self._groups()])
         # As the script made them. A finished run that is trained further starts from these again.
@@ -102,13 +108,19 @@ class State(state.State):
         if not self._unsaved.has_begun:
             self._unsaved.begin([*self.others, *optimizers.held_by([self.model, *self.others]).values()])
         number = int(random.integers(2**63))
-        if torch.cuda.is_initialized() or hasattr(torch, "npu") or torch.backends.mps.is_available():
+        if torch.cuda.is_initialized() or devices.accelerator() not in ("", "cuda"):
             torch.manual_seed(number)
         else:  # for devices that are not in use, that would queue work and take a stack trace each time
             torch.default_generator.manual_seed(number)
 
     def environment(self) -> dict[str, Any]:
         return devices.environment_of(self.model)
+
+    def count_devices(self) -> tuple[int, int]:
+        return devices.count(self._wrapped)
+
+    def count_updates(self) -> tuple[Any, ...]:
+        return self._updates.count(self._scaler)
 
     def restore_environment(self, stored: Mapping[str, Any]) -> None:
         devices.restore_threads(stored, self.environment())
@@ -202,6 +214,8 @@ class State(state.State):
 
         def write(folder: Path) -> None:
             for place, tensor in copies.items():
+                if self.has_loss_scale and place.startswith(f"/{TRAINER_FILE}/gradients/"):
+                    continue  # a skipped step leaves its overflow there, until the script clears it
                 name = place.removeprefix(f"/{self.weights_file}/state_dict/")
                 may_be_infinite = not place.startswith(trained)  # such as a mask, or a best score so far
                 if place not in self._never_finite and not devices.is_finite(tensor, may_be_infinite):
@@ -213,7 +227,10 @@ class State(state.State):
 
     def restore(self, folder: Path) -> None:
         trainer = read(folder / TRAINER_FILE)
-        if len(trainer["others"]) != len(self.others) or len(trainer["options"]) != len(self.options):
+        # After the given objects comes accelerate's loss scale, which exists only on some devices.
+        given, added = trainer["others"][: self._given_others], trainer["others"][self._given_others :]
+        is_alike = len(given) == self._given_others and all(map(_is_loss_scale, added))
+        if not is_alike or len(trainer["options"]) != len(self.options):
             raise UserError(state.OTHER_OPTIMIZER)
         weights = frozen.completed(self.published, read(folder / self.weights_file))["state_dict"]
         self._has_same_precision = all(
@@ -274,6 +291,7 @@ class State(state.State):
                 state.tell_optimizer(is_loaded=False)
             for group, options in zip(self._groups(), self.options):
                 group.update(options)
+            optimizers.fit_to_device(self.optimizers[0])
 
     def _to_store(self, owner: Any) -> dict[str, Any]:
         if not (of_owner := self._frozen.get(id(owner))):
@@ -288,6 +306,8 @@ class State(state.State):
         options = plain.decode(self._as_stored["options"], self.options)
         for group, then, now in zip(self._first_groups(), options, self.options):
             group.update(_changed(then, now))
+        for optimizer in self.optimizers:
+            optimizers.fit_to_device(optimizer)
         first_schedules = plain.decode(self._as_stored["first_schedules"], None)
         for scheduler, then, now in zip(self._schedulers, first_schedules, self._first_schedules):
             if changed := _changed(then, now):
@@ -314,6 +334,10 @@ class State(state.State):
                     content[name] = tensor
             if self._has_same_precision:
                 make_room_in_buffers(owner, content)
+        if hasattr(
+            owner, "unscale_"
+        ):  # the scaler of another kind of device may have stored fewer keys, or none
+            content = live | content
         groups = list(owner.param_groups) if isinstance(owner, Optimizer) else []
         owner.load_state_dict(content)
         for number, group in enumerate(
@@ -474,6 +498,10 @@ def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
         return torch.empty(0)  # a lazy layer that has not run yet
     return tensor.detach().cpu().clone()
+
+
+def _is_loss_scale(stored: Any) -> bool:
+    return isinstance(stored, Mapping) and "growth_factor" in stored
 
 
 def _name_of(owner: Any) -> str:

@@ -82,15 +82,29 @@ def given_accelerator() -> str:
     return "GPU" if (is_promised or any(DEVICE_FILES.glob("nvidia[0-9]*"))) and not is_hidden else ""
 
 
+def count_cards() -> int:
+    """The GPUs or NPUs that this process may use, for a framework that cannot tell."""
+    if visible := os.environ.get("ASCEND_RT_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return len(visible.split(","))
+    return len([*DEVICE_FILES.glob("davinci[0-9]*"), *DEVICE_FILES.glob("nvidia[0-9]*")])
+
+
 def check_device(device: str, cfg: Settings) -> None:
     """A job must not spend an accelerator's quota on the CPU. On one's own computer, that is only a warning."""
-    if device != "CPU" or cfg.device_target == "CPU" or not (given := given_accelerator()):
+    kind = "CPU" if device == "CPU" else "Ascend" if "ascend" in device.lower() else "GPU"
+    if cfg.device_target not in ("auto", kind):
+        raise UserError(
+            f"--device_target is {cfg.device_target}, but the script has put its model on the {device}: "
+            "give Run the framework's setup and use its device, or use --device_target auto."
+        )
+    given = {"Ascend": "an Ascend NPU", "GPU": "a GPU"}.get(given_accelerator())
+    if platforms.current() == platforms.QIZHI:  # it has cards of many makers, and no job without one
+        given = given or "an accelerator"
+    if device != "CPU" or cfg.device_target == "CPU" or not given:
         return
-    problem = (
-        f"this job was given a{'n Ascend NPU' if given == 'Ascend' else ' GPU'}, but would run on the CPU"
-    )
+    problem = f"this job was given {given}, but would run on the CPU"
     advice = "choose an image whose framework supports that device, or set --device_target CPU"
-    if given == "Ascend" or platforms.current():
+    if "Ascend" in given or platforms.current():
         raise UserError(f"{problem}: {advice}.")
     log.warning(f"{problem}: {advice}")
 

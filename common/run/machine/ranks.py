@@ -18,7 +18,7 @@ import numpy as np
 from common import files
 from common.errors import JobError, UserError, error_with_status
 from common.frameworks.generic import in_use
-from common.run.machine.launch import Launch, find_launch
+from common.run.machine.launch import Launch, devices_on_node, find_launch
 from common.run.machine.network import JOIN_SECONDS, Network
 from common.settings import Settings
 from common.storage.threads import in_background
@@ -100,6 +100,20 @@ def join(launch: Launch, cfg: Settings, device: str = "") -> Group:
         return Group(device=device)
     network = Network(launch, wait_seconds=max(60 * cfg.prepare_minutes, JOIN_SECONDS))
     return Group(launch.rank, launch.size, network, device)
+
+
+def idle_devices(group: Group, cfg: Settings, used: int, seen: int) -> str:
+    """What to say if the job leaves devices idle, from each rank's count of those that it uses and sees."""
+    seen = max(seen, devices_on_node(cfg)) if used else 0
+    ranks = group.gather([zlib.crc32(socket.gethostname().encode()), used, seen])
+    busy = int(ranks[:, 1].sum())
+    given = int(sum({node: count for node, _, count in ranks}.values()))
+    if busy >= given:
+        return ""
+    return (
+        f"this job uses {busy} of its {given} devices, and the others are idle: start one process for each "
+        "with torchrun or msrun, and give Run the framework's setup. In Keras, use its strategy"
+    )
 
 
 def join_without_setup(cfg: Settings) -> Group:

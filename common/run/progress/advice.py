@@ -29,6 +29,10 @@ def log_outcome(cfg: Settings, record: Record | None) -> None:
     for title, key in (("Last", "metrics"), ("Best", "best")):
         if metrics := record.result()[key]:
             log.info(f"{title}: {describe(record.shown(metrics))}")
+    if record.skipped_steps:
+        log.info(
+            f"Mixed precision skipped {record.skipped_steps} of these steps, whose gradients overflowed."
+        )
     if record.inexact:
         log.info(f"This run may differ from an unbroken one: {record.inexact}.")
     if record.divergence:

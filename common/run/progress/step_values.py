@@ -7,21 +7,24 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from common.checkpoint.record import Record
-from common.errors import DivergedError
+from common.errors import DivergedError, JobError
 from common.frameworks.generic.in_use import keep_numbers, read_numbers
 from common.run.machine.ranks import Group
 from common.run.progress.best_epoch import known_direction
 from common.run.saving.check import losses_among
+from common.run.state import State
 
 READ_EVERY_STEPS = 16
 MAX_SKIPPED_IN_A_ROW = 50  # a loss scale that is halved this often is 0
 
 
 class StepValues:
-    """Adds each step's values to `record.sums`. With `may_skip`, a loss scale skips steps that overflow."""
+    """Adds each step's values to `record.sums`, and counts the steps that a loss scale has skipped."""
 
-    def __init__(self, record: Record, group: Group, may_skip: bool) -> None:
-        self.record, self.group, self.may_skip = record, group, may_skip
+    def __init__(self, record: Record, group: Group, state: State) -> None:
+        self.record, self.group, self.state = record, group, state
+        state.count_updates()  # from here on
+        self._updates: list[Any] = []  # for each step, how many were skipped and how many applied
         self._unread: list[dict[str, Any]] = []
         self._unread_steps = self._skipped = 0
         self._has_device_values = False
@@ -33,7 +36,9 @@ class StepValues:
     def add(self, values: Mapping[str, Any]) -> int:
         """Returns the number of steps: 1, or the length of the values if they are arrays."""
         kept = {name: keep_numbers(value) for name, value in values.items()}
-        self._has_device_values |= not all(isinstance(each, list) for each in kept.values())
+        updates = [keep_numbers(count) for count in self.state.count_updates()]
+        self._updates += updates
+        self._has_device_values |= not all(isinstance(each, list) for each in (*kept.values(), *updates))
         steps = max(map(len, kept.values()), default=1)
         self._unread.append(kept)
         self._unread_steps += steps
@@ -43,7 +48,8 @@ class StepValues:
         """Each step since the last call, with the ranks' mean of its values. Every rank must call this."""
         unread, self._unread = self._unread, []
         step, self._unread_steps = self.record.step - self._unread_steps, 0
-        numbers = read_numbers([column for values in unread for column in values.values()])
+        updates, self._updates = self._updates, []
+        numbers = read_numbers([column for values in unread for column in values.values()] + updates)
         self._has_device_values = False
         if self.group.size > 1 and numbers:
             numbers = self.group.gather(numbers).mean(0).tolist()
@@ -53,6 +59,10 @@ class StepValues:
             for row in zip(*by_name.values()) if by_name else [()]:
                 step += 1
                 yield step, self._count(step, dict(zip(by_name, row)))
+        for skipped, applied in zip(means, means):
+            self.record.skipped_steps += math.ceil(skipped)
+            self.record.skipped_in_a_row = 0 if applied else self.record.skipped_in_a_row + math.ceil(skipped)
+            check_steps_land(self.record, MAX_SKIPPED_IN_A_ROW + 1)
 
     def means(self) -> dict[str, float]:
         return {name: total / count for name, (total, count) in self.record.sums.items()}
@@ -63,10 +73,19 @@ class StepValues:
         # Another value, such as one batch's IoU, may be undefined while training is sound.
         diverged = [name for name in losses_among(values) if name not in finite and not known_direction(name)]
         self._skipped = self._skipped + 1 if diverged else 0
-        if self._skipped > (MAX_SKIPPED_IN_A_ROW if self.may_skip else 0):
+        if self._skipped > (MAX_SKIPPED_IN_A_ROW if self.state.has_loss_scale else 0):
             name = diverged[0]
             raise DivergedError(f"training diverged at step {step}: {name} is {values[name]}.")
         for name, value in finite.items():
             total, count = self.record.sums.get(name, (0.0, 0))
             self.record.sums[name] = [total + value, count + 1]
         return finite
+
+
+def check_steps_land(record: Record, among_last: int) -> None:
+    if record.skipped_in_a_row >= among_last > 0:
+        raise JobError(
+            f"the last {record.skipped_in_a_row} steps were all skipped, so the weights do not change: their "
+            "gradients were infinite or NaN. Turn mixed precision off, in the shipped scripts with "
+            "--mix_precision false. If the loss then diverges, look in it for a root or a logarithm of 0."
+        )

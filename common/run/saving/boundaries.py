@@ -22,6 +22,7 @@ from common.report import log
 from common.run.data.position import Position
 from common.run.job import Job
 from common.run.machine.stopping import Stopped
+from common.run.progress.step_values import check_steps_land
 from common.run.saving import parts
 from common.run.saving.check import STEPS_AFTER_SAVE
 from common.run.saving.policy import LONGEST_DELAY_STEPS, Boundary, Decision, Save, decide
@@ -157,6 +158,8 @@ class Boundaries:
     def epoch_done(self, is_position_known: bool, is_refused: bool) -> None:
         """Call it once the epoch is in the history. If the script `is_refused`, its work is saved at once."""
         cfg, record = self.job.cfg, self.record
+        if record.finished:
+            check_steps_land(record, record.step - record.first_step)
         self._longest_evaluation = max(self._longest_evaluation, time.monotonic() - self._boundary_at)
         self._has_begun, self._is_in_epoch, self._has_steps_left = True, False, False
         is_ranked = any(entry["row"] is record.history[-1] for entry in record.ranking)
@@ -201,6 +204,7 @@ class Boundaries:
             return
         if not self._is_copied:
             self._copy()
+        check_steps_land(record, record.step - record.first_step)
         record.finished, record.ended_early = True, self._is_in_epoch
         if saver:
             saver.save_as_finished(record)

@@ -45,7 +45,7 @@ def settings_from(args: argparse.Namespace, free: Collection[str], defaults: Map
     with exit_on_error():
         usual_words, own_words = _split_flags(command_line(), names, own)
     cfg = parse(config, usual_words)
-    cfg.own_words = _printable(own_words, own)
+    cfg.own_words, cfg.own_names = _printable(own_words, own), set(own)
 
     # In a single process, `rank` may be LoRA's.
     is_distributed = isinstance(own.get("world_size"), int) and own["world_size"] > 1
