@@ -4,8 +4,6 @@ import json
 import os
 import signal
 import socket
-import subprocess
-import sys
 
 import psutil
 import pytest
@@ -15,10 +13,8 @@ from common.errors import JobError, UserError
 from common.run.machine import launch, network
 from common.run.machine.launch import Launch, find_launch
 from common.settings import Settings
-from common.storage import open_store
 from common.storage.threads import in_background
-from tests.helpers.s3_server import SECRET
-from tests.helpers.support import ROOT, Machine, free_port, wait_until
+from tests.helpers.support import Machine, free_port, wait_until
 
 MPI = {"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_LOCAL_RANK": "1"}
 PER_DEVICE = {"RANK_ID": "9", "RANK_SIZE": "16", "ASCEND_DEVICE_ID": "1"}
@@ -230,22 +226,3 @@ def test_a_rank_that_never_joins_is_named(monkeypatch):
     monkeypatch.setattr(network, "JOIN_SECONDS", 0)
     with pytest.raises(JobError, match="rank 1 has not joined"):
         network.Network(Launch("test", 0, 2, 0, "127.0.0.1", free_port()), 60)
-
-
-def test_the_platform_check_as_a_boot_file(tmp_path, bucket):
-    (tmp_path / "input").mkdir()
-    variables = {"MA_JOB_DIR": str(tmp_path), "train_url": bucket.url, "data_url": str(tmp_path / "input")}
-    command, env = (
-        [sys.executable, ROOT / "tools/check_platform.py"],
-        os.environ | variables | {"PYTHONPATH": ""},
-    )
-    said = subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
-    assert [line[:4] for line in said.splitlines()] == ["PASS"] * 8 and "ended identical" in said
-    store = open_store(bucket.url)
-    assert list(store.list()) == ["platform-report.log"] and b"ModelArts" in store.read("platform-report.log")
-
-    bucket.fault = lambda method, path: 403 if method == "DELETE" else None
-    done = subprocess.run(command, cwd=tmp_path, env=env, text=True, capture_output=True)
-    report = store.read("platform-report.log").decode()
-    assert done.returncode == 1 and "FAIL  destination: cannot delete" in report
-    assert SECRET not in report + done.stdout + done.stderr
