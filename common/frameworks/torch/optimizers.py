@@ -53,11 +53,11 @@ def undo_casts(optimizer: Optimizer, stored: Mapping[str, Any]) -> None:
                 loaded[key] = _uncast(loaded[key], stored["state"][index][key])
 
 
-def fit_to_device(optimizer: Optimizer) -> None:
+def fit_to_device(optimizer: Any) -> None:
     """After a move between devices: a fused step needs its count beside each parameter, and one memory layout."""
-    for group in (group for group in optimizer.param_groups if "fused" in group):
+    for group in (group for group in getattr(optimizer, "param_groups", ()) if "fused" in group):
         for parameter in group["params"]:
-            entries = optimizer.state.get(parameter, {})
+            entries = getattr(optimizer, "state", {}).get(parameter, {})
             for key, value in entries.items():
                 if type(value) is not torch.Tensor or value.layout != torch.strided:
                     continue

@@ -306,8 +306,8 @@ class State(state.State):
         options = plain.decode(self._as_stored["options"], self.options)
         for group, then, now in zip(self._first_groups(), options, self.options):
             group.update(_changed(then, now))
-        for optimizer in self.optimizers:
-            optimizers.fit_to_device(optimizer)
+        for each in (*self.optimizers, *optimizers.held_by(self.optimizers).values()):
+            optimizers.fit_to_device(each)
         first_schedules = plain.decode(self._as_stored["first_schedules"], None)
         for scheduler, then, now in zip(self._schedulers, first_schedules, self._first_schedules):
             if changed := _changed(then, now):
