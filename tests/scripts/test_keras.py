@@ -77,7 +77,8 @@ def test_kills_keep_the_rate_cuts_the_early_stop_and_the_best(tmp_path, data, tr
     trial = killed.trial(disks=[killed.local, tmp_path / "cache"])
     assert_survives_kills(trial, trained.outcome(), kills=2)
     assert "Features of 60 of 60 images are cached" in trial.output
-    assert killed.result() == trained.result() and killed.result()["status"] == "finished"
+    assert killed.result() | {"resumes": None} == trained.result() | {"resumes": None}
+    assert killed.result()["status"] == "finished"
     assert killed.result()["best"]["val_loss"] == min(row["val_loss"] for row in rows)
     mine, theirs = (keras.saving.load_model(m.store / "checkpoint/best.keras") for m in (killed, trained))
     assert all(map(np.array_equal, mine.get_weights(), theirs.get_weights()))
