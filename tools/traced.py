@@ -53,12 +53,12 @@ def trace(package: str) -> None:
         }
         line["losses"] = digest_of([value for name, value in values.items() if "loss" in name.lower()])
         loaded.clear()
+        if os.environ.get("TRACE_STATE") and run.group.rank == 0:
+            line.update(digests_of_state(run))
         halt_if_due(run, "signal", before + 1)
         step_done(run, **values)
         line.update(step=run.record.step, steps=run.record.step - before)
         line["order"] = digest_of([rows.pop(0) for _ in range(min(line["steps"], len(rows)))])
-        if os.environ.get("TRACE_STATE") and run.group.rank == 0:
-            line.update(digests_of_state(run))
         if run.group.rank == 0:
             with path.open("a") as file:
                 print(json.dumps(line), file=file)
@@ -90,6 +90,7 @@ def generators() -> list[Any]:
 
 
 def digests_of_state(run: Any) -> dict[str, str]:
+    run._boundaries.release()  # a digest may take the room of a copy that is not yet written
     found = run._job.check.digests.take(patience=3600)
     is_weights = {name: "weights" in name or "buffers" in name for name in found}
     return {

@@ -14,11 +14,12 @@ from tests.helpers.support import ROOT
 
 # It caps at AVX, which every x86 machine has, so that the cap shows on one without AVX-512.
 CONVOLVE = """
-import pathlib, sys, numpy as np, mindspore as ms, torch
-from common.frameworks.mindspore import cpu
+import importlib, os, pathlib, sys, numpy as np, mindspore as ms, torch
 from common.run.machine import environment
+environment.CPU_INFO = pathlib.Path(os.devnull)
+from common.frameworks.mindspore import cpu, state
 environment.CPU_INFO, cpu.AVX2 = pathlib.Path(sys.argv[1]), 0x3
-import common.frameworks.mindspore
+importlib.reload(state)
 images = np.ones((4, 8, 64, 64), np.float32)
 ms.nn.Conv2d(8, 8, 3)(ms.Tensor(images)).asnumpy()
 torch.nn.Conv2d(8, 8, 3)(torch.tensor(images))

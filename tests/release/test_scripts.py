@@ -53,7 +53,11 @@ def test_the_upgrade_is_no_edit_of_a_users_copy(scripts, tmp_path, name, line_en
 def test_todays_text_of_each_shipped_program_is_no_edit(scripts):
     for path in (*scripts.glob("train_*.py"), *scripts.glob("examples/train_*.py")):
         today = (ROOT / path.relative_to(scripts)).read_bytes()
-        assert is_same_script(digest_of(path.read_bytes()), today), f"add {digest_of(today)} for {path.name}"
+        is_same = is_same_script(digest_of(path.read_bytes()), today)
+        if path.name == "train_ms_model.py":  # its dropout is another layer now, with other masks
+            assert not is_same
+        else:
+            assert is_same, f"add {digest_of(today)} for {path.name}"
 
 
 def test_the_lenet_script_finishes_its_stored_run(folder, scripts):

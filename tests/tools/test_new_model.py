@@ -53,8 +53,8 @@ BROKEN_TOYS = {
     ],
     "at step 11, in the random numbers": [OWN_GENERATOR, ('run.random("noise")', "own")],
     "at step 11, in the optimizer": [('np.array(rest["velocity"])', "self.velocity")],
-    # Only a kill inside an epoch shows this one.
-    "at step 16, in the weights": [
+    # Only a stop inside an epoch shows this one.
+    "at step 15, in the weights": [
         ("(1 - run.fraction())", "(decay := 0.9 * decay)"),
         (
             "        for epoch in run.epochs():\n",

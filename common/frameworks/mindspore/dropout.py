@@ -61,9 +61,8 @@ def take_over(cells: Iterable[nn.Cell]) -> ms.Parameter:
     RANK = _rank()
     if COUNT is None:
         COUNT = ms.Parameter(ms.Tensor(first_count()), name="dropout_count", requires_grad=False)
-        for module in list(
-            sys.modules.values()
-        ):  # under every name, as after `from mindspore.ops import dropout`
+        # Under every name, as after `from mindspore.ops import dropout`.
+        for module in list(sys.modules.values()):
             _replace_functions(getattr(module, "__dict__", {}))
     for cell in cells:
         _replace_functions(vars(cell))
@@ -116,9 +115,8 @@ def dropout3d(input: ms.Tensor, p: float = 0.5, training: bool = True) -> ms.Ten
 @functools.cache
 def _replacements() -> dict[int, tuple[Any, Any]]:
     """Each stock function and ours, by the id of the first. The last is that of `nn.MultiheadAttention`."""
-    ours = {each.__name__: each for each in (dropout, dropout1d, dropout2d, dropout3d)} | {
-        "_inner_dropout": dropout
-    }
+    ours = {each.__name__: each for each in (dropout, dropout1d, dropout2d, dropout3d)}
+    ours["_inner_dropout"] = dropout
     return {id(stock): (stock, ours[name]) for name, stock in vars(nn_func).items() if name in ours}
 
 
@@ -153,9 +151,8 @@ def _drop(
     places = ops.arange(size, dtype=ms.int32)
     numbers = _scramble(ops.bitwise_xor(_scramble(places + key), key))
     is_kept = (ops.bitwise_and(numbers, 2**HASH_BITS - 1) >= threshold).reshape(shape)
-    return x * (is_kept.astype(x.dtype) * scale), ops.broadcast_to(
-        is_kept, x.shape
-    ) if shared_axes else is_kept
+    mask = ops.broadcast_to(is_kept, x.shape) if shared_axes else is_kept
+    return x * (is_kept.astype(x.dtype) * scale), mask
 
 
 def _scramble(numbers: ms.Tensor) -> ms.Tensor:
