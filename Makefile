@@ -5,6 +5,8 @@ FLOOR = .venv-floor
 FLOOR_TESTS = tests/settings tests/storage tests/machine/test_{launch,platforms,ranks}.py \
 	tests/run/test_{properties,running,starting}.py tests/data/test_mnist.py tests/scripts/test_lenet.py \
 	tests/frameworks/test_solver.py
+CORE_TESTS = tests/settings tests/data tests/project/test_architecture.py tests/storage/test_{inputs,storage}.py \
+	tests/run/test_{best_epoch,boundaries,exactness,rehearsal,restarting,rollback,running,starting,users_files}.py
 TRANSFORMERS_4 = .venv/transformers-4
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
@@ -13,15 +15,18 @@ COMPILE = PYTHONWARNINGS=ignore $(BIN)/python -m compileall -qq -j 0 -x 'site-pa
 # The tests need only torchvision's transforms. Later releases do not import beside a CPU-only PyTorch.
 TORCHVISION = torchvision==0.16.2
 
-.PHONY: demo test test-long test-floor test-transformers-4 lint
+.PHONY: demo test test-core test-long test-floor test-transformers-4 lint
 
 demo: .venv/.demo  ## train LeNet on the built-in sample
 	$(BIN)/python train_lenet_ms.py
 
-test: lint  ## everything that CI runs
+test: lint  ## all but the long tests
 	$(BIN)/python -m pytest --numprocesses 2 -ra -m 'not long'
 
-test-long: .venv/.dev  ## the few tests that take minutes each
+test-core: .venv/.dev  ## for daily work: settings, data, storage and the run itself
+	$(BIN)/python -m pytest --numprocesses 2 -ra -m 'not long' $(CORE_TESTS)
+
+test-long: .venv/.dev  ## the slowest runs with kills, several ranks or mixed precision
 	$(BIN)/python -m pytest --numprocesses 2 -ra -m long
 
 test-floor: $(FLOOR)/.ready  ## the core, LeNet and the Solver, on the oldest versions that we claim

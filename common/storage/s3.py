@@ -276,9 +276,8 @@ class S3Store(Store):
                 if not KEY_ERRORS.search(_code(error)) and _code(error) not in HEAD_REFUSALS:
                     raise
             if self.client is client:  # else another thread has done this
-                self._shared["client"] = connect(
-                    self.scheme, self.timeout
-                )  # reads the credentials file again
+                # Reads the credentials file again.
+                self._shared["client"] = connect(self.scheme, self.timeout)
             try:
                 return call()
             except Exception as error:

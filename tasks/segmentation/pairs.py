@@ -33,9 +33,8 @@ class Labels:
     draw: Callable[[Pair, Sequence[str]], np.ndarray] | None = None
     names: list[str] = field(default_factory=list)  # of the classes, if the format has them
     is_upright: bool = False  # its tool always shows a photo upright
-    split_folders: set[str] = field(
-        default_factory=set
-    )  # such as dev/, val2017/ and Test.txt; see Data.reading
+    # Such as dev/, val2017/ and Test.txt; see Data.reading.
+    split_folders: set[str] = field(default_factory=set)
 
 
 def class_order(found: Iterable[str], given: Sequence[str], scan: Scan) -> list[str]:

@@ -36,9 +36,8 @@ def pull(place: str, name: str, folder: str, overwrite: bool) -> None:
         weights = _download(run, newest, FolderStore(scratch))
         if not embedded.read(weights):  # from checkpoint format 1
             embedded.add(weights, {key: value for key, value in record.settings.items() if key != "data_url"})
-        settings = record.settings | embedded.read(
-            weights
-        )  # with any that validation chose for these weights
+        # With any that validation chose for these weights.
+        settings = record.settings | embedded.read(weights)
         files.write(scratch / "settings", to_yaml(settings).encode(errors="backslashreplace"))
         sources = {weights_path / path.relative_to(weights): path for path in (weights, *weights.rglob("*"))}
         sources = {path: source for path, source in sources.items() if source.is_file()}

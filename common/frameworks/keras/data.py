@@ -16,10 +16,11 @@ from common.run.data.generators import Generators
 from common.run.data.sources import Source
 
 MakeBatch = Callable[[np.ndarray], Any]
+# Their inputs: data, size, two seeds, ..., generator.
 SHUFFLES = (
     "ShuffleDatasetV3",
     "ShuffleAndRepeatDatasetV2",
-)  # their inputs: data, size, two seeds, ..., generator
+)
 
 
 def source_of(loader: Any, seed: int, rank: int) -> Source:

@@ -123,9 +123,8 @@ def _load_legacy(model: keras.Model, path: Path, root: h5py.Group, partial: bool
         }
         outer, *inner = name.split("/")
         keys = list(map(_text, stored[outer].attrs["weight_names"])) if outer in stored else []
-        keys = [
-            key for key in keys if not inner or inner[-1] in key.split("/")
-        ]  # a nested model is one group
+        # A nested model is one group.
+        keys = [key for key in keys if not inner or inner[-1] in key.split("/")]
         found |= {f"{name}/{n}": stored[outer][key] for n, key in enumerate(keys)}
     found = found or dict.fromkeys(stored, np.empty(0))  # for the message
     for name in state.fitting(path, _shapes(wanted), _shapes(found), partial):

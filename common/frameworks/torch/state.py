@@ -326,23 +326,20 @@ class State(state.State):
             folder = next((name for name, each in self._owners().items() if each is owner), "")
             content = shards.completed(owner, content, self._fetchers, folder)
         if isinstance(owner, nn.Module):
-            content._metadata = (
-                live._metadata
-            )  # the layers' versions, without which some expect an old layout
+            # The layers' versions, without which some expect an old layout.
+            content._metadata = live._metadata
             for name, tensor in live.items():
                 if isinstance(tensor, nn.parameter.UninitializedTensorMixin) and not content[name].numel():
                     content[name] = tensor
             if self._has_same_precision:
                 make_room_in_buffers(owner, content)
-        if hasattr(
-            owner, "unscale_"
-        ):  # the scaler of another kind of device may have stored fewer keys, or none
+        # The scaler of another kind of device may have stored fewer keys, or none.
+        if hasattr(owner, "unscale_"):
             content = live | content
         groups = list(owner.param_groups) if isinstance(owner, Optimizer) else []
         owner.load_state_dict(content)
-        for number, group in enumerate(
-            groups
-        ):  # the script may hold on to a group, so it stays the same dict
+        # The script may hold on to a group, so it stays the same dict.
+        for number, group in enumerate(groups):
             group.update(owner.param_groups[number])
             owner.param_groups[number] = group
         if shards.is_zero(owner):

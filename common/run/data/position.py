@@ -42,9 +42,8 @@ class Position:
         self._clear()
 
     def _clear(self) -> None:
-        self.is_known: bool = (
-            self.state.keeps_position
-        )  # a restart can make the rest of this epoch's batches again
+        # A restart can make the rest of this epoch's batches again.
+        self.is_known: bool = self.state.keeps_position
         self.size = 0  # of the epoch, in the unit of `record.sample`; 0 if unknown
         self.steps_left: float = math.inf if self.is_known else 0
         self.is_cut_short = False  # the script has left the epoch's items before their end

@@ -26,9 +26,8 @@ def write_events(folder: Path, record: Record) -> None:
         return
     from tensorboard.compat.proto.event_pb2 import Event
 
-    rows.sort(
-        key=lambda each: (each[3]["step"], each[1] != BY_STEP)
-    )  # as they were made, so the file only grows
+    # As they were made, so the file only grows.
+    rows.sort(key=lambda each: (each[3]["step"], each[1] != BY_STEP))
     buffer = io.BytesIO()
     records = writer.RecordWriter(buffer)
     records.write(Event(wall_time=rows[0][0], file_version="brain.Event:2").SerializeToString())

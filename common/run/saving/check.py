@@ -50,9 +50,8 @@ class ResumeCheck:
         self._is_restored_unchanged = plan.is_resume
         if plan.is_resume:
             record.left_out = record.left_out or digests.state.left_out()  # what an older checkpoint lacks
-            is_comparable = (
-                record.digests and not record.inexact
-            )  # other ranks hold other shards, for example
+            # Other ranks hold other shards, for example.
+            is_comparable = record.digests and not record.inexact
             check_restored(record, digests.state.digests() if is_comparable else {})
         is_same_course = writer.inexact == record.inexact and not changes(
             environment.deciding_part(writer.environment), environment.deciding_part(record.environment)

@@ -130,9 +130,8 @@ class OutputFiles:
             for key, target in zip(batch, in_parallel(self._choose_target, batch)):
                 size = self.there[key].size if key in self.there else unsent[key].size
                 self.there[key] = Written(self.run_id, size, target, self._version_there(key))
-            self.store_list(
-                "there", self.remote, self.there
-            )  # first, so that no file of ours is ever unlisted
+            # First, so that no file of ours is ever unlisted.
+            self.store_list("there", self.remote, self.there)
             failures = in_parallel(lambda key: self._send_one(key, unsent[key]), batch)
             errors += filter(None, failures)
             if all(failures) or should_yield():

@@ -173,9 +173,8 @@ class Saver:
                 f"the best weights of {self.name!r} are lost: restore {record.best_copy}, or use the last weights."
             )
         wanted = record.ranking[0].get("shards") if record and record.ranking else None
-        return path, ShardSource(
-            self.manager.found.places[-1].store.url, self.name, wanted
-        ) if wanted else None
+        url = self.manager.found.places[-1].store.url
+        return path, ShardSource(url, self.name, wanted) if wanted else None
 
     def finish(self) -> None:
         """Publish the newest checkpoint as the outcome of this job, and wait for the destination."""
