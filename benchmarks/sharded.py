@@ -65,7 +65,7 @@ def watch_memory() -> list[int]:
 
 def one_rank() -> None:
     moved = count_bytes()
-    with Run(setup=setup, layers=0, epoch_size=2, batch_size=1, save_every_steps=1, keep_last=1) as run:
+    with Run(setup=setup, layers=0, epoch_size=2, batch_size=1, save_every_steps=2, keep_last=1) as run:
         cfg: Any = run.cfg
         size, rank = cfg.layers * LAYER_BYTES, run.group.rank
         net = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(cfg.layers)))
@@ -82,11 +82,13 @@ def one_rank() -> None:
             parameter.grad = torch.ones_like(parameter)
         optimizer.step()
         optimizer.zero_grad()
-        before, memory, stalls, saves = psutil.Process().memory_info().rss, watch_memory(), [], []
-        for _ in run.batches(2 * (SAVES + 1))[:SAVES]:
+        before, memory = psutil.Process().memory_info().rss, watch_memory()
+        waits, deliveries = [], []
+        for _ in run.batches(4 * (SAVES + 1))[: 2 * SAVES]:
             run.group.gather([0])
-            stalls.append(measure.seconds(run.step_done))
-            saves.append(measure.seconds(run.wait_until_saved))
+            waits.append(measure.seconds(run.step_done))
+            deliveries.append(measure.seconds(run.wait_until_saved))
+        checks, stalls, saves = waits[2::2], waits[1::2], deliveries[1::2]  # every second step saves
         run.group.gather([0])
         extra, sent = max(memory) - before, moved["sent"] / SAVES
         theirs = [async_save_stall(net, optimizer, run.scratch / str(number)) for number in range(SAVES)]
@@ -94,7 +96,8 @@ def one_rank() -> None:
         print(
             f"= rank {rank}, state {size / 1e9:.2f} GB: sent {sent / size:.2f}x, extra memory {extra / size:.2f}x, "
             f"stall {ours:.2f} s, {ours / peer:.2f}x that of dcp.async_save ({peer:.2f} s); "
-            f"first stall {stalls[0]:.2f} s against {theirs[0]:.2f} s; delivery {statistics.median(saves):.1f} s"
+            f"first stall {stalls[0]:.2f} s against {theirs[0]:.2f} s; delivery {statistics.median(saves):.1f} s; "
+            f"the resume check at the next step {statistics.median(checks):.2f} s"
         )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from common.run import state
 
 # An array's bits are summed in this many columns of 64 bits, so that values which swap places still show.
-COLUMNS = 251
+COLUMNS = 1021
 ROW_BYTES = 8 * COLUMNS
 WEIGHTS, BUFFERS, OPTIMIZER, AVERAGED = state.WEIGHTS, "the buffers", "the optimizer", "the averaged copy"
 STATISTICS = "the buffers of BatchNorm"  # a part of their own, since each rank has to store its own

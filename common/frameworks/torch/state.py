@@ -100,6 +100,7 @@ class State(state.State):
         self._unsaved = Unsaved(optimizers.KINDS, optimizers.progress)
         self._as_stored: dict[str, Any] = {}  # the options and schedules that the stored run began with
         self._has_same_precision = True
+        self._restored: tuple[Any, ...] = ()  # a checkpoint, and how this state stood after its restore
 
     def shapes(self) -> dict[str, list[int]]:
         return shapes_of(self.published.state_dict())
@@ -185,8 +186,7 @@ class State(state.State):
             "options": self.options,
             "first_schedules": self._first_schedules,
             "groups": [[names.get(id(p), "") for p in group["params"]] for group in self._groups()],
-            "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
-            "evaluating": [name for name, module in self._layers().items() if not module.training],
+            **self._modes(),
         }
         if gradients := self._gradients():
             trainer["gradients"] = gradients
@@ -226,38 +226,12 @@ class State(state.State):
         return write
 
     def restore(self, folder: Path) -> None:
-        trainer = read(folder / TRAINER_FILE)
-        # After the given objects comes accelerate's loss scale, which exists only on some devices.
-        given, added = trainer["others"][: self._given_others], trainer["others"][self._given_others :]
-        is_alike = len(given) == self._given_others and all(map(_is_loss_scale, added))
-        if not is_alike or len(trainer["options"]) != len(self.options):
-            raise UserError(state.OTHER_OPTIMIZER)
-        weights = frozen.completed(self.published, read(folder / self.weights_file))["state_dict"]
-        self._has_same_precision = all(
-            getattr(weights.get(name), "dtype", p.dtype) == p.dtype
-            for name, p in self.published.named_parameters()
-        )
-        self._load_into(self.published, weights)
-        parameters = self._parameters()
-        if "frozen" in trainer:  # format 1 did not store this
-            for name, parameter in parameters.items():
-                if parameter.is_floating_point() or parameter.is_complex():
-                    parameter.requires_grad = name not in trainer["frozen"]
-            for name, module in self._layers().items():
-                module.training = name not in trainer["evaluating"]
-        self._add_groups(trainer, parameters)
-        for number, (other, stored) in enumerate(zip(self.others, trainer["others"])):
-            left_out = trainer[frozen.KEY][number] if frozen.KEY in trainer else {}
-            self._load_into(
-                other, frozen.completed(other, {"state_dict": stored, frozen.KEY: left_out})["state_dict"]
-            )
-        for place, each in self._inner().items():
-            if place in trainer.get("inner", ()):
-                with suppress(ValueError):  # it has other groups now, which its digest shows
-                    self._load_if_other(each, trainer["inner"][place])
-        self._set_gradients(trainer.get("gradients", {}))
-        self._as_stored = {key: trainer.get(key, []) for key in ("options", "first_schedules")}
-        self._use_changed_settings()
+        """A resume inside an epoch restores twice. Usually nothing has changed in between."""
+        if self._restored and self._restored == (folder, self._modes(), self.digests()):
+            return
+        self._read_back(folder)
+        if not self.has_shards:  # there, all ranks must act alike
+            self._restored = folder, self._modes(), self.digests()
 
     def begin_new_schedule(self) -> None:
         """For training a finished run further: each scheduler starts again, and the optimizers carry on."""
@@ -292,6 +266,40 @@ class State(state.State):
             for group, options in zip(self._groups(), self.options):
                 group.update(options)
             optimizers.fit_to_device(self.optimizers[0])
+
+    def _read_back(self, folder: Path) -> None:
+        trainer = read(folder / TRAINER_FILE)
+        # After the given objects comes accelerate's loss scale, which exists only on some devices.
+        given, added = trainer["others"][: self._given_others], trainer["others"][self._given_others :]
+        is_alike = len(given) == self._given_others and all(map(_is_loss_scale, added))
+        if not is_alike or len(trainer["options"]) != len(self.options):
+            raise UserError(state.OTHER_OPTIMIZER)
+        weights = frozen.completed(self.published, read(folder / self.weights_file))["state_dict"]
+        self._has_same_precision = all(
+            getattr(weights.get(name), "dtype", p.dtype) == p.dtype
+            for name, p in self.published.named_parameters()
+        )
+        self._load_into(self.published, weights)
+        parameters = self._parameters()
+        if "frozen" in trainer:  # format 1 did not store this
+            for name, parameter in parameters.items():
+                if parameter.is_floating_point() or parameter.is_complex():
+                    parameter.requires_grad = name not in trainer["frozen"]
+            for name, module in self._layers().items():
+                module.training = name not in trainer["evaluating"]
+        self._add_groups(trainer, parameters)
+        for number, (other, stored) in enumerate(zip(self.others, trainer["others"])):
+            left_out = trainer[frozen.KEY][number] if frozen.KEY in trainer else {}
+            self._load_into(
+                other, frozen.completed(other, {"state_dict": stored, frozen.KEY: left_out})["state_dict"]
+            )
+        for place, each in self._inner().items():
+            if place in trainer.get("inner", ()):
+                with suppress(ValueError):  # it has other groups now, which its digest shows
+                    self._load_if_other(each, trainer["inner"][place])
+        self._set_gradients(trainer.get("gradients", {}))
+        self._as_stored = {key: trainer.get(key, []) for key in ("options", "first_schedules")}
+        self._use_changed_settings()
 
     def _to_store(self, owner: Any) -> dict[str, Any]:
         if not (of_owner := self._frozen.get(id(owner))):
@@ -385,6 +393,12 @@ class State(state.State):
         return any(
             driven is each for each in (*self.optimizers, *optimizers.held_by(self.optimizers).values())
         )
+
+    def _modes(self) -> dict[str, list[str]]:
+        return {
+            "frozen": [name for name, p in self._parameters().items() if not p.requires_grad],
+            "evaluating": [name for name, module in self._layers().items() if not module.training],
+        }
 
     def _gradients(self) -> dict[str, torch.Tensor]:
         """Those that the script carries over to a later step."""
