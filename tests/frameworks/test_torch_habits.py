@@ -26,6 +26,8 @@ def machine(forked):
         "inner_optimizer",
         "wrapper_that_restores",
         "lookahead",
+        "forgotten_scheduler",
+        "forgotten_warm_up",
         "timm_plateau",
         "precise_momentum",
         "changing_buffers",
@@ -111,7 +113,7 @@ def test_a_difference_after_a_signal_is_named(machine, habit, reason):
 
 @pytest.mark.parametrize(
     ("habit", "name"),
-    [("forgotten_optimizer", "the optimizer Adam"), ("forgotten_scheduler", "the scheduler StepLR")],
+    [("forgotten_optimizer", "the optimizer Adam"), ("scheduler_after_the_state", "the scheduler StepLR")],
 )
 def test_what_is_left_out_is_named_at_the_first_step(machine, habit, name):
     assert f"{name} steps but is not saved" in machine(habit, "killed").run(env={"DIE_AT": "1"}, status=-9)

@@ -307,6 +307,13 @@ class Habits:
 
         self.train(tally, after_step=count)
 
+    def forgotten_scheduler(self):
+        self.train(after_step=lr_scheduler.StepLR(self.optimizer, 5).step)
+
+    def forgotten_warm_up(self):
+        parts = [lr_scheduler.LinearLR(self.optimizer, 0.1, end, 6) for end in (1, 0.5)]
+        self.train(after_step=lr_scheduler.SequentialLR(self.optimizer, parts, [6]).step)
+
     # These cannot:
 
     def samples_by_enumerate(self):
@@ -315,8 +322,9 @@ class Habits:
     def forgotten_optimizer(self):
         self.train(state=State(self.net))
 
-    def forgotten_scheduler(self):
-        self.train(after_step=lr_scheduler.StepLR(self.optimizer, 20).step)
+    def scheduler_after_the_state(self):
+        state = State(self.net, self.optimizer)
+        self.train(state=state, after_step=lr_scheduler.StepLR(self.optimizer, 20).step)
 
     def lossy_restore(self):
         tally = Rounding()

@@ -17,6 +17,7 @@ from common.frameworks.torch import devices as torch_devices
 from common.run import Run
 from common.settings import Settings
 from common.solver import Solver
+from tasks.segmentation import sample as segmentation_sample
 from tests.helpers.support import Machine
 
 pytestmark = pytest.mark.xdist_group("devices")
@@ -115,9 +116,9 @@ def test_segmentation_in_mixed_precision_with_late_losses(tmp_path, monkeypatch,
     monkeypatch.setattr(torch_backend, "is_accelerator", lambda device: True)
     monkeypatch.setattr(torch_devices, "low_precision", lambda device: dtype)
     monkeypatch.setattr(in_use, "is_on_device", torch.is_tensor)
-    flags = (
-        "--epoch_size 1 --batch_size 32 --crop_size 64 --decoder_channels 8 --num_workers 0 --deterministic"
-    )
+    data = segmentation_sample.write(tmp_path / "data", 14)  # many processors are slow in these types
+    flags = f"--data_url {data} --imagenet false --epoch_size 1 --batch_size 4 --crop_size 64"
+    flags += " --decoder_channels 8 --num_workers 0 --deterministic"
     try:
         train_resume_evaluate_export(tmp_path, train_torch_seg, flags, stop=1)
         assert torch.are_deterministic_algorithms_enabled()

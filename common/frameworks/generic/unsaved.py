@@ -22,7 +22,7 @@ class Unsaved:
     def begin(self, saved: Iterable[Any]) -> None:
         self.has_begun = True
         known = set(map(id, saved))
-        found = [each for each in _instances_of(self.kinds) if id(each) not in known]
+        found = [each for each in instances_of(self.kinds) if id(each) not in known]
         self._watched = [(weakref.ref(each), self.progress(each)) for each in found]
 
     def moved(self) -> list[Any]:
@@ -30,7 +30,7 @@ class Unsaved:
         return [each for each, first in alive if self.progress(each) != first]
 
 
-def _instances_of(kinds: tuple[type, ...]) -> list[Any]:
+def instances_of(kinds: tuple[type, ...]) -> list[Any]:
     classes, waiting = set(), list(kinds)
     while waiting:
         classes.add(kind := waiting.pop())

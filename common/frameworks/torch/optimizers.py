@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import islice
 from typing import Any
 from weakref import WeakSet
@@ -13,9 +13,11 @@ from weakref import WeakSet
 import torch
 from torch.optim import Optimizer, lr_scheduler
 
+from common.frameworks.generic.unsaved import instances_of
 from common.frameworks.torch.digests import digests_of
 
-KINDS = (Optimizer, lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
+SCHEDULERS = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
+KINDS = (Optimizer, *SCHEDULERS)
 MOST_IN_A_LIST = 16
 
 _told_the_epoch: WeakSet[Any] = WeakSet()
@@ -40,6 +42,21 @@ def held_by(owners: Iterable[Any]) -> dict[str, Any]:
                     found[f"{place}.{name}.{index}"] = item
                     waiting.append((f"{place}.{name}.{index}", item))
     return found
+
+
+def forgotten_schedulers(owners: Collection[Any]) -> dict[str, Any]:
+    """PyTorch's own schedulers that drive one of these objects and are not among them, by their class."""
+    known = {id(each) for each in (*owners, *held_by(owners).values())}
+    found = [
+        each
+        for each in instances_of(SCHEDULERS)
+        if type(each).__module__ == lr_scheduler.__name__ and id(getattr(each, "optimizer", None)) in known
+    ]
+    known |= {id(part) for each in found for part in getattr(each, "_schedulers", ())}  # as in SequentialLR
+    found = [each for each in found if id(each) not in known]
+    kinds = list(map(type, found))
+    # Two of one class could change places at a restart.
+    return {type(each).__name__: each for each in found if kinds.count(type(each)) == 1}
 
 
 def undo_casts(optimizer: Optimizer, stored: Mapping[str, Any]) -> None:

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,8 @@ class State(state.State):
         self._wrapped = model
         self._first_counts = [len(optimizer.param_groups) for optimizer in self.optimizers]
         self.options = _cloned([_options_of(group) for group in self._groups()])
+        forgotten = optimizers.forgotten_schedulers([self.model, *self.others]) if self.optimizers else {}
+        self._holders = [self.model, *self.others, SimpleNamespace(**dict(sorted(forgotten.items())))]
         # As the script made them. A finished run that is trained further starts from these again.
         self._schedulers = [
             other for other in others if isinstance(getattr(other, "optimizer", None), Optimizer)
@@ -107,7 +110,7 @@ class State(state.State):
 
     def seed(self, random: np.random.Generator) -> None:
         if not self._unsaved.has_begun:
-            self._unsaved.begin([*self.others, *optimizers.held_by([self.model, *self.others]).values()])
+            self._unsaved.begin([*self.others, *optimizers.held_by(self._holders).values()])
         number = int(random.integers(2**63))
         if torch.cuda.is_initialized() or devices.accelerator() not in ("", "cuda"):
             torch.manual_seed(number)
@@ -385,7 +388,7 @@ class State(state.State):
 
     def _inner(self) -> dict[str, Any]:
         in_shards = [each.optim for each in self.others if shards.is_zero(each)]
-        held = optimizers.held_by([self.model, *self.others])
+        held = optimizers.held_by(self._holders)
         return {place: each for place, each in held.items() if each not in in_shards}
 
     def _is_driven_by(self, scheduler: Any) -> bool:
