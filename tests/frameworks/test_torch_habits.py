@@ -111,6 +111,15 @@ def test_a_difference_after_a_signal_is_named(machine, habit, reason):
     assert stopped.result()["exact"] is False and reason in stopped.result()["inexact_reason"]
 
 
+@pytest.mark.parametrize(("die_at", "is_exact"), [(10, True), (12, False)])
+def test_only_a_step_that_updates_the_weights_checks_a_resume(machine, die_at, is_exact):
+    killed = machine("optimizer_made_in_the_loop")
+    killed.run("--save_every_steps", 8, env={"DIE_AT": str(die_at)}, status=-9)
+    killed.run()
+    assert killed.result()["exact"] is is_exact
+    assert killed.result()["resumes"] == {"checked": 0, "unchecked": int(is_exact)}
+
+
 @pytest.mark.parametrize(
     ("habit", "name"),
     [("forgotten_optimizer", "the optimizer Adam"), ("scheduler_after_the_state", "the scheduler StepLR")],

@@ -326,6 +326,20 @@ class Habits:
         state = State(self.net, self.optimizer)
         self.train(state=state, after_step=lr_scheduler.StepLR(self.optimizer, 20).step)
 
+    def optimizer_made_in_the_loop(self):
+        """It steps at every fourth batch, so the first steps after a restart do not depend on it."""
+        self.run.resume(State(self.net))
+        for _ in self.run.epochs():
+            optimizer = torch.optim.Adam(self.net.parameters())
+            for rows in self.run.batches(len(X)):
+                loss = (self.net(X[rows]) - Y[rows]).square().mean()
+                loss.backward()
+                if self.run.index % 4 == 3:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                self.done(loss=loss)
+            self.run.epoch_done()
+
     def lossy_restore(self):
         tally = Rounding()
         tally.counts += 0.25

@@ -13,6 +13,7 @@ from common.run.machine import environment
 from common.run.saving.digests import Digests
 from common.run.saving.exactness import SampleCheck, check_restored, differing_parts, mark_inexact
 from common.run.start.plan import Plan
+from common.run.state import WEIGHTS
 
 STEPS_AFTER_SAVE = 8  # whose losses are recorded
 LONGEST_GAP_STEPS = 1024  # between the later steps that are recorded
@@ -43,7 +44,9 @@ class ResumeCheck:
         self._own_digests: dict[str, dict[str, str]] = {}
         self._unsteady: set[str] = set()
         self._matched = 0
-        self._has_matched_state = self._has_seen_noise = self._has_saved = False
+        self._restored_digests = record.digests
+        self._has_matched_state = self._has_matched_update = self._has_seen_noise = False
+        self._has_saved = self._awaits_update = False
         self._is_open = False  # its outcome has not been told yet
         self._resumes_before = record.resumes = record.resumes or {"checked": 0, "unchecked": 0}
 
@@ -93,11 +96,13 @@ class ResumeCheck:
         if not is_rehearsal:
             self.status.step = step
         is_needed = is_rehearsal or str(step) in self._digests
-        is_first = before == self._saved_step
+        # Until the optimizer has stepped, a digest shows nothing of what decides its update.
+        is_first = self._awaits_update and before - self._saved_step < STEPS_AFTER_SAVE
         is_welcome = _is_recorded(step - self._saved_step) and self.digests.is_affordable
         is_evidence = self._has_saved and (is_first or is_welcome)  # only for a checkpoint of this job
         if self._is_deterministic and (is_needed or is_evidence):
             found = self.digests.take(DIGEST_PATIENCE_SECONDS) if is_needed else self.digests.take()
+            self._awaits_update &= _have_same_weights(found, self.record.digests)
             if found:
                 self._own_digests[str(step)] = found
 
@@ -124,12 +129,15 @@ class ResumeCheck:
 
     def saved(self) -> None:
         self.note_left_out()
-        self._saved_step, self._has_saved = self.record.step, True
+        self._saved_step = self.record.step
+        self._has_saved = self._awaits_update = True
 
     def report(self) -> None:
         """Say what the resume is known to be, once there is nothing more to compare."""
         if self._is_open and not self._matched:
             log.info("Resume unchecked: no step after this checkpoint was recorded, so none can be compared.")
+        elif self._is_open and not self._has_matched_update:
+            log.info("Resume unchecked: the repeated steps matched, but none of them updated the weights.")
         elif self._is_open:
             steps = "1 repeated step" if self._matched == 1 else f"{self._matched} repeated steps"
             what = "the losses and the state" if self._has_matched_state else "the losses"
@@ -171,8 +179,10 @@ class ResumeCheck:
         self._only_logged.update(differing)
         self._has_seen_noise |= any(found[name] != losses[name] for name in found if name not in differing)
         self._has_matched_state |= is_state_equal
-        self._matched += bool(found or is_state_equal)
-        if self._is_open and self._matched and not self._is_script_edited:
+        if found or is_state_equal:
+            self._matched += 1
+            self._has_matched_update |= not _have_same_weights(digests, self._restored_digests)
+        if self._is_open and self._has_matched_update and not self._is_script_edited:
             self._count("checked")
         if not self._losses:
             self.report()
@@ -192,6 +202,12 @@ def losses_among(values: Mapping[str, float]) -> dict[str, float]:
     """Other values, such as a speed, may differ between two runs that are identical."""
     named = {name: value for name, value in values.items() if "loss" in name.lower()}
     return named or dict(list(values.items())[:1])
+
+
+def _have_same_weights(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
+    """False if that is not known."""
+    names = [name for name in one if name.endswith(WEIGHTS)]
+    return bool(names) and all(one[name] == other.get(name) for name in names)
 
 
 def _writer_of(plan: Plan) -> Status:
