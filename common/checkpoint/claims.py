@@ -144,10 +144,10 @@ class Claim:
             self.status.updated_at = began = time.time() + self._clock_error
             self.store.write(self.key, json.dumps(vars(self.status)).encode())
             entry, ended = self.store.stat(self.key), time.time() + self._clock_error
-            error = entry.modified - min(max(entry.modified, began), ended) if entry else 0
-            if abs(error) < HEARTBEAT_SECONDS:
+            if not entry or began - HEARTBEAT_SECONDS < entry.modified < ended + HEARTBEAT_SECONDS:
                 return
-            self._clock_error += error
+            # Counted from the end, a slow write cannot put this job's time in the future.
+            self._clock_error += entry.modified - ended
 
     def check(self) -> None:
         """Raise ReplacedError if a later job has claimed the run."""

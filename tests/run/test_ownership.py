@@ -4,10 +4,11 @@ import json
 import shutil
 import signal
 import time
+from types import SimpleNamespace
 
 import pytest
 
-from common.checkpoint.claims import live_job
+from common.checkpoint import claims
 from common.storage import FolderStore, open_store
 from tests.helpers.support import DOUBLES, ROOT, outcome, runs, snapshot, wait_until
 
@@ -148,6 +149,15 @@ def test_a_dead_job_with_a_fast_clock_blocks_nothing_even_in_a_new_copy(toy):
     assert toy.result()["status"] == "finished"
 
 
+def test_a_stall_while_a_fast_clock_is_corrected_does_not_date_the_claim_in_the_future(tmp_path, monkeypatch):
+    claim = claims.Claim(FolderStore(tmp_path), "run", claims.Status(1))
+    errors = iter([8 * 3600 - 1000])  # the first write takes 1,000 seconds
+    monkeypatch.setattr(claims, "time", SimpleNamespace(time=lambda: time.time() + next(errors, 8 * 3600)))
+    claim.write()
+    (stored,) = claims.read_statuses(claim.store, [claim.key])
+    assert abs(stored.updated_at - time.time()) < 30
+
+
 def test_a_write_that_lands_after_the_successor_finished_is_repaired(toy, bucket):
     toy.places[-1], store = bucket.url, open_store(bucket.url)
     second, before = toy.other_disk("second"), []
@@ -192,7 +202,7 @@ def test_the_status_file_tells_how_each_job_ended_and_only_a_few_are_kept(toy):
     assert [job.generation for job in jobs] == [7, 6, 5, 4, 3]
     assert [job.state for job in jobs] == ["finished", "failed", "running", "stopped", "stopped"]
     assert (jobs[0].first_step, jobs[0].step) == (5, 30) and jobs[0].updated_at > began
-    assert "diverged" in jobs[1].error and not live_job(FolderStore(toy.store), "checkpoint", jobs[2:])
+    assert "diverged" in jobs[1].error and not claims.live_job(FolderStore(toy.store), "checkpoint", jobs[2:])
 
 
 def test_an_old_disk_with_a_higher_generation_leaves_the_run_that_overwrote_it(toy):
