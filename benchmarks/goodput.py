@@ -15,14 +15,16 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from matplotlib.figure import Figure
+
 from benchmarks.long_job import Life, live
 from benchmarks.measure import ROOT
 from benchmarks.peers.long_epoch import STEP_SECONDS
 
-RELEASE = "08a2f58"
+RELEASE = "08a2f58"  # version 0.1.0
 CONTENDERS = {  # the title, and the way in peers/long_epoch.py
     "ours": ("Ours", "ours"),
-    "release": (f"Ours at `{RELEASE}`", "ours"),
+    "release": ("Ours, version 0.1.0", "ours"),
     "lightning": ("Lightning `ModelCheckpoint`", "lightning"),
     "keras": ("Keras `BackupAndRestore`", "keras"),
     "mindspore": ("MindSpore `ModelCheckpoint`", "mindspore"),
@@ -51,20 +53,34 @@ def row(killed: list[Life], last: Life) -> list[str]:
     ]
 
 
-def measure(name: str, lives: list[float], megabytes: int) -> str:
-    title, way = CONTENDERS[name]
+def measure(name: str, lives: list[float], megabytes: int) -> tuple[list[Life], Life]:
+    """The lives that were killed, and one more start."""
+    way = CONTENDERS[name][1]
     with tempfile.TemporaryDirectory() as work:
         code, folder = ROOT, Path(work, "job")
         if name == "release":
             code = Path(work)
             archive = subprocess.check_output(["git", "archive", RELEASE, "common"], cwd=ROOT)
             subprocess.run(["tar", "x"], input=archive, cwd=code, check=True)
-        try:
-            killed = [live(way, folder, megabytes, seconds=seconds, code=code) for seconds in lives]
-            cells = row(killed, live(way, folder, megabytes, code=code))
-        except RuntimeError as error:
-            return f"| {title} | {error} |"
-    return f"| {title} | {' | '.join(cells)} |"
+        killed = [live(way, folder, megabytes, seconds=seconds, code=code) for seconds in lives]
+        return killed, live(way, folder, megabytes, code=code)
+
+
+def plot(contenders: dict[str, list[Life]], path: Path) -> None:
+    """The step that each contender is at, over the time that it was given."""
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes = figure.subplots()
+    for title, killed in contenders.items():
+        minutes, steps, began = [], [], 0.0
+        for life in killed:
+            minutes += [(began + seconds) / 60 for seconds in life.steps.values()]
+            steps += list(life.steps)
+            began += life.seconds
+            axes.axvline(began / 60, color="0.85", linewidth=0.8, zorder=0)
+        axes.plot(minutes, steps, label=title.replace("`", ""))
+    axes.set(xlabel="Minutes, with a grey line at each kill", ylabel="Training step", xlim=0, ylim=0)
+    axes.legend()
+    figure.savefig(path)
 
 
 def main() -> None:
@@ -77,6 +93,7 @@ def main() -> None:
     parser.add_argument(
         "--at_once", type=int, default=1, help="contenders side by side, which slows their starts"
     )
+    parser.add_argument("--plot", type=Path, help="a picture file to draw the progress in")
     args = parser.parse_args()
     lives = draw_lives(args.kills, args.mean_life, args.seed)
     print(f"Lives in seconds: {', '.join(f'{life:.0f}' for life in lives)}")
@@ -84,8 +101,14 @@ def main() -> None:
         "| | Work lost for each kill: mean / most | Time to the first step | Time that reached the model | Steps kept |"
     )
     with ThreadPoolExecutor(args.at_once) as pool:
-        for line in pool.map(lambda name: measure(name, lives, args.megabytes), args.contenders):
-            print(line, flush=True)
+        results = pool.map(lambda name: measure(name, lives, args.megabytes), args.contenders)
+        lives_by_title = {}
+        for name, (killed, last) in zip(args.contenders, results):
+            title = CONTENDERS[name][0]
+            lives_by_title[title] = killed
+            print(f"| {title} | {' | '.join(row(killed, last))} |", flush=True)
+    if args.plot:
+        plot(lives_by_title, args.plot)
 
 
 if __name__ == "__main__":
