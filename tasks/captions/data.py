@@ -147,7 +147,7 @@ def _captions(
 
     for source in sources:
         own = split_of(source, folder)
-        for place, image, text, said in formats.read(source, scan.encoding):
+        for place, image, text, said in formats.read(source, scan):
             uncaptioned.pop(_stem(image), None)
             split = SPLITS.get(said.lower()) if said else listed.get(_stem(image), own)
             if not image:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from common import files
 from common.errors import UserError
 from common.tasks import images
+from common.tasks.scan import Scan
 
 LIMIT_MB = 512
 HEAD_LINES = 20  # a header may follow a title
@@ -51,12 +52,12 @@ def is_karpathy(path: Path) -> bool:
     return path.suffix.lower() == ".json" and bool(re.search(rb'"sentences"\s*:\s*\[', files.glance(path)))
 
 
-def read(path: Path, encoding: str) -> Iterator[Row]:
+def read(path: Path, scan: Scan) -> Iterator[Row]:
     if path.suffix.lower() == ".json":
-        return _json_rows(path, files.read_json(path, LIMIT_MB, encoding))
-    text = files.read_text(path, LIMIT_MB, encoding)
+        return _json_rows(path, files.read_json(path, LIMIT_MB, scan.encoding))
+    text = files.read_text(path, LIMIT_MB, scan.encoding)
     is_token_file = re.search(rf'^[^,\n]*{IMAGE_SUFFIX}(#[a-z]+)?#\d+"?\s', text[:PEEK_BYTES], re.MULTILINE)
-    return _token_rows(path, text) if is_token_file else _csv_rows(path, text)
+    return _token_rows(path, text) if is_token_file else _csv_rows(path, text, scan)
 
 
 def lines_of(path: Path, text: str) -> Iterator[tuple[str, str]]:
@@ -119,16 +120,26 @@ def _record_rows(place: str, record: dict[str, Any], names: dict[str, Any] | Non
     return [Row(place, str(image), text) for text in texts or [""]]
 
 
+def _column_names(line: str, delimiter: str) -> list[str]:
+    return [name.strip().strip('"').lower() for name in line.split(delimiter)]
+
+
 def _header(line: str) -> tuple[str, list[str]] | None:
     """The delimiter and the column names, if the line names an image and a caption column."""
     for delimiter in ",;\t|":
-        names = [name.strip().strip('"').lower() for name in line.split(delimiter)]
+        names = _column_names(line, delimiter)
         if set(names) & set(IMAGE_COLUMNS) and set(names) & set(CAPTION_COLUMNS):
             return delimiter, names
     return None
 
 
-def _csv_rows(path: Path, text: str) -> Iterator[Row]:
+def _hides_the_captions(names: list[str]) -> bool:
+    """Whether this is a header that says that the rest of a row is not just a caption."""
+    others = set(names[1:]) - {""}
+    return bool(set(names) & set(IMAGE_COLUMNS)) and (len(others) > 1 or "split" in others)
+
+
+def _csv_rows(path: Path, text: str, scan: Scan) -> Iterator[Row]:
     head = text[:PEEK_BYTES].split("\n")[:HEAD_LINES]
     title_lines = next(
         (n for n, line in enumerate(head) if _header(line) or re.search(IMAGE_SUFFIX, line)), 0
@@ -139,6 +150,10 @@ def _csv_rows(path: Path, text: str) -> Iterator[Row]:
     if not (header or after_image):
         raise UserError(f"{path} holds no captions that can be read: begin it with the line image,caption.")
     delimiter, names = header or (after_image[1] if after_image else "", ["image", "caption"])
+    if not header and any(_hides_the_captions(_column_names(line, delimiter)) for line in head[:title_lines]):
+        scan.doubt(
+            f"the header of {path} does not say which column has the captions: name that column caption."
+        )
     image_at, caption_at = (
         next(names.index(name) for name in choices if name in names)
         for choices in (IMAGE_COLUMNS, CAPTION_COLUMNS)

@@ -227,3 +227,19 @@ def test_karpathys_splits(tmp_path):
         caption_data.load(tmp_path)
     (tmp_path / "captions.csv").write_text("image,caption\na.jpg,old\n")
     assert caption_data.load(tmp_path, scan=stored_scan())["val"][0].captions == [["old"]]
+
+
+@pytest.mark.parametrize("table", ["image,split\na.jpg,train\n", "file;author;description\na.jpg;Li;A dog\n"])
+def test_other_columns_are_not_taken_for_captions(tmp_path, table):
+    put(tmp_path, "a.jpg")
+    (tmp_path / "captions.csv").write_text(table)
+    with pytest.raises(UserError, match=r"captions\.csv does not say which column has the captions"):
+        caption_data.load(tmp_path)
+    assert caption_data.load(tmp_path, scan=stored_scan())["train"][0].captions
+
+
+def test_the_only_other_column_has_the_captions_under_any_name(tmp_path):
+    put(tmp_path, "a.jpg")
+    (tmp_path / "captions.csv").write_text("image,description\na.jpg,A dog\n")
+    found = caption_data.load(tmp_path, scan=Scan(Settings(mode="eval")))
+    assert next(iter(found.values()))[0].captions == [["a", "dog"]]
