@@ -42,3 +42,17 @@ def test_dropout_that_cannot_be_replaced_is_refused_with_its_line(machine):
     number = next(number for number, line in enumerate(lines, 1) if "ops.Dropout(0.9)(" in line)
     assert f"line {number} of {refused.script}" in refused.run(status=2)
     assert not list(refused.store.rglob("*.ckpt"))
+
+
+def test_a_rate_that_the_loop_changes_is_restored_unless_the_script_has_a_new_one(machine):
+    straight, broken = (
+        machine("mindspore", "eager_with_a_falling_rate", name) for name in ("straight", "broken")
+    )
+    assert_resumes_exactly(straight, broken)
+    broken.run("--ckpt_load_name", "checkpoint", "--ckpt_save_name", "more", "--epoch_size", 1)
+    assert [row["rate"] for row in broken.rows("more")] == pytest.approx([0.01, 0.005, 0.01])
+
+    forked = machine("mindspore", "eager_with_a_falling_rate")
+    forked.run("--stop_after_steps", 14)
+    forked.run("--ckpt_load_name", "checkpoint", "--ckpt_save_name", "fork", "--lr", 0.002)
+    assert forked.rows("fork")[-1]["rate"] == pytest.approx(0.002)

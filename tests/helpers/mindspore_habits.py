@@ -98,6 +98,24 @@ def jit_with_a_schedule(run):
     loop(run, net, optimizer, State(net, optimizer))
 
 
+def eager_with_a_falling_rate(run):
+    net = OnlyFunction()
+    optimizer = nn.Momentum(net.trainable_params(), run.cfg.lr, 0.9)
+    with_gradients = ms.value_and_grad(lambda x, y: nn.MSELoss()(net(x), y), None, optimizer.parameters)
+    run.resume(State(net, optimizer))
+    net.set_train()
+    for _ in run.epochs():
+        ops.assign(optimizer.momentum, optimizer.momentum * 0.9)
+        for rows in run.batches(len(X)):
+            loss, gradients = with_gradients(ms.Tensor(X[rows]), ms.Tensor(Y[rows]))
+            optimizer(gradients)
+            run.step_done(loss=loss)
+            stop_if_told(run)
+        rate = float(optimizer.learning_rate.asnumpy())
+        ops.assign(optimizer.learning_rate, optimizer.learning_rate * 0.5)
+        run.epoch_done(val_loss=1.0, rate=rate)
+
+
 def forgotten_optimizer(run):
     net = nn.Dense(6, 1)
     loop(run, net, nn.Adam(net.trainable_params()), State(net))
@@ -117,7 +135,7 @@ def operator_in_place(run):
 parser = argparse.ArgumentParser(allow_abbrev=False)
 parser.add_argument("--habit")
 arguments = parser.parse_known_args()[0]
-is_jit = arguments.habit == "jit_with_a_schedule"  # in MindSpore's default mode, which has no setup
-with Run(arguments, None if is_jit else setup, epoch_size=2, batch_size=4) as opened:
+is_default_mode = arguments.habit in ("jit_with_a_schedule", "eager_with_a_falling_rate")  # it has no setup
+with Run(arguments, None if is_default_mode else setup, epoch_size=2, batch_size=4) as opened:
     ms.set_seed(1)
     globals()[arguments.habit](opened)

@@ -17,17 +17,17 @@ from common.frameworks.generic.digests import AVERAGED, BUFFERS, OPTIMIZER, STAT
 from common.frameworks.generic.unsaved import Unsaved
 from common.frameworks.mindspore import cpu, devices, dropout
 from common.frameworks.mindspore.devices import LOSS_SCALE_PREFIX
+from common.frameworks.mindspore.rates import Rates
 from common.run import state
 from common.run.machine import launch
 
 # At import, because a user's own loop may run operators before it enters a Run.
 IS_ONEDNN_CAPPED = cpu.cap_onednn()
 
-OPTIMIZER_FILE, DIFFERING_FILE = "optimizer.ckpt", "parts.ckpt"
+OPTIMIZER_FILE, RATES_FILE, DIFFERING_FILE = "optimizer.ckpt", "rates.ckpt", "parts.ckpt"
 MASKS = "dropout_count"
 OTHERS = "the other parameters"
-# An optimizer's own parameters of these names come from the settings. A stored value would hide a change.
-NOT_RESTORED = ("learning_rate", "momentum")
+NOT_IN_FORMAT_1 = ("learning_rate", "momentum")
 AMP_WRAPPER = re.compile(r"(?<![^.])_backbone\.")  # mixed precision puts this into the names of parameters
 COPY_MARK = "#"  # tells apart the parameters that share a name
 
@@ -45,6 +45,8 @@ class State(state.State):
     def __init__(
         self, net: nn.Cell, *others: nn.Cell | ms.Parameter | None, published: nn.Cell | None = None
     ) -> None:
+        if ms.get_context("mode") == ms.PYNATIVE_MODE:
+            devices.run_first_operator()
         others = tuple(other for other in others if other is not None)
         self.weights = self._trained_weights = _weights_of(net)
         if published is not None and published is not net:
@@ -57,11 +59,9 @@ class State(state.State):
         self._counters = [cell.updates for cell in cells if isinstance(cell, devices.LossScale)]
         self.has_loss_scale = bool(self._counters)
         self._counted = np.zeros(2)
-        left_out = {id(parameter) for parameter in (*self.weights.values(), *self._counters)}
+        self._rates = Rates(self.optimizers)
+        left_out = set(map(id, (*self.weights.values(), *self._counters, *self._rates.parameters.values())))
         self.reported = np.zeros(2)  # the steps that MindSpore's own loss scale has skipped and applied
-        for optimizer in self.optimizers:
-            own = {id(p) for p in optimizer.get_parameters() if _is_setting(p.name)}
-            left_out |= own - {id(parameter) for parameter in optimizer.parameters}
         rest = {
             id(parameter): parameter
             for other in others
@@ -111,8 +111,6 @@ class State(state.State):
         value = optimizer.learning_rate[0] if optimizer.is_group_lr else optimizer.learning_rate
         if not optimizer.dynamic_lr:
             return float(value.asnumpy().item())
-        if ms.get_context("mode") == ms.PYNATIVE_MODE:
-            devices.run_first_operator()
         try:  # a schedule, which the optimizer calls with its count of steps
             return float(
                 value(ms.Tensor(np.maximum(optimizer.global_step.asnumpy() - 1, 0))).asnumpy().item()
@@ -167,6 +165,7 @@ class State(state.State):
         copies = {
             file: {name: p.asnumpy().copy() for name, p in group.items()} for file, group in groups.items()
         }
+        rates = self._rates.changed()
 
         def write(folder: Path) -> None:
             for file, arrays in copies.items():
@@ -178,6 +177,8 @@ class State(state.State):
                         array[np.abs(array) < np.finfo(np.float32).tiny] = 0
                 if arrays:
                     _write(arrays, folder / file)
+            if rates:
+                _write(rates, folder / RATES_FILE)
 
         return write
 
@@ -191,6 +192,8 @@ class State(state.State):
             ["an earlier release did not store the random state of dropout"] if is_dropout_lost else []
         )
         self._restore_masks(stored)
+        if (folder / RATES_FILE).exists():
+            assign(self._rates.parameters, self._rates.to_restore(read(folder / RATES_FILE)))
         if not self.rest:
             return
         # A loss scale exists only on some devices, and finds its value again within a few steps.
@@ -199,7 +202,9 @@ class State(state.State):
         stored |= {name: self.rest[name].asnumpy() for name in scales & self.rest.keys()}
         # Checkpoints in format 1 left these out.
         lost = [
-            name for name in self.rest.keys() - stored if COPY_MARK in name or name.startswith(NOT_RESTORED)
+            name
+            for name in self.rest.keys() - stored
+            if COPY_MARK in name or name.startswith(NOT_IN_FORMAT_1)
         ]
         if _shapes(stored) != _shapes({name: p for name, p in self.rest.items() if name not in lost}):
             raise UserError(state.OTHER_OPTIMIZER)
@@ -208,6 +213,7 @@ class State(state.State):
 
     def begin_new_schedule(self) -> None:
         """For training a finished run further. A list of learning rates is read by the optimizer's step count."""
+        assign(self._rates.parameters, self._rates.first)
         for optimizer in (each for each in self.optimizers if each.dynamic_lr):
             assign({"step": optimizer.global_step}, {"step": np.zeros(1)})
 
@@ -298,10 +304,6 @@ def _by_name(parameters: list[ms.Parameter]) -> dict[str, ms.Parameter]:
         mark = f"{COPY_MARK}{left[parameter.name]}" if left[parameter.name] else ""
         named[parameter.name + mark] = parameter
     return named
-
-
-def _is_setting(name: str) -> bool:
-    return bool(re.fullmatch(r"momentum|learning_rate(_group_\d+)?", name))
 
 
 def _is_finite(array: np.ndarray) -> bool:
