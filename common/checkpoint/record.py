@@ -142,7 +142,8 @@ class Record:
 
     @property
     def place(self) -> str:
-        return f"step {self.step}" if self.last_step else f"epoch {self.epoch}, step {self.step}"
+        epoch = self.epoch + bool(self.sample)  # the one under way
+        return f"step {self.step}" if self.last_step else f"epoch {epoch}, step {self.step}"
 
     @property
     def is_milestone(self) -> bool:

@@ -242,6 +242,7 @@ class Run:
         if position.has_rows_as_sampler(loader):
             return follow(position.iterate(reader, steps, accumulate, self._rejoin_epoch))
         self._begin_data(reader.source.samples(), reader.source.batch_size * group_size * self.group.size)
+        self._log.speed_unit = "samples" if reader.source.batch_size > 1 else "batches"  # 1 if it is unknown
         items = position.iterate(reader, steps, accumulate, self._rejoin_epoch)
         self._show_progress(math.ceil(position.size / group_size), done=self.record.sample // group_size)
         return follow(items)

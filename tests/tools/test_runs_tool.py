@@ -165,6 +165,15 @@ def test_pull_fetches_the_best_and_replaces_nothing(finished, tmp_path):
     assert (laptop / "checkpoint.ckpt").read_text() == "mine"
 
 
+def test_pull_fetches_the_last_weights_on_request(finished, tmp_path):
+    assert "The last weights" in runs(
+        "pull", finished.store, "checkpoint", tmp_path / "laptop", "--weights", "last"
+    )
+    pulled = (tmp_path / "laptop/checkpoint.ckpt").read_bytes()
+    assert pulled == (finished.store / "checkpoint.ckpt").read_bytes()
+    assert pulled != (finished.store / "checkpoint/best.ckpt").read_bytes()
+
+
 def test_prune_asks_first_and_leaves_a_run_that_works(finished):
     before = snapshot(finished.store)
     said = runs("prune", finished.store, "checkpoint")

@@ -55,6 +55,9 @@ def _parser() -> argparse.ArgumentParser:
     own = add("pull", pull)
     own.add_argument("name", metavar="NAME")
     own.add_argument("folder", metavar="FOLDER")
+    own.add_argument(
+        "--weights", dest="which", choices=["best", "last"], default="best", help="default: best"
+    )
     own.add_argument("--overwrite", action="store_true", help="replace other files of the same names")
 
     own = add("prune", prune)

@@ -18,8 +18,8 @@ from tools.runs import text
 from tools.runs.summary import RunSummary, read_one
 
 
-def pull(place: str, name: str, folder: str, overwrite: bool) -> None:
-    """fetch a run's best weights with their settings, ready for --mode predict"""
+def pull(place: str, name: str, folder: str, which: str, overwrite: bool) -> None:
+    """fetch a run's best or last weights, with their settings"""
     if is_url(folder):
         raise UserError("FOLDER is a URL: give a folder on this machine.")
     run = read_one(place, name)
@@ -32,8 +32,9 @@ def pull(place: str, name: str, folder: str, overwrite: bool) -> None:
     weights_path = target / (own_name + Path(record.weights).suffix)
     settings_path = target / f"{own_name}.yaml"
 
+    is_best = which == "best" and bool(record.ranking)
     with files.scratch_folder() as scratch:
-        weights = _download(run, newest, FolderStore(scratch))
+        weights = _download(run, newest, is_best, FolderStore(scratch))
         if not embedded.read(weights):  # from checkpoint format 1
             embedded.add(weights, {key: value for key, value in record.settings.items() if key != "data_url"})
         # With any that validation chose for these weights.
@@ -43,24 +44,25 @@ def pull(place: str, name: str, folder: str, overwrite: bool) -> None:
         sources = {path: source for path, source in sources.items() if source.is_file()}
         _copy_all({**sources, settings_path: scratch / "settings"}, overwrite)
 
-    which = f"best weights ({describe(record.ranking[0]['row'])})" if record.ranking else "last weights"
+    title = (
+        f"best weights ({describe(record.shown(record.ranking[0]['row']))})" if is_best else "last weights"
+    )
     command = ["python", record.command.script, "--output_dir", str(target), f"--ckpt_load_name={own_name}"]
     print(
         text.printable(
-            f"The {which} are in {weights_path}, and all of the run's settings in {settings_path}."
+            f"The {title} are in {weights_path}, and all of the run's settings in {settings_path}."
         )
     )
     if weights_path.is_dir():  # a load name cannot stand for a folder
         return
-    print("To predict with them, run:")
+    print("If the script has --mode predict, this uses them:")
     print(text.printable(f"  {shlex.join(command)} --mode predict --input YOUR_IMAGES"))
 
 
-def _download(run: RunSummary, newest: Manifest, scratch: FolderStore) -> Path:
-    """The best weights, or the last ones if no epoch was ranked."""
+def _download(run: RunSummary, newest: Manifest, is_best: bool, scratch: FolderStore) -> Path:
     place, record = run.place, newest.record
     found = FoundRun(place.run_name, [place], scratch, newest=newest)
-    if record.ranking:
+    if is_best:
         path = found.best_weights()
     else:
         path = found.download_weights(place.key(newest.name, record.weights), newest.weights_files)
@@ -68,7 +70,7 @@ def _download(run: RunSummary, newest: Manifest, scratch: FolderStore) -> Path:
         raise JobError(
             f"the weights of {place.url} are damaged or missing: see what the command verify says."
         )
-    wanted = record.ranking[0].get("shards") if record.ranking else record.weight_shards
+    wanted = record.ranking[0].get("shards") if is_best else record.weight_shards
     return _joined(path, found.source_of(wanted), scratch.root) if wanted else path
 
 

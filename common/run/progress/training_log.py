@@ -22,6 +22,7 @@ class TrainingLog:
 
     def __init__(self, record: Record, state: State) -> None:
         self.record = record
+        self.speed_unit = "samples"
         self._read_learning_rate = state.learning_rate
         self._points_without_losses: dict[int, dict[str, Any]] = {}
         self._last_point_step = record.curve[-1]["step"] if record.curve else 0
@@ -62,7 +63,7 @@ class TrainingLog:
             parts.append(f"lr {self._learning_rate:.3g}")
         if steps and record.samples_per_step and self._stepped_at > self._began:
             speed = steps * record.samples_per_step / (self._stepped_at - self._began)
-            parts.append(f"{speed:.{0 if speed >= 100 else 1}f} samples/s")
+            parts.append(f"{speed:.{0 if speed >= 100 else 1}f} {self.speed_unit}/s")
         parts.append(f"{seconds:.1f} s")
         if steps:
             parts.append(f"{self._time_left(seconds / steps)} left")

@@ -54,7 +54,8 @@ class Pace:
         seconds = self._usual_seconds()
         if not self._told / 2 <= seconds <= self._told * 2:
             self._told = seconds
-            log.info(f"Saving about every {seconds:.0f} s, and after each epoch or evaluation.")
+            steps = f", every {self.cfg.save_every_steps} steps" if self.cfg.save_every_steps else ""
+            log.info(f"Saving about every {seconds:.0f} s{steps}, and after each epoch or evaluation.")
         if not self._costs and not self._is_slow:
             seconds = min(seconds, LONGEST_FIRST_SECONDS)
         if self._fruitless and not self.cfg.save_every_steps:
