@@ -362,6 +362,7 @@ def test_adams_count_follows_its_parameter_to_a_fused_step(tmp_path):
     optimizer = torch.optim.Adam(net.parameters())
     net(torch.ones(1)).backward()
     optimizer.step()
+    optimizer.zero_grad()
     torch_backend.State(net, optimizer).capture()(tmp_path)
 
     net = torch.nn.Linear(1, 1, device="meta")  # the only other device that is always there
@@ -369,6 +370,7 @@ def test_adams_count_follows_its_parameter_to_a_fused_step(tmp_path):
     optimizer.param_groups[0]["fused"] = True
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("common.frameworks.torch.state._own_copy", lambda tensor: torch.zeros(1))
+        patch.setattr(torch_backend.State, "digests", lambda _: {})  # such tensors have no values
         torch_backend.State(net, optimizer).restore(tmp_path)
     assert [entries["step"].device.type for entries in optimizer.state.values()] == ["meta", "meta"]
 
