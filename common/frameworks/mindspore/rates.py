@@ -29,6 +29,5 @@ class Rates:
         return {name: np.stack(pair) for name, pair in pairs.items() if not np.array_equal(*pair)}
 
     def to_restore(self, stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return {
-            name: now for name, (first, now) in stored.items() if np.array_equal(first, self.first.get(name))
-        }
+        pairs = {name: stored[name] for name in stored.keys() & self.first.keys()}
+        return {name: now for name, (first, now) in pairs.items() if np.array_equal(first, self.first[name])}
