@@ -15,19 +15,22 @@ COMPILE = PYTHONWARNINGS=ignore $(BIN)/python -m compileall -qq -j 0 -x 'site-pa
 # The tests need only torchvision's transforms. Later releases do not import beside a CPU-only PyTorch.
 TORCHVISION = torchvision==0.16.2
 
-.PHONY: demo test test-core test-long test-floor test-transformers-4 lint
+.PHONY: demo test test-core test-long test-campaigns test-floor test-transformers-4 lint
 
 demo: .venv/.demo  ## train LeNet on the built-in sample
 	$(BIN)/python train_lenet_ms.py
 
-test: lint  ## all but the long tests
-	$(BIN)/python -m pytest --numprocesses 2 -ra -m 'not long'
+test: lint  ## all but the long tests and the campaigns
+	$(BIN)/python -m pytest --numprocesses 2 -ra -m 'not long and not campaign'
 
 test-core: .venv/.dev  ## for daily work: settings, data, storage and the run itself
-	$(BIN)/python -m pytest --numprocesses 2 -ra -m 'not long' $(CORE_TESTS)
+	$(BIN)/python -m pytest --numprocesses 2 -ra -m 'not long and not campaign' $(CORE_TESTS)
 
 test-long: .venv/.dev  ## the slowest runs with kills, several ranks or mixed precision
 	$(BIN)/python -m pytest --numprocesses 2 -ra -m long
+
+test-campaigns: .venv/.dev  ## whole examples under random kills, which CI has no time for
+	$(BIN)/python -m pytest --numprocesses 2 -ra -m campaign
 
 test-floor: $(FLOOR)/.ready  ## the core, LeNet and the Solver, on the oldest versions that we claim
 	$(FLOOR)/bin/python -m compileall -q *.py common tasks tools examples

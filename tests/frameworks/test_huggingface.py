@@ -114,7 +114,7 @@ def test_two_ranks(tmp_path):
     assert ended(broken, 1)["weights"] == ended(stock)["weights"]
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_the_lora_example_passes_the_checker(tmp_path):
     flags = "--steps=6", "--eval_steps=3", "--context=16", "--batch_size=2", "--val_samples=4"
     assert check([sys.executable, str(ROOT / "examples/train_hf_lora.py"), *flags], tmp_path) == ""

@@ -155,7 +155,7 @@ def test_what_cannot_be_saved_is_refused_before_the_first_step(cluster):
     assert not list(machine.store.glob("checkpoint/checkpoints"))
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_the_sharded_example_survives_kills(tmp_path):
     flags = ["--sharded", "--steps", 30, "--eval_every", 10, "--save_every_steps", 4]
     straight, killed = (

@@ -8,7 +8,8 @@ import pytest
 from tests.helpers.support import ROOT
 
 
-@pytest.mark.parametrize("scenario", [pytest.param("fresh", marks=pytest.mark.long), "continue", "overwrite"])
+@pytest.mark.long
+@pytest.mark.parametrize("scenario", ["fresh", "continue", "overwrite"])
 def test_a_fault_at_every_file_operation(tmp_path, scenario):
     command = [sys.executable, "-m", "tests.helpers.faults", tmp_path, scenario, "0"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
@@ -26,6 +27,7 @@ def test_parsers_read_or_refuse_any_file(tmp_path):
     assert 1000 < int(done.stdout) < 3900  # of 4,200: both outcomes are common
 
 
+@pytest.mark.long
 def test_a_generated_loop_is_identical_or_says_that_it_may_not_be(tmp_path):
     command = [sys.executable, "-m", "tests.helpers.loops", tmp_path, "0", "10", "4"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -53,7 +53,7 @@ def test_a_fork_needs_a_total_beyond_its_step(forked):
     assert [row["step"] for row in machine.rows("fork")] == [10, 15]
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_the_gpt_example_passes_the_checker(tmp_path):
     command = [sys.executable, str(ROOT / "examples/train_torch_gpt.py"), "--steps=30", "--eval_every=12"]
     assert check(command, tmp_path) == ""

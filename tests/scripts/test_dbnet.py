@@ -40,6 +40,7 @@ def machines(tmp_path, pages):
     shutil.rmtree(tmp_path)
 
 
+@pytest.mark.campaign
 def test_kills_in_pynative_mode(machines):
     straight, killed = machines(
         "--context_mode", "pynative", "--optimizer", "adam", "--lr", 0.001, "--ema_decay", 0.9
@@ -50,7 +51,7 @@ def test_kills_in_pynative_mode(machines):
     )
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_kills_of_dbnet_plus_plus_on_two_ranks(machines):
     straight, killed = machines(
         "--net", "DBnetPP", "--device_num", 2, "--batch_size", 1, "--save_every_steps", 2
@@ -61,6 +62,7 @@ def test_kills_of_dbnet_plus_plus_on_two_ranks(machines):
     assert_survives_kills(killed.trial(disks=with_two_ranks(killed, "msrun")), expected, kills=1)
 
 
+@pytest.mark.long
 def test_learns_the_sample_then_predicts_scores_and_exports(tmp_path):
     user = Machine(tmp_path, SCRIPT)
     user.env |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}

@@ -69,6 +69,7 @@ def test_sample_needs_no_flags_and_no_download(tmp_path, monkeypatch, capsys):
     assert scores["val_loss"] == pytest.approx(user.result()["best"]["val_loss"], rel=1e-4)
 
 
+@pytest.mark.long
 def test_kills_keep_the_rate_cuts_the_early_stop_and_the_best(tmp_path, data, trained):
     rows = trained.rows()
     assert len(rows) < 60 and len({row["learning_rate"] for row in rows}) > 1

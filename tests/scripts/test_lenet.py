@@ -179,6 +179,7 @@ def test_two_ranks_under_msrun(tmp_path):
     assert not disks[1].exists()
 
 
+@pytest.mark.long
 def test_ranks_from_platform_variables_stop_together_and_continue_as_one(tmp_path, trained):
     (tmp_path / "table.json").write_text('{"server_list": [{"server_id": "127.0.0.1"}]}')
     group = {

@@ -72,7 +72,7 @@ def segmenter(tmp_path, data):
     shutil.rmtree(tmp_path)  # checkpoints of 140 MB
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_sample_needs_no_flags_and_no_download(tmp_path):
     user = Machine(tmp_path, SCRIPT)
     user.places, user.store, user.env["HF_HUB_OFFLINE"] = [], tmp_path / "output/train_torch_seg", "1"

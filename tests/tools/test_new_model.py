@@ -24,7 +24,8 @@ def check(tmp_path, capsys, code, kills=1):
     return ending.value.code, "".join(capsys.readouterr())
 
 
-@pytest.mark.parametrize("framework", ["PyTorch", "MindSpore", pytest.param("Keras", marks=pytest.mark.long)])
+@pytest.mark.campaign
+@pytest.mark.parametrize("framework", ["PyTorch", "MindSpore", "Keras"])
 def test_ten_lines_add_the_promise(tmp_path, capsys, framework):
     marked = [line for line in CODE[framework].splitlines() if line.endswith("# new")]
     assert len(marked) <= 10 and all(
@@ -89,7 +90,7 @@ def test_an_example_marks_ten_lines_or_fewer(example):
     assert all("  # new" in line for line in lines if re.search(r"\b(run|resumable)\.\w", line))
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 @pytest.mark.parametrize("example", ["train_ms_model.py", "train_torch_loader.py"])
 def test_an_example_passes_the_checker(tmp_path, capsys, example):
     assert check(tmp_path, capsys, (ROOT / "examples" / example).read_text(), kills=3)[0] == 0
@@ -119,7 +120,7 @@ def test_the_lightning_example(tmp_path):
     )
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_the_classifier_in_a_bare_copy_survives_kills(tmp_path):
     shutil.copytree(ROOT / "common", tmp_path / "copy/common")
     script = shutil.copy(ROOT / "examples/train_torch_cls.py", tmp_path / "copy")
