@@ -104,6 +104,10 @@ def test_the_tools_a_fork_and_a_damaged_shard(cluster, expected, tmp_path):
         "error"
     ]
 
+    runs("pull", machine.store, "checkpoint", tmp_path / "last", "--weights", "last")
+    net.load_state_dict(torch.load(tmp_path / "last/checkpoint.pth", weights_only=True)["state_dict"])
+    assert (net(x) - x.sum(1, keepdim=True)).square().mean().item() == machine.result()["metrics"]["error"]
+
 
 @pytest.mark.long
 def test_in_a_bucket_each_rank_fetches_only_its_own(cluster, expected, bucket):
