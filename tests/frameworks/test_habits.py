@@ -17,7 +17,12 @@ def machine(tmp_path):
 
 @pytest.mark.parametrize(
     ("framework", "habit"),
-    [("mindspore", "model_train"), ("mindspore", "jit_with_a_schedule"), ("keras", "two_optimizers")],
+    [
+        ("mindspore", "model_train"),
+        ("mindspore", "jit_with_a_schedule"),
+        ("mindspore", "pytorch_style"),
+        ("keras", "two_optimizers"),
+    ],
 )
 def test_it_ends_identical(machine, framework, habit):
     assert_resumes_exactly(machine(framework, habit, "straight"), machine(framework, habit, "broken"))
@@ -30,6 +35,11 @@ def test_an_optimizer_that_is_left_out_is_named(machine, framework):
     assert said.count("steps but is not saved") == 1 and "the optimizer Adam" in said
     stopped.run()
     assert stopped.result()["exact"] is False and "the optimizer Adam" in stopped.result()["inexact_reason"]
+
+
+def test_mindspores_newer_optimizer_and_scheduler_are_named_too(machine):
+    said = machine("mindspore", "pytorch_style_left_out").run("--stop_after_steps", 1)
+    assert "the optimizer Adam steps but" in said and "the scheduler StepLR steps but" in said
 
 
 def test_plain_sgd_has_nothing_to_lose(machine):

@@ -6,9 +6,10 @@ import mindspore as ms
 import mindspore.dataset as ds
 import numpy as np
 from mindspore import nn, ops
+from mindspore.experimental import optim
 from mindspore.ops import dropout
 
-from common.frameworks.mindspore import Resumable, State, setup
+from common.frameworks.mindspore import Resumable, State, devices, setup
 from common.run import Run
 from tests.helpers.stops import stop_if_told
 
@@ -116,6 +117,38 @@ def eager_with_a_falling_rate(run):
         run.epoch_done(val_loss=1.0, rate=rate)
 
 
+def scheduled(run, net, optimizer, step_scheduler):
+    with_gradients = ms.value_and_grad(lambda x, y: nn.MSELoss()(net(x), y), None, optimizer.parameters)
+    for _ in run.epochs():
+        for rows in run.batches(len(X)):
+            loss, gradients = with_gradients(ms.Tensor(X[rows]), ms.Tensor(Y[rows]))
+            optimizer(gradients)
+            step_scheduler(loss)
+            run.step_done(loss=loss)
+            stop_if_told(run)
+        run.epoch_done()
+
+
+def pytorch_style(run):
+    """One scheduler first acts long after the resume, and State is given only the other."""
+    devices.run_first_operator()  # else MindSpore prints a traceback as it makes a scheduler
+    net = nn.Dense(6, 1)
+    optimizer = optim.AdamW([{"params": [net.weight]}, {"params": [net.bias], "lr": 0.1}], 0.01)
+    parts = [optim.lr_scheduler.StepLR(optimizer, size, 0.5) for size in (13, 2)]
+    sequence = optim.lr_scheduler.SequentialLR(optimizer, parts, [15])
+    plateau = optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=1)
+    run.resume(State(net, optimizer, plateau))
+    scheduled(run, net, optimizer, lambda loss: (sequence.step(), plateau.step(loss)))
+
+
+def pytorch_style_left_out(run):
+    net = nn.Dense(6, 1)
+    run.resume(State(net))
+    optimizer = optim.Adam(net.trainable_params())
+    scheduler = optim.lr_scheduler.StepLR(optimizer, 20)
+    scheduled(run, net, optimizer, lambda _: scheduler.step())
+
+
 def forgotten_optimizer(run):
     net = nn.Dense(6, 1)
     loop(run, net, nn.Adam(net.trainable_params()), State(net))
@@ -135,7 +168,7 @@ def operator_in_place(run):
 parser = argparse.ArgumentParser(allow_abbrev=False)
 parser.add_argument("--habit")
 arguments = parser.parse_known_args()[0]
-is_default_mode = arguments.habit in ("jit_with_a_schedule", "eager_with_a_falling_rate")  # it has no setup
+is_default_mode = arguments.habit.startswith(("jit_", "eager_", "pytorch_style"))  # it has no setup
 with Run(arguments, None if is_default_mode else setup, epoch_size=2, batch_size=4) as opened:
     ms.set_seed(1)
     globals()[arguments.habit](opened)

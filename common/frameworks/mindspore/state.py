@@ -17,7 +17,7 @@ from common.frameworks.generic.digests import AVERAGED, BUFFERS, OPTIMIZER, STAT
 from common.frameworks.generic.unsaved import Unsaved
 from common.frameworks.mindspore import cpu, devices, dropout
 from common.frameworks.mindspore.devices import LOSS_SCALE_PREFIX
-from common.frameworks.mindspore.rates import Rates
+from common.frameworks.mindspore.rates import NEW_OPTIMIZERS, SCHEDULERS, Rates
 from common.run import state
 from common.run.machine import launch
 
@@ -33,7 +33,7 @@ COPY_MARK = "#"  # tells apart the parameters that share a name
 
 
 class State(state.State):
-    """A network, and optionally its optimizers and any other cells or parameters to keep.
+    """A network, and optionally its optimizers, schedulers and any other cells or parameters to keep.
 
     The first network is published, unless `published` is a copy to publish in its place, such as an averaged one.
     """
@@ -47,7 +47,7 @@ class State(state.State):
     ) -> None:
         if ms.get_context("mode") == ms.PYNATIVE_MODE:
             devices.run_first_operator()
-        others = tuple(other for other in others if other is not None)
+        others = tuple(other for other in others if not (other is None or isinstance(other, SCHEDULERS)))
         self.weights = self._trained_weights = _weights_of(net)
         if published is not None and published is not net:
             self.weights = _weights_of(published)
@@ -59,7 +59,7 @@ class State(state.State):
         self._counters = [cell.updates for cell in cells if isinstance(cell, devices.LossScale)]
         self.has_loss_scale = bool(self._counters)
         self._counted = np.zeros(2)
-        self._rates = Rates(self.optimizers)
+        self._rates = Rates(cells)
         left_out = set(map(id, (*self.weights.values(), *self._counters, *self._rates.parameters.values())))
         self.reported = np.zeros(2)  # the steps that MindSpore's own loss scale has skipped and applied
         rest = {
@@ -80,7 +80,7 @@ class State(state.State):
         self._has_dropout_layer = any(
             isinstance(child, dropout.Operator) for cell in cells for child in cell.cells()
         )
-        self._unsaved = Unsaved((nn.Optimizer,), _progress)
+        self._unsaved = Unsaved((nn.Optimizer, *NEW_OPTIMIZERS, *SCHEDULERS), _progress)
         self._is_restored = False
         self._lost: list[str] = []  # what the restored checkpoint did not hold
         self._out_of_reach = dropout.out_of_reach(cells)
@@ -124,14 +124,12 @@ class State(state.State):
             return
         if self._out_of_reach and not self._is_restored:
             raise UserError(f"{self._out_of_reach[0]}.")
-        self._unsaved.begin(self._cells)
+        self._unsaved.begin([*self._cells, *self._rates.schedulers])
         self._lost = []
         assign({MASKS: self._masks}, {MASKS: self._masks_at_start})
 
     def left_out(self) -> list[str]:
-        names = sorted({type(each).__name__ for each in self._unsaved.moved()})
-        optimizers = [f"{OPTIMIZER} {name} steps but is not saved: give it to State" for name in names]
-        return self._lost + optimizers + self._out_of_reach
+        return self._lost + sorted(set(map(_why_not_saved, self._unsaved.moved()))) + self._out_of_reach
 
     def digests(self) -> dict[str, str]:
         def array_of(name: str, parameter: ms.Parameter) -> np.ndarray:
@@ -157,7 +155,7 @@ class State(state.State):
         self._restore_masks(stored)
 
     def check_has(self, optimizer: nn.Optimizer | None) -> None:
-        if optimizer is not None and not any(optimizer is each for each in self.optimizers):
+        if optimizer is not None and not any(optimizer is each for each in self._cells):
             raise ValueError("give Resumable the optimizer too: a restart would lose its state")
 
     def capture(self) -> Callable[[Path], None]:
@@ -285,8 +283,19 @@ def _write(arrays: Mapping[str, np.ndarray], path: Path) -> None:
     path.chmod(0o644)  # MindSpore's 0400 would hide it from a platform's sync
 
 
-def _progress(optimizer: nn.Optimizer) -> int:
-    """Its count of steps, unless it is plain SGD at a fixed learning rate, which has no state to lose."""
+def _why_not_saved(moved: Any) -> str:
+    if isinstance(moved, SCHEDULERS):
+        return f"the scheduler {type(moved).__name__} steps but is not saved: make it before State"
+    return f"{OPTIMIZER} {type(moved).__name__} steps but is not saved: give it to State"
+
+
+def _progress(optimizer: Any) -> object:
+    """It changes with the state that a restart would lose. Plain SGD at a fixed learning rate has none."""
+    if isinstance(optimizer, SCHEDULERS):
+        return float(vars(optimizer)["last_epoch"].asnumpy())
+    if not isinstance(optimizer, nn.Optimizer):
+        trained = set(map(id, optimizer.parameters))
+        return of_arrays(p.asnumpy() for p in optimizer.get_parameters() if id(p) not in trained)
     is_plain = type(optimizer) in (nn.SGD, nn.Momentum) and not optimizer.momentum.asnumpy().any()
     return 0 if is_plain and not optimizer.dynamic_lr else int(optimizer.global_step.asnumpy().item())
 
