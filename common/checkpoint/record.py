@@ -79,6 +79,7 @@ class Record:
     epoch: int = 0
     step: int = 0
     sample: int = 0  # how far this epoch's order has been used
+    skipped_samples: int = 0  # in rows of this epoch for which the loop took no step; `sample` lacks them
     samples_per_step: int = 0  # over all ranks
     sums: dict[str, list[float]] = field(default_factory=dict)  # this epoch's [total, count]
 

@@ -297,7 +297,7 @@ class Run:
         self._begin_data(samples, size * self.group.size)
         self._rejoin_epoch()
         rows = self._position.rows(samples, size, max_steps, self._boundaries.follow)
-        done = self.record.sample // self.record.samples_per_step
+        done = self._position.rows_done
         self._show_progress(done + len(rows), done)
         return rows
 
@@ -343,7 +343,7 @@ class Run:
             self._job.check.step_done(is_rehearsal=bool(self._boundaries.rehearsal))
         if self._values.is_due:
             self._read_values()
-        position.count_steps(steps)
+        position.count_steps(steps, self._boundaries.index)
         self._progress.advance(steps, **self._values.means())
         self._boundaries.step_done(steps)
         self._job.watchdog.beat(is_step_next=position.steps_left > 0)
@@ -450,7 +450,7 @@ class Run:
                 limit - self._boundaries.steps_here if limit else steps,
             )
             block, rows = np.split(rows, [steps if min(room, len(rows)) >= steps else 1])
-            self._boundaries.index = self.record.sample // self.record.samples_per_step
+            self._boundaries.index = self._position.rows_done
             yield block
 
     def _count_in_steps(self, total: int) -> None:

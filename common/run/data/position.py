@@ -52,6 +52,7 @@ class Position:
         self._is_checked = self.is_known
         # With run.batches:
         self._rows: np.ndarray | None = None
+        self._rows_ahead: int | None = None  # those that the loop had taken early, at its first step here
         self._earlier_children: set[Any] = set()
         # With run.iterate:
         self.is_iterating = False
@@ -69,13 +70,17 @@ class Position:
         record, group = self.record, self.group
         self.size = min(samples, max_steps * record.samples_per_step or samples)
         order = Order(self.seed, record.epoch, samples)
-        self._rows = followed(
-            order.batches(record.sample, self.size, batch_size, group.rank, group.size), follow
-        )
+        start = record.sample + record.skipped_samples
+        self._rows = followed(order.batches(start, self.size, batch_size, group.rank, group.size), follow)
         self.is_known, self.steps_left = True, len(self._rows)
         self._earlier_children = set(multiprocessing.active_children())
         self._seed_step()
         return self._rows
+
+    @property
+    def rows_done(self) -> int:
+        record = self.record
+        return (record.sample + record.skipped_samples) // record.samples_per_step
 
     def has_rows_as_sampler(self, loader: Any) -> bool:
         return self._rows is not None and getattr(loader, "batch_sampler", None) is self._rows
@@ -115,7 +120,7 @@ class Position:
         self.is_iterating = True
         if self.has_rows_as_sampler(reader.source.loader):  # they hold the position already
             reader.source.is_past_finished = True
-            reader.index = record.sample // record.samples_per_step
+            reader.index = self.rows_done
             return self._seeded(reader.rest_of_pass(), accumulate, before_item)
         if record.sample and not record.loader:
             self._mark_inexact("this epoch began with other data loading than run.iterate")
@@ -126,8 +131,8 @@ class Position:
         batches = islice(reader.endless(), batches_left) if steps else reader.rest_of_pass()
         return self._seeded(batches, accumulate, before_item)
 
-    def count_steps(self, steps: int) -> None:
-        """Move on by steps that are finished, and that `record.step` already counts."""
+    def count_steps(self, steps: int, index: int) -> None:
+        """Move on by finished steps, which `record.step` already counts. `index` is that of the latest item."""
         record = self.record
         if not self._is_checked:
             self._check_is_known()
@@ -135,11 +140,13 @@ class Position:
             self._reader.source.check_ranks_differ(self.group)
         if self.is_iterating and len(self._first_counts) < 2:
             self._check_reading_ahead()
+        skipped = 0
         if self._reader and self._batches_read is not None:
             record.sample, record.loader = self._batches_read, self._reader.position()
-        elif self.is_known:
+        elif self.is_known or self._rows_ahead:  # `run.fraction` must go on as well
             record.sample += steps * (record.samples_per_step or 1)
-        self.steps_left -= max(steps, self._items_since_step)
+            skipped = self._count_skipped_rows(index) if self._rows is not None else 0
+        self.steps_left -= max(steps + skipped, self._items_since_step)
         self._items_since_step = 0
         if not self.is_iterating:
             self._seed_step()
@@ -150,7 +157,7 @@ class Position:
         self._check_own_limit()
         if self._reader and self._batches_read is not None:
             record.loader = self._reader.position()
-        record.sample, record.sums = 0, {}
+        record.sample, record.skipped_samples, record.sums = 0, 0, {}
         self._clear()
 
     def add_loader_state(self) -> None:
@@ -194,6 +201,20 @@ class Position:
         if not self.loads_in_threads:
             seed_globals(of_globals)
         self.state.seed(of_framework())
+
+    def _count_skipped_rows(self, index: int) -> int:
+        """The rows that the loop has passed over since its last step, as it does with `continue`."""
+        record = self.record
+        taken = min(index + 1, self.size // record.samples_per_step)
+        unused = max(taken - self.rows_done, 0)
+        if self._rows_ahead is None:
+            self._rows_ahead = unused
+        if not self._rows_ahead:
+            record.skipped_samples += unused * record.samples_per_step
+            return unused
+        if unused > self._rows_ahead:  # which of them a prefetcher still holds is not known
+            self._save_only_between_epochs("the loop does not take one step for each row of run.batches")
+        return 0
 
     def _check_is_known(self) -> None:
         """At an epoch's first step. A checkpoint inside the epoch is safe only if the position is known."""
