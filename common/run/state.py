@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -116,6 +116,12 @@ class State:
 
     def begin_new_schedule(self) -> None:
         """It is called when a finished run is trained further."""
+
+
+def write_parts(parts: Iterable[Part], root: Path) -> None:
+    for part in parts:
+        (root / part.folder).mkdir(parents=True, exist_ok=True)
+        part.write(root / part.folder)
 
 
 def as_state(given: Any) -> State:

@@ -369,7 +369,7 @@ def test_adams_count_follows_its_parameter_to_a_fused_step(tmp_path):
     optimizer = torch.optim.Adam(net.parameters())
     optimizer.param_groups[0]["fused"] = True
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("common.frameworks.torch.state._own_copy", lambda tensor: torch.zeros(1))
+        patch.setattr("common.frameworks.torch.copies.own_copy", lambda tensor: torch.zeros(1))
         patch.setattr(torch_backend.State, "digests", lambda _: {})  # such tensors have no values
         torch_backend.State(net, optimizer).restore(tmp_path)
     assert [entries["step"].device.type for entries in optimizer.state.values()] == ["meta", "meta"]

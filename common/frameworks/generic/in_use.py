@@ -8,7 +8,9 @@ from __future__ import annotations
 import hashlib
 import importlib
 import random
+import site
 import sys
+import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import ModuleType
@@ -17,6 +19,8 @@ from typing import Any
 import numpy as np
 
 FRAMEWORKS = ("mindspore", "torch", "tensorflow", "keras")
+# Code that lies in these folders is a library's, and not the script's own.
+LIBRARY_FOLDERS = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 ADAPTERS = {
     "accelerate": "common.frameworks.torch.prepared",
     "torch": "common.frameworks.torch.data",
@@ -70,18 +74,27 @@ def seed_globals(seed: int) -> None:
         torch.default_generator.manual_seed(seed)
 
 
+def global_states() -> tuple[Any, ...]:
+    torch = sys.modules.get("torch")
+    return random.getstate(), np.random.get_state(), torch.get_rng_state() if torch else None
+
+
+def set_global_states(states: tuple[Any, ...]) -> None:
+    of_python, of_numpy, of_torch = states
+    random.setstate(of_python)
+    np.random.set_state(of_numpy)
+    if of_torch is not None:
+        sys.modules["torch"].set_rng_state(of_torch)
+
+
 @contextmanager
 def keeping_globals() -> Iterator[None]:
     """Put those generators back afterwards, so that loading a batch does not change a step's dropout."""
-    torch = sys.modules.get("torch")
-    of_python, of_numpy, of_torch = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+    states = global_states()
     try:
         yield
     finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
-        if torch:
-            torch.set_rng_state(of_torch)
+        set_global_states(states)
 
 
 @contextmanager

@@ -12,9 +12,7 @@ import datetime
 import functools
 import os
 import random
-import site
 import sys
-import sysconfig
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
@@ -27,6 +25,7 @@ from typing import Any
 import numpy as np
 
 from common.errors import UserError
+from common.frameworks.generic.in_use import LIBRARY_FOLDERS
 
 TYPE = "__type__"
 # Each of these is rebuilt from its text.
@@ -250,8 +249,9 @@ def _class_at(path: str, known: Mapping[str, type]) -> type:
     found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
     if isinstance(found, type):
         home = getattr(sys.modules.get(found.__module__), "__file__", None) or ""
-        libraries = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
-        is_own = found.__module__ == "__main__" or (home and not os.path.abspath(home).startswith(libraries))
+        is_own = found.__module__ == "__main__" or (
+            home and not os.path.abspath(home).startswith(LIBRARY_FOLDERS)
+        )
         if is_own or found in ALWAYS_SAFE or issubclass(found, Enum) or path == "torch:Size":
             return found
     raise UserError(

@@ -30,6 +30,13 @@ class Unsaved:
         return [each for each, first in alive if self.progress(each) != first]
 
 
+def items_in(value: Any) -> Iterable[Any]:
+    """The items of an attribute that is a dict, a list or a tuple. Any other attribute is its own item."""
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, (list, tuple)) else [value]
+
+
 def instances_of(kinds: tuple[type, ...]) -> list[Any]:
     classes, waiting = set(), list(kinds)
     while waiting:

@@ -7,13 +7,10 @@ the order or the batches are random, as with group_by_length, masked words or au
 from __future__ import annotations
 
 import math
-import random
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-import numpy as np
-import torch
 from accelerate import skip_first_batches
 from accelerate.data_loader import DataLoaderShard
 from torch.utils.data import IterableDataset
@@ -21,6 +18,7 @@ from transformers import Trainer
 from transformers.trainer_utils import has_length
 
 from common.frameworks.generic import plain
+from common.frameworks.generic.in_use import global_states, set_global_states
 from common.report import log
 
 
@@ -35,7 +33,7 @@ class Position:
         self.samples = trainer.num_examples(loader) if has_length(loader) else 0
         self._groups_an_epoch = math.ceil(len(loader) / self.group_size) if self.samples else 0
         self.epoch, self.groups = -1, 0
-        self._at_epoch = self._at_last_group = _generators()
+        self._at_epoch = self._at_last_group = global_states()
         self._is_resuming = bool(stored)
         self._own_batches: Iterator[Any] | None = None  # in place of Trainer's, in the epoch that is resumed
         if stored:
@@ -55,7 +53,7 @@ class Position:
     def epoch_begins(self) -> None:
         if not self._is_resuming:
             self.epoch, self.groups, self._own_batches = self.epoch + 1, 0, None
-            self._at_epoch = _generators()
+            self._at_epoch = global_states()
 
     def next_group(self, batches: Iterator[Any]) -> Iterator[Any]:
         """The iterator to take the next group from. `batches` is Trainer's."""
@@ -65,7 +63,7 @@ class Position:
         elif not self.groups:
             self._set_epoch(self.loader)  # a resumed Trainer counts a stream's passes from 0 again
         self.groups += 1
-        self._at_last_group = _generators()
+        self._at_last_group = global_states()
         return batches if self._own_batches is None else self._own_batches
 
     def _resumed(self) -> Iterator[Any]:
@@ -79,11 +77,11 @@ class Position:
             self._set_epoch(loader)
         elif earlier:
             log.info(f"Fast-forwarding over {earlier + self.group_size} finished batches.")
-        _set_generators(self._at_epoch)
+        set_global_states(self._at_epoch)
         batches = iter(loader)
         _drop(batches, earlier)
         if self.groups:
-            _set_generators(self._at_last_group)
+            set_global_states(self._at_last_group)
             _drop(batches, self.group_size)
         return batches
 
@@ -95,13 +93,3 @@ class Position:
 def _drop(batches: Iterator[Any], count: int) -> None:
     for _ in islice(batches, count):
         pass
-
-
-def _generators() -> tuple[Any, ...]:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
-
-
-def _set_generators(states: tuple[Any, ...]) -> None:
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    torch.set_rng_state(states[2])

@@ -21,6 +21,7 @@ from common.frameworks.huggingface.adapters import Adapter
 from common.frameworks.huggingface.position import Position
 from common.frameworks.torch import devices
 from common.frameworks.torch.digests import digests_of
+from common.frameworks.torch.optimizers import options_of
 from common.frameworks.torch.weights_files import load_fitting, read, shapes_of
 from common.run import state
 
@@ -205,8 +206,7 @@ class State(state.State):
 
     def _note_first_options(self) -> None:
         groups = self.trainer.optimizer.param_groups
-        options = [{key: value for key, value in group.items() if key != "params"} for group in groups]
-        self._first_options = plain.encode(options, lambda _, tensor: tensor.tolist())
+        self._first_options = plain.encode(list(map(options_of, groups)), lambda _, tensor: tensor.tolist())
 
     def _loss_since_the_log(self) -> Any:
         return self._unlogged_loss if self._summed_since == self.trainer._globalstep_last_logged else 0.0
@@ -221,11 +221,8 @@ class State(state.State):
         names = [type(each).__name__ for each in (*exported, trainer.control)]
         trainer.state.stateful_callbacks = {name: [] if names.count(name) > 1 else {} for name in names}
         args, trainer.args = trainer.args, copy.copy(trainer.args)
-        trainer.args.output_dir, trainer.args.push_to_hub, trainer.args.save_only_model = (
-            str(root),
-            False,
-            False,
-        )
+        trainer.args.output_dir = str(root)
+        trainer.args.push_to_hub = trainer.args.save_only_model = False
         try:
             self._save_checkpoint(trainer.model_wrapped, None)
         finally:

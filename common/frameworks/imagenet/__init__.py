@@ -87,12 +87,8 @@ def _read(path: Path) -> dict[str, np.ndarray]:
 def _architecture(arrays: dict[str, np.ndarray]) -> str:
     """By the number of convolutions and the shape of the first 3 x 3 one, which wide ResNets change."""
     convolutions = sum(array.ndim == 4 for array in arrays.values())
-    is_usual = "conv1.weight" in arrays and np.shape(arrays.get("layer1.0.conv2.weight", ())) == (
-        64,
-        64,
-        3,
-        3,
-    )
+    first_shape = np.shape(arrays.get("layer1.0.conv2.weight", ()))
+    is_usual = "conv1.weight" in arrays and first_shape == (64, 64, 3, 3)
     return {20: "resnet18", 53: "resnet50"}.get(convolutions, "") if is_usual else ""
 
 

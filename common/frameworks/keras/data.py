@@ -17,10 +17,7 @@ from common.run.data.sources import Source
 
 MakeBatch = Callable[[np.ndarray], Any]
 # Their inputs: data, size, two seeds, ..., generator.
-SHUFFLES = (
-    "ShuffleDatasetV3",
-    "ShuffleAndRepeatDatasetV2",
-)
+SHUFFLES = ("ShuffleDatasetV3", "ShuffleAndRepeatDatasetV2")
 
 
 def source_of(loader: Any, seed: int, rank: int) -> Source:

@@ -16,7 +16,7 @@ import tensorflow as tf
 from common import files
 from common.errors import NonFiniteError, UserError
 from common.frameworks.generic.digests import BUFFERS, OPTIMIZER, WEIGHTS, free_name, of_arrays
-from common.frameworks.generic.unsaved import Unsaved
+from common.frameworks.generic.unsaved import Unsaved, items_in
 from common.frameworks.keras import weights_files
 from common.run import state
 from common.run.machine.environment import cores
@@ -215,9 +215,8 @@ class State(state.State):
 
     def _variables(self) -> dict[str, keras.Variable]:
         # `variables`, unlike `weights`, includes the state of dropout's seed generators.
-        variables = _named("model", self.model.variables) | _named(
-            "optimizer", self.model.optimizer.variables
-        )
+        variables = _named("model", self.model.variables)
+        variables |= _named("optimizer", self.model.optimizer.variables)
         for name, optimizer in self._other_optimizers().items():
             variables |= _named(name, optimizer.variables if optimizer.built else [])
         return variables
@@ -227,14 +226,7 @@ class State(state.State):
         found = {id(self.model.optimizer): ("", self.model.optimizer)}
         for number, model in enumerate([self.model, *self.model.layers]):
             for name, value in sorted(vars(model).items()):
-                items = (
-                    value.values()
-                    if isinstance(value, dict)
-                    else value
-                    if isinstance(value, (list, tuple))
-                    else [value]
-                )
-                for index, item in enumerate(items):
+                for index, item in enumerate(items_in(value)):
                     if isinstance(item, keras.optimizers.Optimizer):
                         found.setdefault(id(item), (f"{OTHER}{number}.{name}.{index}", item))
         own = set(map(id, self.model.variables))

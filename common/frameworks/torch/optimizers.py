@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 from weakref import WeakSet
@@ -13,7 +13,8 @@ from weakref import WeakSet
 import torch
 from torch.optim import Optimizer, lr_scheduler
 
-from common.frameworks.generic.unsaved import instances_of
+from common.errors import UserError
+from common.frameworks.generic.unsaved import instances_of, items_in
 from common.frameworks.torch.digests import digests_of
 
 SCHEDULERS = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
@@ -29,14 +30,7 @@ def held_by(owners: Iterable[Any]) -> dict[str, Any]:
     seen, found = {id(owner) for _, owner in waiting}, {}
     for place, owner in waiting:
         for name, value in getattr(owner, "__dict__", {}).items():
-            items = (
-                value.values()
-                if isinstance(value, dict)
-                else value
-                if type(value) in (list, tuple)
-                else [value]
-            )
-            for index, item in enumerate(islice(items, MOST_IN_A_LIST)):
+            for index, item in enumerate(islice(items_in(value), MOST_IN_A_LIST)):
                 if isinstance(item, KINDS) and id(item) not in seen:
                     seen.add(id(item))
                     found[f"{place}.{name}.{index}"] = item
@@ -57,6 +51,27 @@ def forgotten_schedulers(owners: Collection[Any]) -> dict[str, Any]:
     kinds = list(map(type, found))
     # Two of one class could change places at a restart.
     return {type(each).__name__: each for each in found if kinds.count(type(each)) == 1}
+
+
+def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != "params"}
+
+
+def add_groups(
+    optimizer: Optimizer, stored: Mapping[str, Any], names: Iterator[list[str]], parameters: Mapping[str, Any]
+) -> None:
+    """Add the groups that the script added as it trained. `names` gives the parameters of each stored group."""
+    for number, _ in enumerate(stored.get("param_groups", optimizer.param_groups)):
+        members = next(names, [""])
+        if number < len(optimizer.param_groups):
+            continue
+        if not set(members) <= parameters.keys():
+            raise UserError(
+                "the stored optimizer has a group of parameters that belong to no module in State: "
+                "add that group before run.resume."
+            )
+        optimizer.add_param_group({"params": [parameters[name] for name in members]})
+        _ignore_adding_again(optimizer, optimizer.param_groups[-1]["params"])
 
 
 def undo_casts(optimizer: Optimizer, stored: Mapping[str, Any]) -> None:
@@ -112,6 +127,18 @@ def _note_epochs(kind: Any) -> None:
         return step(scheduler, *arguments, **options)
 
     kind.step = noting
+
+
+def _ignore_adding_again(optimizer: Optimizer, restored: list[torch.Tensor]) -> None:
+    """A resume inside an epoch runs the script's code for the start of that epoch a second time."""
+    add_group = optimizer.add_param_group
+
+    def add_unless_restored(group: dict[str, Any]) -> None:
+        given = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])
+        if [id(each[1] if isinstance(each, tuple) else each) for each in given] != list(map(id, restored)):
+            add_group({**group, "params": given})
+
+    optimizer.add_param_group = add_unless_restored
 
 
 def _uncast(loaded: Any, stored: Any) -> Any:

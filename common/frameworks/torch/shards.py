@@ -55,7 +55,7 @@ def is_sharded(owner: Any) -> bool:
     if isinstance(owner, nn.Module):
         return any(map(is_dtensor, owner.state_dict().values()))
     if isinstance(owner, Optimizer):
-        return is_zero(owner) or any(map(is_dtensor, _parameters(owner)))
+        return is_zero(owner) or any(map(is_dtensor, parameters_of(owner)))
     if any(is_dtensor(leaf) for _, leaf in leaves(plain.encode(owner.state_dict(), lambda _, each: each))):
         raise UserError(
             f"the sharded tensors in {type(owner).__name__} cannot be saved: keep them in a module or an optimizer."
@@ -66,16 +66,15 @@ def is_sharded(owner: Any) -> bool:
 def split(owner: Any) -> tuple[Any, dict[str, Any]]:
     """An object's `state_dict` without its sharded entries, and those entries by name."""
     if is_zero(owner):
-        own = {index: owner.optim.state.get(p, {}) for index, p in enumerate(_parameters(owner))}
+        own = {index: owner.optim.state.get(p, {}) for index, p in enumerate(parameters_of(owner))}
         pieces = {f"{index}/{key}": value for index, state in own.items() for key, value in state.items()}
         return {**Optimizer.state_dict(owner), "state": {}}, pieces
     stored = owner.state_dict()
     if isinstance(owner, nn.Module):
         pieces = {name: entry for name, entry in stored.items() if is_dtensor(entry)}
-        return {
-            name: entry for name, entry in stored.items() if name not in pieces
-        } if pieces else stored, pieces
-    if not (isinstance(owner, Optimizer) and any(map(is_dtensor, _parameters(owner)))):
+        whole = {name: entry for name, entry in stored.items() if name not in pieces}
+        return whole if pieces else stored, pieces
+    if not (isinstance(owner, Optimizer) and any(map(is_dtensor, parameters_of(owner)))):
         return stored, {}
     rest, pieces = {}, {}
     for index, state in stored["state"].items():
@@ -123,8 +122,8 @@ def completed(owner: Any, stored: Any, fetchers: Fetchers, folder_name: str) -> 
         return OrderedDict(whole | (reader.read({name: live[name] for name in names}) if names else {}))
     if not (reader or is_sharded(owner)):
         return stored
-    parameters = _parameters(owner)
-    own = {id(p) for p in _parameters(owner.optim if is_zero(owner) else owner)}
+    parameters = parameters_of(owner)
+    own = {id(p) for p in parameters_of(owner.optim if is_zero(owner) else owner)}
     states = {
         index: {key: like(parameters[index], value) for key, value in state.items()}
         for index, state in stored["state"].items()
@@ -157,7 +156,7 @@ def _reader(fetchers: Fetchers, folder_name: str) -> Any:
     )
 
 
-def _parameters(optimizer: Optimizer) -> list[Any]:
+def parameters_of(optimizer: Optimizer) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 

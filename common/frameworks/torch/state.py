@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import weakref
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,22 +12,22 @@ import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from common.errors import NonFiniteError, UserError
+from common.errors import UserError
 from common.frameworks.generic import plain
 from common.frameworks.generic.digests import AVERAGED, BUFFERS, OPTIMIZER, STATISTICS, WEIGHTS, free_name
 from common.frameworks.generic.unsaved import Unsaved
 from common.frameworks.torch import devices, frozen, optimizers, shards
+from common.frameworks.torch.copies import TRAINER_FILE, Copier, own_copy
 from common.frameworks.torch.digests import digests_of
+from common.frameworks.torch.first_settings import FirstSettings
+from common.frameworks.torch.gradients import GradientWatch
 from common.frameworks.torch.weights_files import load_fitting, make_room_in_buffers, read, shapes_of, unwrap
 from common.run import state
 
-TRAINER_FILE, DIFFERING_FILE = "trainer.pth", "parts.pth"
+DIFFERING_FILE = "parts.pth"
 GRADIENTS = "the gradients"
 OF_BATCH_NORM = ("running_mean", "running_var", "num_batches_tracked")
-
-Gradients = dict[int, tuple[Any, int]]
 
 
 class State(state.State):
@@ -75,33 +73,18 @@ class State(state.State):
         self.has_loss_scale = self._scaler is not None
         self._updates = devices.UpdateCounter()
         self._wrapped = model
-        self._first_counts = [len(optimizer.param_groups) for optimizer in self.optimizers]
-        self.options = _cloned([_options_of(group) for group in self._groups()])
         forgotten = optimizers.forgotten_schedulers([self.model, *self.others]) if self.optimizers else {}
         self._holders = [self.model, *self.others, SimpleNamespace(**dict(sorted(forgotten.items())))]
-        # As the script made them. A finished run that is trained further starts from these again.
-        self._schedulers = [
-            other for other in others if isinstance(getattr(other, "optimizer", None), Optimizer)
-        ]
-        self._schedulers += [each for each in self._inner().values() if self._is_driven_by(each)]
-        self._first_schedules = [_encoded(scheduler.state_dict()) for scheduler in self._schedulers]
-        self._host = devices.HostCopies()
-        # Of copies, since a tensor that NumPy has seen can no longer be resized, as quantization does.
-        self._never_finite = {
-            name for name, tensor in self._tensors().items() if not devices.is_finite(_own_copy(tensor))
-        }
-        # Each parameter's gradient and its version, when any optimizer stepped and when its own did.
-        self._at_any_step: Gradients = {}
-        self._at_own_step: Gradients = {}
-        # A wrapper such as Lookahead runs no hooks itself, but the optimizer inside it does.
-        self._wrappers = {
-            id(each): optimizer
-            for optimizer in self.optimizers
-            for each in (optimizer, *optimizers.held_by([optimizer]).values())
-        }
-        _call_after_each_step(self._note_step)
+        schedulers = [other for other in others if isinstance(getattr(other, "optimizer", None), Optimizer)]
+        schedulers += [each for each in self._inner().values() if self._is_driven_by(each)]
+        self._first = FirstSettings(self.optimizers, schedulers)
+        self._copier = Copier(self.weights_file, self.published, self.others)
+        self._gradient_watch = GradientWatch(self.optimizers)
         self._unsaved = Unsaved(optimizers.KINDS, optimizers.progress)
-        self._as_stored: dict[str, Any] = {}  # the options and schedules that the stored run began with
+        self._stored_first: tuple[Any, Any] = (
+            [],
+            [],
+        )  # the options and schedules that the stored run began with
         self._has_same_precision = True
         self._restored: tuple[Any, ...] = ()  # a checkpoint, and how this state stood after its restore
 
@@ -134,15 +117,15 @@ class State(state.State):
         return next((float(group["lr"]) for group in self._groups() if group.get("lr") is not None), None)
 
     def has_unused_gradients(self) -> bool:
-        """Whether a backward pass has run since any optimizer last stepped."""
-        return self._differ_from(self._at_any_step)
+        return self._gradient_watch.are_unused()
 
     def left_out(self) -> list[str]:
         moved = self._unsaved.moved()
         lost = [each for each in moved if isinstance(each, Optimizer)]
         lost += [each for each in moved if self._is_driven_by(each) and optimizers.needs_its_count(each)]
         reasons = {f"{_name_of(each)} steps but is not saved: give it to State" for each in lost}
-        if any(map(shards.is_dtensor, self._optimized())) and self._differ_from(self._at_own_step):
+        optimized = (p for group in self._groups() for p in group["params"])
+        if any(map(shards.is_dtensor, optimized)) and self._gradient_watch.are_carried_over():
             reasons.add("sharded gradients are not saved: call step_done only after the optimizer's step")
         return sorted(reasons)
 
@@ -155,11 +138,11 @@ class State(state.State):
         return digests_of(parts)
 
     def parts(self, rank: int) -> list[state.Part]:
-        found = super().parts(rank)
+        found, host = super().parts(rank), self._copier.host
         for folder, owner in self._owners().items() if self.has_shards else ():
             if pieces := shards.split(owner)[1]:
-                found.append(state.Part(shards.capture(pieces, self._host, folder), folder, is_shard=True))
-        self._host.wait()
+                found.append(state.Part(shards.capture(pieces, host, folder), folder, is_shard=True))
+        host.wait()
         return found
 
     def use_shards(self, fetchers: shards.Fetchers) -> None:
@@ -167,7 +150,7 @@ class State(state.State):
 
     def capture_differing(self, names: Collection[str]) -> Callable[[Path], None]:
         parts = {name: content for name, (_, content) in self._parts().items() if name in names}
-        copies = plain.encode(parts, lambda _, tensor: _own_copy(tensor))
+        copies = plain.encode(parts, lambda _, tensor: own_copy(tensor))
         return lambda folder: torch.save(copies, folder / DIFFERING_FILE)
 
     def restore_differing(self, folder: Path) -> None:
@@ -186,8 +169,8 @@ class State(state.State):
         weights, *others = map(self._to_store, (self.published, *self.others))
         trainer = {
             "others": [other["state_dict"] for other in others],
-            "options": self.options,
-            "first_schedules": self._first_schedules,
+            "options": self._first.options,
+            "first_schedules": self._first.schedules,
             "groups": [[names.get(id(p), "") for p in group["params"]] for group in self._groups()],
             **self._modes(),
         }
@@ -198,35 +181,7 @@ class State(state.State):
         if self._frozen:
             trainer[frozen.KEY] = [other.get(frozen.KEY, {}) for other in others]
         contents = {self.weights_file: weights, TRAINER_FILE: trainer}
-        first_places = _first_places(self._tensors())
-        copies: dict[str, torch.Tensor] = {}
-        places: dict[int, tuple[str, torch.Tensor]] = {}  # it holds each tensor, so that no other gets its id
-
-        def copy_tensor(place: str, tensor: torch.Tensor) -> torch.Tensor:
-            if first_places.get(place) in copies:
-                return copies[first_places[place]]  # tied weights are stored once
-            if id(tensor) in places and place.startswith(f"/{TRAINER_FILE}/inner/"):
-                return copies[places[id(tensor)][0]]  # its wrapper has saved it
-            place += "+" if place in copies else ""
-            copies[place], places[id(tensor)] = self._copy(place, tensor), (place, tensor)
-            return copies[place]
-
-        contents = plain.encode(contents, copy_tensor)
-        self._host.wait()
-        trained = self._trained_places()
-
-        def write(folder: Path) -> None:
-            for place, tensor in copies.items():
-                if self.has_loss_scale and place.startswith(f"/{TRAINER_FILE}/gradients/"):
-                    continue  # a skipped step leaves its overflow there, until the script clears it
-                name = place.removeprefix(f"/{self.weights_file}/state_dict/")
-                may_be_infinite = not place.startswith(trained)  # such as a mask, or a best score so far
-                if place not in self._never_finite and not devices.is_finite(tensor, may_be_infinite):
-                    raise NonFiniteError(name)
-            for file, content in contents.items():
-                torch.save(content, folder / file)
-
-        return write
+        return self._copier.capture(contents, inner, self.has_loss_scale)
 
     def restore(self, folder: Path) -> None:
         """A resume inside an epoch restores twice. Usually nothing has changed in between."""
@@ -237,14 +192,7 @@ class State(state.State):
             self._restored = folder, self._modes(), self.digests()
 
     def begin_new_schedule(self) -> None:
-        """For training a finished run further: each scheduler starts again, and the optimizers carry on."""
-        for scheduler, first in zip(self._schedulers, self._first_schedules):
-            if len(first.get("base_lrs", scheduler.optimizer.param_groups)) == len(
-                scheduler.optimizer.param_groups
-            ):
-                self._load_into(scheduler, copy.deepcopy(first))
-        for group, options in zip(self._first_groups(), self.options) if self._schedulers else ():
-            group.update(_cloned(options))
+        self._first.begin_again(self._load_into)
 
     def load_weights(self, path: Path, partial: bool) -> None:
         content = read(path)
@@ -253,11 +201,8 @@ class State(state.State):
                 raise UserError(
                     f"{path} is one part of a sharded run: get the whole weights with training-runs pull."
                 )
-            content = {
-                "state_dict": shards.completed(
-                    self.published, content["state_dict"], self._fetchers, shards.WEIGHTS
-                )
-            }
+            whole = shards.completed(self.published, content["state_dict"], self._fetchers, shards.WEIGHTS)
+            content = {"state_dict": whole}
         for model in {self.model, self.published}:
             load_fitting(model, path, content if partial else frozen.completed(model, content), partial)
         if self.optimizers and not partial:
@@ -266,8 +211,7 @@ class State(state.State):
                 state.tell_optimizer(is_loaded=True)
             except (KeyError, ValueError, TypeError):
                 state.tell_optimizer(is_loaded=False)
-            for group, options in zip(self._groups(), self.options):
-                group.update(options)
+            self._first.use_options()
             optimizers.fit_to_device(self.optimizers[0])
 
     def _read_back(self, folder: Path) -> None:
@@ -275,7 +219,7 @@ class State(state.State):
         # After the given objects comes accelerate's loss scale, which exists only on some devices.
         given, added = trainer["others"][: self._given_others], trainer["others"][self._given_others :]
         is_alike = len(given) == self._given_others and all(map(_is_loss_scale, added))
-        if not is_alike or len(trainer["options"]) != len(self.options):
+        if not is_alike or len(trainer["options"]) != len(self._first.options):
             raise UserError(state.OTHER_OPTIMIZER)
         weights = frozen.completed(self.published, read(folder / self.weights_file))["state_dict"]
         self._has_same_precision = all(
@@ -290,18 +234,20 @@ class State(state.State):
                     parameter.requires_grad = name not in trainer["frozen"]
             for name, module in self._layers().items():
                 module.training = name not in trainer["evaluating"]
-        self._add_groups(trainer, parameters)
+        group_names = iter(trainer.get("groups", ()))
+        for other, stored in zip(self.others, trainer["others"]):
+            if isinstance(other, Optimizer):
+                optimizers.add_groups(other, stored, group_names, parameters)
         for number, (other, stored) in enumerate(zip(self.others, trainer["others"])):
             left_out = trainer[frozen.KEY][number] if frozen.KEY in trainer else {}
-            self._load_into(
-                other, frozen.completed(other, {"state_dict": stored, frozen.KEY: left_out})["state_dict"]
-            )
+            whole = frozen.completed(other, {"state_dict": stored, frozen.KEY: left_out})
+            self._load_into(other, whole["state_dict"])
         for place, each in self._inner().items():
             if place in trainer.get("inner", ()):
                 with suppress(ValueError):  # it has other groups now, which its digest shows
                     self._load_if_other(each, trainer["inner"][place])
         self._set_gradients(trainer.get("gradients", {}))
-        self._as_stored = {key: trainer.get(key, []) for key in ("options", "first_schedules")}
+        self._stored_first = trainer["options"], trainer.get("first_schedules", [])
         self._use_changed_settings()
 
     def _to_store(self, owner: Any) -> dict[str, Any]:
@@ -313,16 +259,9 @@ class State(state.State):
         return {"state_dict": of_owner.without(unchanged), frozen.KEY: unchanged}
 
     def _use_changed_settings(self) -> None:
-        """A value that the script now sets differently beats the stored one."""
-        options = plain.decode(self._as_stored["options"], self.options)
-        for group, then, now in zip(self._first_groups(), options, self.options):
-            group.update(_changed(then, now))
+        self._first.use_changed(*self._stored_first, self._load_into)
         for each in (*self.optimizers, *optimizers.held_by(self.optimizers).values()):
             optimizers.fit_to_device(each)
-        first_schedules = plain.decode(self._as_stored["first_schedules"], None)
-        for scheduler, then, now in zip(self._schedulers, first_schedules, self._first_schedules):
-            if changed := _changed(then, now):
-                self._load_into(scheduler, {**_encoded(scheduler.state_dict()), **changed})
 
     def _load_if_other(self, owner: Any, stored: Any) -> None:
         """A wrapper that restores the object inside it knows best how to."""
@@ -361,9 +300,8 @@ class State(state.State):
     def _parts(self) -> dict[str, tuple[Any, Any]]:
         """Each part's owner and its content, by a name for people."""
         parts: dict[str, tuple[Any, Any]] = {}
-        for owner in {
-            id(each): each for each in (self.model, self.published, *self.others, *self._inner().values())
-        }.values():
+        owners = self.model, self.published, *self.others, *self._inner().values()
+        for owner in {id(each): each for each in owners}.values():
             if not isinstance(owner, nn.Module):
                 parts[free_name(_name_of(owner), parts)] = owner, shards.split(owner)[0]
                 continue
@@ -374,10 +312,8 @@ class State(state.State):
                 kind = WEIGHTS if name in weights else STATISTICS if name.endswith(OF_BATCH_NORM) else BUFFERS
                 by_kind.setdefault(kind, {})[name] = entry
             for kind, entries in by_kind.items():
-                parts[free_name(kind if owner is self.model else f"{kind} in {whose}", parts)] = (
-                    owner,
-                    entries,
-                )
+                label = kind if owner is self.model else f"{kind} in {whose}"
+                parts[free_name(label, parts)] = owner, entries
         if gradients := self._gradients():
             parts[GRADIENTS] = None, gradients
         return parts
@@ -405,7 +341,7 @@ class State(state.State):
 
     def _gradients(self) -> dict[str, torch.Tensor]:
         """Those that the script carries over to a later step."""
-        parameters = self._parameters() if self._differ_from(self._at_own_step) else {}
+        parameters = self._parameters() if self._gradient_watch.are_carried_over() else {}
         return {
             name: p.grad for name, p in parameters.items() if not (p.grad is None or shards.is_dtensor(p))
         }
@@ -418,14 +354,6 @@ class State(state.State):
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
-    def _first_groups(self) -> list[dict[str, Any]]:
-        """Those that the optimizers had when this State was made."""
-        counts = self._first_counts
-        return [group for each, count in zip(self.optimizers, counts) for group in each.param_groups[:count]]
-
-    def _optimized(self) -> list[nn.Parameter]:
-        return [parameter for group in self._groups() for parameter in group["params"]]
-
     def _modules(self) -> list[nn.Module]:
         return list(dict.fromkeys(each for each in (self.model, *self.others) if isinstance(each, nn.Module)))
 
@@ -437,82 +365,6 @@ class State(state.State):
         modules = enumerate(self._modules())
         return {f"{number}.{name}": layer for number, each in modules for name, layer in each.named_modules()}
 
-    def _tensors(self) -> dict[str, torch.Tensor]:
-        """The tensors of the modules, by their place in a checkpoint."""
-        found = {
-            f"/{self.weights_file}/state_dict/{name}": each
-            for name, each in shards.split(self.published)[0].items()
-        }
-        for number, other in enumerate(self.others):
-            entries = shards.split(other)[0].items() if isinstance(other, nn.Module) else ()
-            found |= {f"/{TRAINER_FILE}/others/{number}/{name}": each for name, each in entries}
-        return {place: each for place, each in found.items() if shapes_of({place: each})}
-
-    def _trained_places(self) -> tuple[str, ...]:
-        """Where the values are that training changes, and that must never be infinite."""
-        places = [
-            f"/{TRAINER_FILE}/inner/{place}/"
-            for place, each in self._inner().items()
-            if isinstance(each, Optimizer)
-        ]
-        owners = {f"/{self.weights_file}/state_dict/": self.published}
-        owners |= {f"/{TRAINER_FILE}/others/{number}/": other for number, other in enumerate(self.others)}
-        for prefix, owner in owners.items():
-            if isinstance(owner, Optimizer):
-                places.append(prefix)
-            elif isinstance(owner, nn.Module):
-                places += [prefix + name for name, _ in owner.named_parameters()]
-                places += [prefix + name for name, _ in owner.named_buffers() if "running_" in name]
-        return tuple(places)
-
-    def _add_groups(self, trainer: Mapping[str, Any], parameters: Mapping[str, nn.Parameter]) -> None:
-        """Give each optimizer the groups that the script added as it trained."""
-        names = iter(trainer.get("groups", ()))
-        for optimizer, stored in zip(self.others, trainer["others"]):
-            groups = (
-                stored.get("param_groups", optimizer.param_groups) if isinstance(optimizer, Optimizer) else ()
-            )
-            for number, _ in enumerate(groups):
-                members = next(names, [""])
-                if number < len(optimizer.param_groups):
-                    continue
-                if not set(members) <= parameters.keys():
-                    raise UserError(
-                        "the stored optimizer has a group of parameters that belong to no module in State: "
-                        "add that group before run.resume."
-                    )
-                optimizer.add_param_group({"params": [parameters[name] for name in members]})
-                _ignore_adding_again(optimizer, optimizer.param_groups[-1]["params"])
-
-    def _note_step(self, stepped: Optimizer) -> None:
-        for optimizer in self.optimizers if id(stepped) in self._wrappers else ():
-            gradients = [(p, p.grad) for group in optimizer.param_groups for p in group["params"]]
-            noted = {id(p): (weakref.ref(grad), grad._version) for p, grad in gradients if grad is not None}
-            self._at_any_step |= noted
-            if optimizer is self._wrappers[id(stepped)]:
-                self._at_own_step |= noted
-
-    def _differ_from(self, noted: Gradients) -> bool:
-        for parameter in self._optimized():
-            if (gradient := parameter.grad) is None:
-                continue
-            then, version = noted.get(id(parameter), (lambda: None, 0))
-            if (then() is not gradient or version != gradient._version) and _values(gradient).any():
-                return True
-        return False
-
-    def _copy(self, place: str, tensor: torch.Tensor) -> torch.Tensor:
-        is_lazy = isinstance(tensor, nn.parameter.UninitializedTensorMixin)
-        if is_lazy or tensor.layout != torch.strided or tensor.is_quantized:
-            return _own_copy(tensor)
-        return self._host.copy(place, tensor)
-
-
-def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
-    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
-        return torch.empty(0)  # a lazy layer that has not run yet
-    return tensor.detach().cpu().clone()
-
 
 def _is_loss_scale(stored: Any) -> bool:
     return isinstance(stored, Mapping) and "growth_factor" in stored
@@ -523,56 +375,3 @@ def _name_of(owner: Any) -> str:
         return f"{OPTIMIZER} {type(owner).__name__}"
     is_scheduler = isinstance(owner, optimizers.KINDS) or "Scheduler" in type(owner).__name__
     return f"the {'scheduler' if is_scheduler else 'object'} {type(owner).__name__}"
-
-
-def _call_after_each_step(method: Callable[[Optimizer], None]) -> None:
-    """Of any optimizer, for as long as the method's object lives."""
-    reference = weakref.WeakMethod(method)
-
-    def hook(optimizer: Optimizer, *_: object) -> None:
-        if alive := reference():
-            alive(optimizer)
-
-    register_optimizer_step_post_hook(hook)
-
-
-def _first_places(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
-    """For each place, the first one that holds the very same values in memory."""
-    by_memory: dict[tuple[Any, ...], str] = {}
-    return {
-        place: by_memory.setdefault((t.device, t.data_ptr(), t.dtype, t.shape, t.stride()), place)
-        for place, t in tensors.items()
-        if type(t) is torch.Tensor and t.layout == torch.strided and not t.is_quantized and t.numel()
-    }
-
-
-def _ignore_adding_again(optimizer: Optimizer, restored: list[nn.Parameter]) -> None:
-    """A resume inside an epoch runs the script's code for the start of that epoch a second time."""
-    add_group = optimizer.add_param_group
-
-    def add_unless_restored(group: dict[str, Any]) -> None:
-        given = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])
-        if [id(each[1] if isinstance(each, tuple) else each) for each in given] != list(map(id, restored)):
-            add_group({**group, "params": given})
-
-    optimizer.add_param_group = add_unless_restored
-
-
-def _options_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key != "params"}
-
-
-def _encoded(value: Any) -> Any:
-    return plain.encode(value, lambda _, tensor: tensor.detach().clone())
-
-
-def _cloned(value: Any) -> Any:
-    return plain.decode(_encoded(value), value)
-
-
-def _changed(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in now.items() if plain.to_json(then.get(key)) != plain.to_json(value)}
-
-
-def _values(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.coalesce().values() if tensor.is_sparse else shards.local(tensor)

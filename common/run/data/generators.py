@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import random
-import site
 import sys
-import sysconfig
 import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -15,7 +13,13 @@ from typing import Any
 import numpy as np
 
 from common.checkpoint.record import Record
-from common.frameworks.generic.in_use import digest_of, global_generators, keeping_globals, seed_globals
+from common.frameworks.generic.in_use import (
+    LIBRARY_FOLDERS,
+    digest_of,
+    global_generators,
+    keeping_globals,
+    seed_globals,
+)
 from common.run.data.batches import derive_seed
 from common.run.saving.exactness import mark_inexact
 
@@ -23,7 +27,6 @@ DEEPEST = 24
 MOST_WITHOUT_ANY = 100  # items in a row, after which a list is taken to hold samples
 PROBES = 6
 PACKAGE = __name__.partition(".")[0]
-LIBRARIES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 PLAIN = (str, bytes, int, float, np.ndarray, np.generic, type(None), types.ModuleType, random.SystemRandom)
 
 
@@ -126,7 +129,7 @@ def _is_own(code: Any) -> bool:
     """Whether a module, class or function is the script's. A library's would lead to its internals."""
     module = code.__name__ if type(code) is types.ModuleType else str(code.__module__)
     home = str(getattr(sys.modules.get(module), "__file__", ""))
-    return module.partition(".")[0] not in (PACKAGE, "builtins") and not home.startswith(LIBRARIES)
+    return module.partition(".")[0] not in (PACKAGE, "builtins") and not home.startswith(LIBRARY_FOLDERS)
 
 
 def _names_in(code: types.CodeType) -> list[str]:

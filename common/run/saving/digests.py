@@ -11,7 +11,7 @@ from pathlib import Path
 
 from common import files
 from common.errors import JobError
-from common.run.state import State
+from common.run.state import State, write_parts
 
 COST_FACTOR = 400  # digests that are not needed take at most one part in this many of the time
 QUICK_SAVE_SECONDS = 0.1
@@ -37,9 +37,7 @@ class Digests:
         found = self.state.digests()
         if not found and self.can_write and self.wait_for_save(patience):
             with suppress(JobError, OSError), tempfile.TemporaryDirectory() as folder:  # a save reports those
-                for part in self.state.parts(0):
-                    Path(folder, part.folder).mkdir(parents=True, exist_ok=True)
-                    part.write(Path(folder, part.folder))
+                write_parts(self.state.parts(0), Path(folder))
                 found = of_files(Path(folder))
         self._affordable_at = began + COST_FACTOR * (time.monotonic() - began)
         return found

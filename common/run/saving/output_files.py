@@ -63,9 +63,8 @@ class OutputFiles:
         # While steps are taken only to be thrown away, the folder counts as it was before them.
         self._frozen: dict[str, Entry] | None = None
         self._frozen_copies: dict[tuple[str, Entry], Path] = {}
-        self._thrown_away: dict[
-            str, tuple[Entry, Entry | None]
-        ] = {}  # what those steps left, and what was there
+        # What those steps left, and what was there before.
+        self._thrown_away: dict[str, tuple[Entry, Entry | None]] = {}
         self._fetching: Future[object] | None = None
         self._is_closed = False
         self._lock = threading.RLock()

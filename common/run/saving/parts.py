@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
 
 from common import files
 from common.checkpoint.record import Record
 from common.run.machine.ranks import Group
 from common.run.saving.shards import ShardSender
-from common.run.state import WEIGHTS, Part, State, Writer
+from common.run.state import WEIGHTS, Part, State, Writer, write_parts
 
 RANKS_FOLDER, DIFFERING_FOLDER = "ranks", "differing"
 
@@ -33,8 +32,8 @@ def capture(state: State, group: Group, record: Record, shards: ShardSender) -> 
             of_others |= _received(own, int(rank), group)
 
     def write(folder: Path) -> None:
-        _write([part for part in parts if not part.is_per_rank], folder)
-        _write(own, folder / RANKS_FOLDER / "0")
+        write_parts([part for part in parts if not part.is_per_rank], folder)
+        write_parts(own, folder / RANKS_FOLDER / "0")
         for key, content in of_others.items():
             files.write(folder / key, content)
 
@@ -61,17 +60,11 @@ def share_folder(group: Group, source: Path | None, target: Path, sender: int = 
         )
 
 
-def _write(parts: Iterable[Part], root: Path) -> None:
-    for part in parts:
-        (root / part.folder).mkdir(parents=True, exist_ok=True)
-        part.write(root / part.folder)
-
-
 def _received(own: list[Part], sender: int, group: Group) -> dict[str, bytes]:
     """One rank's files on rank 0, by their names in a checkpoint."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        _write(own if group.rank == sender else [], folder)
+        write_parts(own if group.rank == sender else [], folder)
         share_folder(group, folder if group.rank == sender else None, folder, sender)
         paths = [path for path in folder.rglob("*") if path.is_file() and group.rank == 0]
         return {

@@ -12,12 +12,12 @@ from typing import Any
 from common.checkpoint import shards
 from common.checkpoint.claims import Claim, Status
 from common.checkpoint.shards import Retention, Shards
-from common.errors import JobError, NonFiniteError, StoreError, UserError, error_with_status
+from common.errors import JobError, NonFiniteError, StoreError, UserError
 from common.report import log
 from common.run.machine.places import Places
 from common.run.machine.ranks import Group
 from common.run.machine.stopping import Stopper
-from common.run.state import Part
+from common.run.state import Part, write_parts
 from common.storage import FolderStore, Store, open_store
 
 RETRY_PAUSE_SECONDS = 2
@@ -60,7 +60,7 @@ class ShardSender:
             if "not finite" in answer:
                 raise NonFiniteError(answer["not finite"])
             if "error" in answer:
-                raise error_with_status(answer["error"], 1)
+                raise JobError(answer["error"])
         return {shard: facts for answer in answers for shard, facts in answer["shards"].items()}
 
     @cached_property
@@ -70,9 +70,7 @@ class ShardSender:
     def _answer(self, question: Mapping[str, Any]) -> dict[str, Any]:
         folder = f"{question['set']}/{self.group.rank}"
         try:
-            for part in self._parts:
-                (self._outbox.root / folder / part.folder).mkdir(parents=True, exist_ok=True)
-                part.write(self._outbox.root / folder / part.folder)
+            write_parts(self._parts, self._outbox.root / folder)
             return {"shards": self._send(folder, question["keep"])}
         except NonFiniteError as error:
             return {"not finite": str(error)}

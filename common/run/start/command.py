@@ -73,9 +73,8 @@ def differences(record: Record, now: Command, cfg: Settings, script: Script) -> 
 def hints(record: Record, now: Command, cfg: Settings, found: list[str]) -> str:
     """Further ways on for a command that is refused because of the differences `found`."""
     text = ""
-    for name in [name for name in cfg.own_values if any(each.startswith(f"{name} was") for each in found)][
-        :1
-    ]:
+    changed = [name for name in cfg.own_values if any(each.startswith(f"{name} was") for each in found)]
+    for name in changed[:1]:
         if "." not in (flag := name.removeprefix("args.")):  # other values are a trainer's
             text += f" If {flag} cannot change the result, write Run(args, free=[{flag!r}])."
     if not record.finished and not is_same_data(record.command.data, now.data):

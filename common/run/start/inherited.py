@@ -10,7 +10,7 @@ from common.checkpoint.record import Record, changes
 from common.errors import UserError
 from common.report import log
 from common.run.start.command import Script, as_of_today
-from common.run.start.lookup import Lookup
+from common.run.start.lookup import Lookup, uses_best
 from common.settings import Settings
 
 
@@ -59,8 +59,7 @@ def _of_weights_file(lookup: Lookup) -> dict[str, Any]:
 
 
 def _chosen_by_validation(cfg: Settings, record: Record) -> dict[str, Any]:
-    uses_best = cfg.weights == "best" and record.ranking and not cfg.resume_from
-    chosen = cfg.chosen_in(record.ranking[0]["row"] if uses_best else record.latest_metrics())
+    chosen = cfg.chosen_in(record.ranking[0]["row"] if uses_best(cfg, record) else record.latest_metrics())
     for name in sorted(chosen.keys() & cfg.given):
         if getattr(cfg, name) != chosen[name]:
             log.warning(f"{name} is {getattr(cfg, name)} as you gave it, but validation chose {chosen[name]}")

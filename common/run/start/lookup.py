@@ -9,7 +9,7 @@ from common.checkpoint import rollback
 from common.checkpoint.claims import NO_STEP_LEFT, read_statuses
 from common.checkpoint.manifest import FIRST, DamagedError, IncompleteError, Manifest
 from common.checkpoint.newest import FoundRun, find_newest, has_changed, names_in
-from common.checkpoint.record import changes
+from common.checkpoint.record import Record, changes
 from common.errors import JobError, UserError
 from common.run.machine.places import Places
 from common.run.progress.best_epoch import BestEpoch
@@ -160,8 +160,7 @@ class Lookup:
             raise DamagedError(f"the shard {min(damaged)} fails its checksum")
         if cfg.mode == "train":
             return manifest.files
-        uses_best = cfg.weights == "best" and record.ranking and not cfg.resume_from
-        if uses_best and record.ranking[0]["checkpoint"] != manifest.name:
+        if uses_best(cfg, record) and record.ranking[0]["checkpoint"] != manifest.name:
             return []
         return [record.weights + ending for ending in manifest.weights_files]
 
@@ -183,6 +182,11 @@ class Lookup:
         if not (newest := found.newest):
             return False
         return self.best_epoch.correct(newest.record, lambda: rollback.kept_checkpoints(found.places, newest))
+
+
+def uses_best(cfg: Settings, record: Record) -> bool:
+    """Whether eval, predict and export take the run's best weights."""
+    return cfg.weights == "best" and bool(record.ranking) and not cfg.resume_from
 
 
 def _no_such_name(problem: str, stores: Sequence[Store]) -> UserError:

@@ -20,7 +20,7 @@ from common.report import describe, log
 from common.run.start import command as commands
 from common.run.start.command import Script, as_of_today
 from common.run.start.inherited import other_script_error
-from common.run.start.lookup import Lookup
+from common.run.start.lookup import Lookup, uses_best
 from common.run.start.table import Action, Findings, action_for
 
 # Whatever else changes may change what a score means, as another validation split or image size does.
@@ -59,6 +59,10 @@ class Plan:
 
     def note(self, text: str, level: int = logging.INFO) -> None:
         self.notes.append((level, text))
+
+    def mark_inexact(self, reason: str) -> None:
+        self.record.inexact = self.record.inexact or reason
+        self.note(f"this run is no longer exact: {reason}. Training goes on.", logging.WARNING)
 
 
 class Planner:
@@ -132,7 +136,7 @@ class Planner:
         self._check_fit(record, command, model)
         if cfg.resume_from:
             log.info(f"Using the weights of {name!r} at {record.place}.")
-        elif cfg.weights == "best" and record.ranking:
+        elif uses_best(cfg, record):
             if not (best := source.best_weights()):
                 raise UserError(f"cannot read the best weights of {name!r}: use --weights last.")
             log.info(
@@ -190,11 +194,8 @@ class Planner:
         if source is not lookup.source():
             self._go_back(plan, source.newest)
         if lookup.lost_step is not None:
-            reason = (
-                f"an earlier job began it from step {lookup.lost_step} of {name!r}, which is no longer kept"
-            )
-            record.inexact = record.inexact or reason
-            plan.note(f"this run is not exact: {reason}. Training goes on.", logging.WARNING)
+            origin = f"step {lookup.lost_step} of {name!r}"
+            plan.mark_inexact(f"an earlier job began it from {origin}, which is no longer kept")
         self._schedule(plan)
         if not plan.continues_own:  # the new run must stand alone, so it takes the best weights along
             record.replaced_files, record.rollbacks, record.starts = {}, [], []
@@ -277,9 +278,7 @@ class Planner:
             )
         is_other_data = not is_same_data(then.data, now.data)
         if is_other_data and not record.finished:
-            reason = f"the data changed at step {record.step}"
-            record.inexact = record.inexact or reason
-            plan.note(f"this run is no longer exact: {reason}. Training goes on.", logging.WARNING)
+            plan.mark_inexact(f"the data changed at step {record.step}")
         if is_other_data or (not now.data and record.settings.get("data_url") != cfg.data_url):
             _begin_new_ranking(plan, "the data has changed")
         elif plan.is_script_edited:
