@@ -13,4 +13,6 @@ scale_range: [0.75, 1.6]
 text_crops: 0.8
 val_share: 0.08
 eval_every: 1000
+eval_size: [1056, 1888]
+unclip_ratio: 2
 num_workers: 0
