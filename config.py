@@ -328,6 +328,9 @@ class DBNetConfig(Settings):
     warmup_epochs: float = for_training(3.0, "The learning rate rises over this many epochs.", low=0)
     lr_power: float = for_training(0.9, "The power of the learning rate's polynomial decay.", low=0)
     target_lr: float = for_training(0.0, "The learning rate decays towards this value.", low=0)
+    offset_lr_share: float = for_training(
+        0.1, "A deformable convolution's offsets learn at this share of the rate.", low=0, earlier=1.0
+    )
     ema_decay: float = for_training(0.0, EMA_HELP, low=0, high=0.99999, earlier=0.0)
 
     # The augmentation and the targets

@@ -293,11 +293,17 @@ def learning_rate(cfg: DBNetConfig, fraction: float) -> float:
 def make_optimizer(cfg: DBNetConfig, net: nn.Cell) -> nn.Optimizer:
     """Biases and BatchNorm's parameters get no weight decay."""
     weights = net.trainable_params()
+    # At the full rate, the offsets of a deformable convolution soon point outside its feature map.
+    slow = [weight for weight in weights if ".offsets.weight" in weight.name and cfg.offset_lr_share != 1]
+    slow_names = {weight.name for weight in slow}
+    kernels = [weight for weight in weights if weight.ndim > 1 and weight.name not in slow_names]
     groups = [
-        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": cfg.weight_decay},
+        {"params": kernels, "weight_decay": cfg.weight_decay},
         {"params": [weight for weight in weights if weight.ndim == 1]},
-        {"order_params": weights},
     ]
+    if slow:
+        groups.append({"params": slow, "weight_decay": cfg.weight_decay, "lr": cfg.offset_lr_share * cfg.lr})
+    groups.append({"order_params": weights})
     if cfg.optimizer == "adam":
         return nn.Adam(groups, cfg.lr)
     return nn.Momentum(groups, cfg.lr, cfg.momentum)
@@ -320,7 +326,7 @@ def train(run: Run, cfg: DBNetConfig, net: DBNet) -> None:
         backend.load_timm(net.backbone, arrays)
 
     loss_cell = L1BalanceCELoss(backend.with_precision(net, loss_scale), cfg)
-    train_step = backend.TrainStep(loss_cell, optimizer, loss_scale)
+    train_step = backend.TrainStep(loss_cell, optimizer, loss_scale, group_share=cfg.offset_lr_share)
     sample_fn = partial(make_sample, cfg, splits["train"])
     for _ in run.epochs():
         for batch in run.load(sample_fn, len(splits["train"]), workers=cfg.num_workers):

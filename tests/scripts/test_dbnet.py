@@ -62,6 +62,19 @@ def test_kills_of_dbnet_plus_plus_on_two_ranks(machines):
     assert_survives_kills(killed.trial(disks=with_two_ranks(killed, "msrun")), expected, kills=1)
 
 
+@pytest.mark.campaign
+@pytest.mark.parametrize("backbone", ["resnet50", "deformable_resnet50"])
+def test_a_resnet50_finds_text_and_resumes_exactly(tmp_path, backbone):
+    flags = ["--backbone", backbone, "--epoch_size", 4]
+    straight, killed = (Machine(tmp_path / name, SCRIPT, flags) for name in "ab")
+    straight.run()
+    assert straight.result()["best"]["hmean"] > 0.8
+    assert_survives_kills(
+        killed.trial(flags=lambda _: ["--save_every_steps", 20]), straight.outcome(), kills=1
+    )
+    shutil.rmtree(tmp_path)
+
+
 @pytest.mark.long
 def test_learns_the_sample_then_predicts_scores_and_exports(tmp_path):
     user = Machine(tmp_path, SCRIPT)
@@ -172,6 +185,30 @@ def test_rate_and_weight_decay_reach_the_optimizer(mode):
         step.take(rate, *np.array([[[0]], [[1]]], np.float32))  # no error, so only the decay acts
     assert net.weight.asnumpy().item() == pytest.approx((1 - rates[0] / 2) * (1 - rates[1] / 2))
     assert net.bias.asnumpy().item() == 1
+
+
+@pytest.mark.parametrize("mode", [ms.GRAPH_MODE, ms.PYNATIVE_MODE])
+def test_offsets_learn_at_their_share_of_the_rate(mode):
+    class Layer(ms.nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.plain = ms.nn.Dense(1, 1, "ones", "zeros")
+            self.offsets = ms.nn.Dense(1, 1, "ones", has_bias=False)
+
+        def construct(self, x):
+            return self.plain(x) + self.offsets(x)
+
+    ms.set_context(mode=mode)
+    cfg = DBNetConfig(weight_decay=1.0, momentum=0.0)
+    net = ms.nn.SequentialCell(Layer())
+    loss = ms.nn.WithLossCell(net, ms.nn.MSELoss())
+    optimizer = train_dbnet_ms.make_optimizer(cfg, net)
+    with pytest.raises(UserError, match="give TrainStep a group_share"):
+        backend.TrainStep(loss, optimizer)
+    step = backend.TrainStep(loss, optimizer, group_share=cfg.offset_lr_share)
+    step.take(0.5, *np.zeros((2, 1, 1), np.float32))  # no error, so only the decay acts
+    assert net[0].plain.weight.asnumpy().item() == pytest.approx(0.5)
+    assert net[0].offsets.weight.asnumpy().item() == pytest.approx(0.95)
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])

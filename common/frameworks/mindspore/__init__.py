@@ -138,15 +138,31 @@ def export(net: nn.Cell, example: np.ndarray, path: Path, free_axes: Sequence[in
 
 
 class TrainStep(nn.Cell):
-    """One optimizer step at a given learning rate. With a `loss_scale`, it skips steps that overflow."""
+    """One optimizer step at a given learning rate. With a `loss_scale`, it skips steps that overflow.
 
-    def __init__(self, loss: nn.Cell, optimizer: nn.Optimizer, loss_scale: LossScale | None = None) -> None:
+    A group of parameters that has an `lr` of its own gets `group_share` times the given rate.
+    """
+
+    def __init__(
+        self,
+        loss: nn.Cell,
+        optimizer: nn.Optimizer,
+        loss_scale: LossScale | None = None,
+        group_share: float | None = None,
+    ) -> None:
         super().__init__(auto_prefix=False)
-        self.rate = optimizer.learning_rate
+        if optimizer.is_group_lr and group_share is None:
+            raise UserError("a group of the optimizer has its own lr, so give TrainStep a group_share.")
+        run_first_operator()
+        rates = optimizer.learning_rate if optimizer.is_group_lr else [optimizer.learning_rate]
+        by_name = {rate.name: rate for rate in rates}  # the optimizer lists a rate once for each parameter
+        self.rates = ms.ParameterTuple(by_name.values())
+        self.shares = tuple(group_share if "_group_" in name else 1.0 for name in by_name)
         self.step = one_step(loss, optimizer, loss_scale)
 
     def construct(self, rate: ms.Tensor, *batch: ms.Tensor) -> Any:
-        ops.assign(self.rate, rate)  # in PyNative mode the optimizer would not notice set_data
+        for parameter, share in zip(self.rates, self.shares):
+            ops.assign(parameter, rate * share)  # in PyNative mode the optimizer would not notice set_data
         return self.step(*batch)
 
     def take(self, rate: float, *batch: np.ndarray) -> float:
