@@ -75,14 +75,17 @@ def after_damage(contender: tuple[str, str], folder: Path, is_cut: bool) -> str:
     return "unnoticed" if first == KILLS[-1] else "falls back" if first > 1 else "starts over"
 
 
-def stall(contender: tuple[str, str], folder: Path) -> float:
-    """What a save adds to the time between two steps, at the median."""
+def stall(contender: tuple[str, str], folder: Path) -> str:
+    """What a save adds to the time between two steps. The least shows it without the machine's noise."""
     assert not start(contender, folder, width=WIDE), (folder / "output.txt").read_text()
     rows = [row for row in trace(folder) if "step" in row]
     gaps = {row["step"]: after["began"] - row["ended"] for row, after in zip(rows, rows[1:])}
     is_by_epoch = contender[1] == "callback"
     saving = [gap for n, gap in gaps.items() if n % SAVE_EVERY == 0 and (n % STEPS == 0) == is_by_epoch]
-    return statistics.median(saving) - statistics.median(gap for n, gap in gaps.items() if n % SAVE_EVERY)
+    others = [gap for n, gap in gaps.items() if n % SAVE_EVERY]
+    least = min(saving) - min(others)
+    median = statistics.median(saving) - statistics.median(others)
+    return f"{1000 * least:.0f} / {1000 * median:.0f} ms"
 
 
 def measure(contender: tuple[str, str], root: Path) -> list[str]:
@@ -102,13 +105,14 @@ def measure(contender: tuple[str, str], root: Path) -> list[str]:
         f"{sum((seen - planned).values())} / {sum((planned - seen).values())}",
         "not offered" if "best" not in found else "yes" if found["best"] == found.get("epoch 1") else "no",
         " / ".join(damages),
-        f"{1000 * stall(contender, root / 'wide'):.0f} ms",
+        stall(contender, root / "wide"),
     ]
 
 
 def main() -> None:
     print(
-        "| | Identical | Samples repeated / skipped | Best kept | Newest cut / bit flipped | Stall a save |"
+        "| | Identical | Samples repeated / skipped | Best kept | Newest cut / bit flipped "
+        "| Stall: least / median |"
     )
     for name, contender in CONTENDERS.items():
         if not sys.argv[1:] or name in sys.argv[1:]:

@@ -41,9 +41,7 @@ class Witness:
     def step(self, number: int, ids: Iterable[Any]) -> None:
         """Call this after optimizer step `number`, before anything saves it."""
         began = time.monotonic()
-        time.sleep(
-            0.5 if self.width > 1000 else 0.05
-        )  # as a real step would, this lets a background save end
+        time.sleep(1.5 if self.width > 1000 else 0.05)  # as a real step would, it lets a background save end
         self.note(step=int(number), ids=[int(each) for each in ids], began=began, ended=time.monotonic())
         if number == self.die_at:
             os.kill(os.getpid(), signal.SIGKILL)
