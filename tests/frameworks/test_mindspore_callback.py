@@ -109,6 +109,18 @@ def test_stock_dropout_keeps_its_meaning_and_its_masks_are_restored(tmp_path, ma
     assert (layer.set_train(False)(ones).asnumpy() == 1).all()
 
 
+def test_each_save_holds_the_values_of_the_moment_it_was_captured(tmp_path):
+    net = nn.Dense(2, 2)
+    state = State(net)
+    for value in (1, 2):
+        net.weight.set_data(ms.ops.full((2, 2), value, dtype=ms.float32))
+        write = state.capture()
+        net.weight.set_data(ms.ops.zeros((2, 2)))
+        write(tmp_path)
+        state.restore(tmp_path)
+        assert (net.weight.asnumpy() == value).all()
+
+
 def test_a_checkpoint_without_the_state_of_dropout_is_not_exact(tmp_path):
     State(nn.SequentialCell([nn.Dropout(p=0.0), nn.Dense(2, 2)])).capture()(tmp_path)
     (tmp_path / "optimizer.ckpt").unlink(missing_ok=True)

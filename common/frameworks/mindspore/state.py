@@ -84,6 +84,7 @@ class State(state.State):
         self._is_restored = False
         self._lost: list[str] = []  # what the restored checkpoint did not hold
         self._out_of_reach = dropout.out_of_reach(cells)
+        self._buffers: dict[int, np.ndarray] = {}
 
     def shapes(self) -> dict[str, list[int]]:
         return _shapes(self.weights)
@@ -160,9 +161,7 @@ class State(state.State):
 
     def capture(self) -> Callable[[Path], None]:
         groups = {self.weights_file: self.weights, OPTIMIZER_FILE: self.rest | self._used_masks()}
-        copies = {
-            file: {name: p.asnumpy().copy() for name, p in group.items()} for file, group in groups.items()
-        }
+        copies = {file: {name: self._copy(p) for name, p in group.items()} for file, group in groups.items()}
         rates = self._rates.changed()
 
         def write(folder: Path) -> None:
@@ -179,6 +178,15 @@ class State(state.State):
                 _write(rates, folder / RATES_FILE)
 
         return write
+
+    def _copy(self, parameter: ms.Parameter) -> np.ndarray:
+        """Into the last save's memory, which is several times faster than allocating."""
+        array = parameter.asnumpy()
+        buffer = self._buffers.get(id(parameter))
+        if buffer is None or (buffer.shape, buffer.dtype) != (array.shape, array.dtype):
+            buffer = self._buffers[id(parameter)] = np.empty(array.shape, array.dtype)
+        np.copyto(buffer, array)
+        return buffer
 
     def restore(self, folder: Path) -> None:
         weights = read(folder / self.weights_file)
