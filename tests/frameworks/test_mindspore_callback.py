@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from mindspore import nn
 
-from common.frameworks.mindspore import Dropout, Resumable, State, setup
+from common.frameworks.mindspore import Dropout, Resumable, State, devices, setup
 from common.run import Run
 from common.settings import Settings
 from tests.helpers.support import ROOT, Machine, assert_survives_kills
@@ -76,6 +76,7 @@ def test_eval_and_training_further(tmp_path, capsys):
 
 
 def test_dropout_drops_its_share_with_a_new_mask_each_time():
+    devices.run_first_operator()  # as State and setup do
     layer, ones = Dropout(0.3).set_train(), ms.Tensor(np.ones((100, 1000), np.float32))
     first, second = (layer(ones).asnumpy().ravel() for _ in range(2))
     assert np.mean(first == 0) == pytest.approx(0.3, abs=0.005) and first.mean() == pytest.approx(1, abs=0.01)
