@@ -8,7 +8,7 @@ from tests.release import frozen
 @pytest.fixture(scope="session")
 def scripts(tmp_path_factory):
     """The latest release's scripts, with no `common` or `config` beside them, so that they get today's."""
-    return frozen.unpack_scripts(frozen.LATEST, tmp_path_factory.mktemp("release"))
+    return frozen.unpack_scripts(frozen.EARLIER, tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture

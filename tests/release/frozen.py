@@ -15,8 +15,8 @@ import pytest
 from tests.helpers.support import ROOT, Machine
 
 STORED = ROOT / "tests" / "stored" / "e16f598"  # as plain folders
-LATEST = "08a2f58"
-ARCHIVES = ROOT / "tests" / "stored" / LATEST  # as archives, since a ResNet of zeros then takes little room
+EARLIER = "08a2f58"
+ARCHIVES = ROOT / "tests" / "stored" / EARLIER  # as archives, since a ResNet of zeros then takes little room
 
 LIGHTNING = "docs/new_model_lightning.py"
 LOGS = "output/safe/logs.zip"  # where that block delivers
