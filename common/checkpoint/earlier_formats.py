@@ -41,6 +41,11 @@ def is_same_data(then: str, now: str) -> bool:
     return then in (now, without_labels, CONTENT_FINGERPRINT.sub("", without_labels))
 
 
+def has_wrong_statistics(record: Any) -> bool:
+    """Whether a run that takes blocks of steps got them from the FastTrainSteps of an earlier release."""
+    return record.weights.endswith(".ckpt") and "the buffers of BatchNorm" in record.digests
+
+
 def listed_outputs(store: Store, run_name: str, entries: Mapping[str, object]) -> list[str]:
     """The files beside a run's folder that it may have written. That list has other people's files too."""
     key = f"{run_name}/{OUTPUT_LIST}"

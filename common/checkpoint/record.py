@@ -96,6 +96,7 @@ class Record:
     samples_vary: bool = False  # the script itself changes that number between epochs
     loader: dict[str, Any] = field(default_factory=dict)  # the position in what `run.iterate` reads
     seeds_generators: bool = False  # those that the data holds; earlier releases did not
+    seeding: dict[str, Any] = field(default_factory=dict)  # what `Seeds` knows of the script
     environment: dict[str, Any] = field(default_factory=dict)
     inexact: str = ""  # the first known reason why the run differs from an unbroken one
     resumes: dict[str, int] = field(default_factory=dict)  # how many were "checked", and "unchecked"
@@ -229,6 +230,7 @@ class Record:
         return replace(
             self,
             sums=copy.deepcopy(self.sums),
+            seeding=dict(self.seeding),
             milestones=copy.deepcopy(self.milestones),
             history=list(self.history),
             times=list(self.times),

@@ -142,6 +142,9 @@ class Job:
         self.watchdog.start(group.network, record)
         return restored
 
+    def keep_seeds(self) -> None:
+        self._cleanup.enter_context(in_use.keeping_seeds())
+
     def load_best(self, state: State) -> None:
         """On rank 0, or on every rank if the model is sharded."""
         path, rest = self.saver.best_weights() if self.saver else (None, None)

@@ -24,11 +24,13 @@ import numpy as np
 
 from common import files
 from common.args import parse, with_defaults
+from common.checkpoint import earlier_formats
 from common.checkpoint.record import Record
 from common.errors import JobError, UserError
 from common.report import Progress, log, print_metrics
 from common.run.data import batches, loader
 from common.run.data.position import Position
+from common.run.data.seeds import Seeds
 from common.run.data.splits import choose_split
 from common.run.job import Job
 from common.run.machine.ranks import Group
@@ -38,7 +40,7 @@ from common.run.progress.step_values import StepValues
 from common.run.progress.training_log import TrainingLog
 from common.run.saving import parts
 from common.run.saving.boundaries import Boundaries
-from common.run.saving.exactness import with_true_means
+from common.run.saving.exactness import mark_inexact, with_true_means
 from common.run.start import own_flags
 from common.run.start.command import Script
 from common.run.state import as_state
@@ -63,6 +65,7 @@ class Run:
     """
 
     record: Record  # the position and the history, from `resume` on
+    seeds: Seeds
 
     def __init__(
         self,
@@ -80,6 +83,7 @@ class Run:
             raise TypeError(f"set {', '.join(defaults)} in cfg: keywords are for a Run without one")
         cfg = cfg or parse(with_defaults(**defaults))
         self.cfg = cfg
+        self._has_seed_keyword = "seed" in defaults
         self._best_epoch = BestEpoch(monitor, higher_is_better)
         self._job = Job(cfg, Script.of(sys._getframe(1)), setup, self._best_epoch)
         self._checkpoint_to_rejoin: Path | None = None
@@ -200,7 +204,8 @@ class Run:
         self._state = state = as_state(state)
         restored = self._job.resume(self._state, data)
         self.record = restored.record
-        self._position = Position(self.record, self.cfg.seed, self.group, state, self._pause)
+        self.seeds = self._find_seeds()
+        self._position = Position(self.record, self.seeds, state, self._pause)
         self._values = StepValues(self.record, self.group, state)
         self._log = TrainingLog(self.record, state)
         if self.record.sample and state.restores_in_place:
@@ -291,21 +296,16 @@ class Run:
         A row has `size` indices, by default --batch_size. `max_steps` shortens the epoch.
         """
         size = size or self.cfg.batch_size
-        if self._is_only_evaluating:
-            return np.empty((0, size), np.int64)
-        self.count_steps(samples, size)
-        self._begin_data(samples, size * self.group.size)
-        self._rejoin_epoch()
-        rows = self._position.rows(samples, size, max_steps, self._boundaries.follow)
-        done = self._position.rows_done
-        self._show_progress(done + len(rows), done)
-        return rows
+        steps = 0 if self._is_only_evaluating else self.count_steps(samples, size, max_steps)
+        return self._rows(samples, size, steps if steps == max_steps else 0)
 
     def blocks(self, samples: int, steps: int) -> Iterator[np.ndarray]:
         """As `batches`, but up to `steps` rows at a time, for a loop that runs several in one call.
 
         A block is full or a single row, so a compiler sees two shapes. None runs past a save or a stop.
         """
+        if steps > 1 and self.seeds.is_earlier and earlier_formats.has_wrong_statistics(self.record):
+            self.seeds.correct("gave BatchNorm wrong statistics in each block of steps")
         return self._boundaries.follow(self._blocks(np.asarray(self.batches(samples)), steps))
 
     def load(
@@ -313,7 +313,7 @@ class Run:
     ) -> Iterator[loader.Batch]:
         """As `batches`, but stacks `make_sample(index, random)` for each index, in worker processes."""
         rows = np.asarray(self.batches(samples, size))
-        return self._boundaries.follow(loader.load(make_sample, rows, self.cfg.seed, self.record, workers))
+        return self._boundaries.follow(loader.load(make_sample, rows, self.seeds, self.record, workers))
 
     def fraction(self, ahead: int = 0) -> float:
         """How much of the schedule is done before the next step, or the one `ahead` of it: 0 to 1."""
@@ -325,7 +325,7 @@ class Run:
 
     def random(self, purpose: str) -> np.random.Generator:
         """Random numbers that depend only on the seed, the step and the rank."""
-        return batches.stream(self.cfg.seed, purpose, self.record.step, self.group.rank)
+        return batches.stream(self.seeds.seed, purpose, self.record.step, self.group.rank)
 
     def step_done(self, **values: Any) -> None:
         """Count a finished step, or a block if the values are arrays. May save, or leave the loop."""
@@ -427,6 +427,37 @@ class Run:
         """Print the outcome of --mode eval: one JSON object, on the last line."""
         if self.group.rank == 0:
             print_metrics(metrics)
+
+    def _find_seeds(self) -> Seeds:
+        cfg, record = self.cfg, self.record
+        self._job.keep_seeds()
+        is_own = self._has_seed_keyword or "seed" in cfg.given or cfg.seed != Settings.seed
+        if record.epoch == record.first_epoch and not record.sample and not record.finished:
+            record.seeding = Seeds.of_new_run(cfg.seed, is_own, self.group)
+
+        def mark(reason: str, advice: str) -> None:
+            mark_inexact(record, f"at step {record.step}, {reason}", advice)
+
+        seeds = Seeds(record.seeding, cfg.seed, self.group, mark)
+        then, now = record.seeding.get("script", seeds.script_seed), seeds.script_seed
+        if cfg.mode == "train" and then != now and not (is_own or record.finished):
+            log.warning(
+                f"the script's seed was {then} and is now {now}, but the run keeps its own: to train with "
+                "another seed, choose another --ckpt_save_name"
+            )
+        elif cfg.mode == "train" and seeds.seed != cfg.seed:
+            log.info(f"The seed is {seeds.seed}, which the script gave its framework.")
+        return seeds
+
+    def _rows(self, samples: int, size: int, steps: int) -> np.ndarray:
+        if self._is_only_evaluating:
+            return np.empty((0, size), np.int64)
+        self._begin_data(samples, size * self.group.size)
+        self._rejoin_epoch()
+        rows = self._position.rows(samples, size, steps, self._boundaries.follow)
+        done = self._position.rows_done
+        self._show_progress(done + len(rows), done)
+        return rows
 
     def _fingerprint(self, location: Path) -> str:
         paths = files.visible_files(location) if location.is_dir() else [location]

@@ -10,7 +10,6 @@ import keras
 import tensorflow as tf
 
 from common.frameworks import keras as backend
-from common.frameworks.keras.data import reseeded
 from common.run import Run
 from common.settings import Settings
 from tests.helpers.support import Machine
@@ -43,8 +42,7 @@ class Shuffling(keras.utils.PyDataset):
 
 
 def pipeline():
-    """Built with another global seed at each start, as if it had none."""
-    tf.random.set_seed(int(np.random.default_rng().integers(2**31)))
+    tf.random.set_seed(None)
     data = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(16).filter(lambda x, y: y[0] > 0)
     return data.map(lambda x, y: (x + tf.random.uniform([3]) / 10, y)).batch(4)
 
@@ -100,16 +98,3 @@ def test_an_averaging_optimizer_publishes_its_average(tmp_path, capsys):
     assert all(map(np.array_equal, fit(machine, "arrays"), after_fit))
     fit(machine, "arrays", mode="eval", ckpt_load_name="checkpoint")
     assert '"val_loss"' in capsys.readouterr().out.splitlines()[-1] and machine.result()["step"] == 12
-
-
-def test_each_seed_gives_its_own_order_and_augmentation():
-    def make():
-        layer = keras.layers.RandomBrightness(0.01, value_range=(0, 100))
-        data = (
-            tf.data.Dataset.range(1, 20).shuffle(19).map(lambda x: tf.fill([1, 1, 3], tf.cast(x, tf.float32)))
-        )
-        return data.map(lambda x: (x[0, 0, 0], (layer(x) - x)[0, 0, 0], tf.random.uniform([]))).batch(19)
-
-    first, again, other = (next(reseeded(make(), seed).as_numpy_iterator()) for seed in (1, 1, 2))
-    assert all(map(np.array_equal, first, again))
-    assert not any(np.allclose(one, two, atol=1e-3) for one, two in zip(first, other))

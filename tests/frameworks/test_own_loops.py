@@ -6,7 +6,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
+from common.run.data.seeds import Seeds
 from common.run.data.sources import source_of
+from common.run.machine.ranks import Group
 from tests.helpers.launchers import run_two
 from tests.helpers.support import ROOT, Machine
 
@@ -163,7 +165,9 @@ def test_a_distributed_sampler_gets_each_epoch(rank, expected):
     def order(is_shuffled, epoch):
         sampler = DistributedSampler(range(40), 2, rank, shuffle=is_shuffled)
         loader = DataLoader(range(40), 2, sampler=sampler)
-        return [batch.tolist() for batch in source_of(loader, 1, rank).batches(epoch)]
+        return [
+            batch.tolist() for batch in source_of(loader, Seeds({}, 1, Group(rank), print)).batches(epoch)
+        ]
 
     assert order(False, 0)[0] == expected and order(True, 0) == order(True, 0) != order(True, 1)
 

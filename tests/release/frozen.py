@@ -151,7 +151,7 @@ def assert_stays_finished(machine, expected):
     assert_holds(machine.result(), expected["result"])
 
 
-def assert_lightning_finishes(stored_logs, scripts, folder, expected):
+def assert_lightning_finishes(stored_logs, script, folder, expected):
     """In this process, since importing Lightning takes ten seconds."""
     logs = folder / LOGS
     logs.parent.mkdir(parents=True)
@@ -161,7 +161,7 @@ def assert_lightning_finishes(stored_logs, scripts, folder, expected):
         mock.patch.dict(os.environ),
     ):  # Lightning leaves its seed there
         patch.chdir(folder)
-        runpy.run_path(str(scripts / LIGHTNING))
+        runpy.run_path(str(script))
     assert_holds(lightning_weights(logs), expected)
     # A fresh start would end with the same weights, but would drop the stored logs.
     with zipfile.ZipFile(logs) as archive:

@@ -73,4 +73,4 @@ def test_released_script_trains_its_finished_run_further(tmp_path, scripts):
 @pytest.mark.xdist_group("release-imports")
 def test_released_lightning_block_finishes_its_stored_logs(tmp_path, scripts):
     logs = frozen.STORED / "lightning/logs.zip"
-    frozen.assert_lightning_finishes(logs, scripts, tmp_path, EXPECTED["lightning"])
+    frozen.assert_lightning_finishes(logs, scripts / frozen.LIGHTNING, tmp_path, EXPECTED["lightning"])

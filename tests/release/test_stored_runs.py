@@ -69,4 +69,6 @@ def test_a_stored_fork_finishes_and_leaves_its_origin_alone(folder, scripts):
 
 @pytest.mark.xdist_group("release-imports")
 def test_the_lightning_block_finishes_its_stored_logs(folder, scripts):
-    frozen.assert_lightning_finishes(frozen.ARCHIVES / "logs.zip", scripts, folder, EXPECTED["lightning"])
+    frozen.assert_lightning_finishes(
+        frozen.ARCHIVES / "logs.zip", scripts / frozen.LIGHTNING, folder, EXPECTED["lightning"]
+    )

@@ -11,7 +11,9 @@ import pytest
 from common.checkpoint.record import Command, Record
 from common.errors import JobError, UserError
 from common.run.data import loader
+from common.run.data.seeds import Seeds
 from common.run.machine import watchdog
+from common.run.machine.ranks import Group
 from common.run.machine.stopping import Stopper
 from common.settings import Settings
 from tests.helpers.launchers import run_two
@@ -155,7 +157,9 @@ def test_a_killed_loader_worker_is_an_error(seed):
 
     before = set(psutil.Process().children())
     with pytest.raises(JobError, match="a loader worker died"):
-        for step, _ in enumerate(loader.load(large_sample, ROWS, 1, RECORD, workers=2)):
+        for step, _ in enumerate(
+            loader.load(large_sample, ROWS, Seeds({}, 1, Group(), print), RECORD, workers=2)
+        ):
             if step == seed:
                 workers = sorted(child.pid for child in set(psutil.Process().children()) - before)
                 os.kill(workers[seed % 2], signal.SIGKILL)
@@ -167,7 +171,7 @@ def test_a_workers_own_error_arrives():
         raise UserError(f"sample {index} is damaged")
 
     with pytest.raises(UserError, match="sample 0 is damaged"):
-        next(loader.load(bad_sample, ROWS, 1, RECORD, workers=2))
+        next(loader.load(bad_sample, ROWS, Seeds({}, 1, Group(), print), RECORD, workers=2))
 
 
 def test_a_rank_that_waits_for_an_evaluation_outlasts_a_signal():

@@ -11,6 +11,7 @@ import random
 import site
 import sys
 import sysconfig
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import ModuleType
@@ -27,6 +28,9 @@ ADAPTERS = {
     "mindspore": "common.frameworks.mindspore.data",
     "tensorflow": "common.frameworks.keras.data",
 }
+GLOBAL_GENERATORS = ("python", "numpy", "torch")
+SEED_LIMIT = 2**40  # a larger seed is one of ours, or the one that an unseeded generator drew
+UNSEEDED_MINDSPORE, UNSEEDED_TENSORFLOW = 5489, 87654321
 KERNELS = {
     "torch": "common.frameworks.torch.devices",
     "mindspore": "common.frameworks.mindspore.devices",
@@ -66,12 +70,30 @@ def global_generators() -> list[Any]:
     ]
 
 
-def seed_globals(seed: int) -> None:
-    """Seed the generators that transforms draw from: those of Python, NumPy and PyTorch's CPU."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
+def given_seed() -> int | None:
+    """The seed that the script has given its framework, if any. Several different ones all count."""
+    seeds = []
     if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed)
+        seeds.append(torch.initial_seed() if torch.initial_seed() < SEED_LIMIT else None)
+    if mindspore := sys.modules.get("mindspore"):
+        seeds.append(mindspore.get_seed())
+    if pipelines := sys.modules.get("mindspore.dataset"):
+        seeds.append(
+            pipelines.config.get_seed() if pipelines.config.get_seed() != UNSEEDED_MINDSPORE else None
+        )
+    if tensorflow := sys.modules.get("tensorflow"):
+        seeds.append(tensorflow.compat.v1.random.get_seed(1)[0])
+    given = [int(seed) for seed in seeds if seed not in (None, UNSEEDED_TENSORFLOW)]
+    return zlib.crc32(ascii(given).encode()) if len(set(given)) > 1 else next(iter(given), None)
+
+
+def seed_globals(seed: int | Mapping[str, int]) -> None:
+    """Seed the generators that transforms draw from, alike or each by its name. PyTorch's is that of its CPU."""
+    seeds = seed if isinstance(seed, Mapping) else dict.fromkeys(GLOBAL_GENERATORS, seed)
+    random.seed(seeds["python"])
+    np.random.seed(seeds["numpy"] % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seeds["torch"])
 
 
 def global_states() -> tuple[Any, ...]:
@@ -95,6 +117,19 @@ def keeping_globals() -> Iterator[None]:
         yield
     finally:
         set_global_states(states)
+
+
+@contextmanager
+def keeping_seeds() -> Iterator[None]:
+    """What follows a run finds the generators as the script left them, however many steps this job has taken."""
+    pipelines = sys.modules.get("mindspore.dataset")
+    seed = pipelines.config.get_seed() if pipelines else 0
+    with keeping_globals():
+        try:
+            yield
+        finally:
+            if pipelines:
+                pipelines.config.set_seed(seed)
 
 
 @contextmanager

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,8 @@ from common.frameworks.keras.data import MakeBatch
 from common.frameworks.keras.state import Saved, State
 from common.report import log
 from common.run import Run
-from common.run.data.batches import derive_seed
-from common.run.data.generators import Generators, are_seeded
+from common.run.data.batches import NO_SAMPLE, derive_seed
+from common.run.data.generators import OF_SAMPLES, Generators, are_seeded
 from common.run.machine.launch import find_launch
 from common.run.machine.ranks import Group
 from common.settings import Settings
@@ -153,7 +154,7 @@ class Resumable(keras.callbacks.Callback):
         elif not record.finished:
             self.epochs["epochs"] = record.last_epoch
         self._left = run.epochs()
-        self._plan: tuple[int, ...] = ()  # the arguments of `Run.batches`
+        self._plan: tuple[int, ...] = ()  # the samples, the size of a batch, and the steps
         self._prepare_epoch: Callable[[int], None] = lambda epoch: None
         self._rows: Any = ()
         self._epoch = self._skipped = 0
@@ -170,25 +171,32 @@ class Resumable(keras.callbacks.Callback):
         if isinstance(make_batch, tf.data.Dataset):
             return self._batches_of_dataset(make_batch, max_steps)
         size = (size or self.run.cfg.batch_size) * self.state.model.distribute_strategy.num_replicas_in_sync
-        held = Generators(make_batch)
+        held, seeds = Generators(make_batch), self.run.seeds
+        is_arrays = not (callable(make_batch) or isinstance(make_batch, keras.utils.PyDataset))
         if isinstance(make_batch, keras.utils.PyDataset):
-            epochs = data.PyDatasetEpochs(make_batch, self.run.cfg.seed)
+            epochs = data.PyDatasetEpochs(make_batch, seeds.seed)
             make_batch, samples, size = epochs.make_batch, len(make_batch), 1
             self._prepare_epoch = lambda epoch: epochs.begin(epoch, held)
-        elif not callable(make_batch):
+        elif is_arrays:
             make_batch, samples = data.from_arrays(make_batch)
-        self._plan, self._steps = (samples, size, max_steps), self.run.count_steps(samples, size, max_steps)
+        if is_arrays and not seeds.is_earlier:  # as in `fit`, the last batch need not be full
+            self._steps = min(math.ceil(samples / size), max_steps or samples)
+        else:
+            self._steps = self.run.count_steps(samples, size, max_steps)
+        self._plan = samples, size, self._steps
+        first_row = np.arange(min(size, samples))
         if self.run.cfg.mode != "train" or not are_seeded(
-            self.run.record, held, lambda: make_batch(np.arange(size))
+            self.run.record, held, lambda: make_batch(first_row)
         ):
             held = Generators()
+        held.learn(seeds, OF_SAMPLES, 0)
 
         def seeded(row: np.ndarray) -> Any:
-            seed_globals(of_batch := derive_seed(self.run.cfg.seed, "batch", self._epoch, int(row[0])))
-            held.seed(of_batch)
-            return make_batch(row)
+            seed_globals(derive_seed(seeds.seed, "batch", self._epoch, int(row[0])))
+            held.seed(held.seeds_for("batch", self._epoch, int(row[0])))
+            return make_batch(row[row != NO_SAMPLE])
 
-        self._data = dataset(seeded, lambda: list(self._rows) or [np.arange(size)], self._steps)
+        self._data = dataset(seeded, lambda: list(self._rows) or [first_row], self._steps)
         return self._data
 
     def set_model(self, model: keras.Model) -> None:
@@ -208,7 +216,7 @@ class Resumable(keras.callbacks.Callback):
             raise ValueError("shorten an epoch with resumable.batches(max_steps=...), not steps_per_epoch")
         self._epoch = epoch
         self._prepare_epoch(epoch)
-        self._rows = self.run.batches(*self._plan)
+        self._rows = self.run._rows(*self._plan)
         self._skipped = self._steps - len(self._rows)
         if self._skipped:
             self._rejoin_epoch()
@@ -234,24 +242,34 @@ class Resumable(keras.callbacks.Callback):
             raise ValueError(
                 "this dataset never ends: give resumable.batches the steps of an epoch as max_steps"
             )
-        source = data.DatasetSource(given, self.run.cfg.seed, 0)
-        source.find_generators(self.run.record, self.run.group, self.state)
-        count = max_steps if is_endless else source.length() or sum(1 for _ in source.batches(0))
-        self._plan, self._steps = (count, 1, max_steps), self.run.count_steps(count, 1, max_steps)
-        streams: dict[int, Iterator[Any]] = {}  # an endless one, by the number of its next batch
+        source = data.DatasetSource(given, self.run.seeds)
+        source.find_generators(self.run.record, self.state, 0)
+        length = max_steps if is_endless else source.length() or sum(1 for _ in source.batches(0))
+        self._steps = self.run.count_steps(length, 1, max_steps)
+        self._plan = length, 1, self._steps
+        if self._steps < length and self.run.record.epoch:
+            self.run.seeds.correct("trained each epoch on the first max_steps batches alone")
+        streams: dict[int, Iterator[Any]] = {}  # by the number of its next batch
+
+        def batches_from(first: int) -> Iterator[Any]:
+            """As with `steps_per_epoch`, a short epoch goes on where the last one ended."""
+            if is_endless:
+                yield from source.batches_after(0, first)
+            first_pass, finished = divmod(first, length)
+            for number in count(first_pass):
+                yield from islice(source.batches_after(number, finished), length - finished)
+                finished = 0
 
         def rest_of_epoch() -> Iterator[Any]:
-            steps_left = len(self._rows)
-            first = self._skipped + (self._epoch * self._steps if is_endless else 0)
+            steps_left, end = len(self._rows), (self._epoch + 1) * self._steps
             if not steps_left:  # nothing is trained on this batch
                 yield next(source.batches(0))
                 return
-            if (batches := streams.pop(first, None)) is None:
-                batches = source.batches_after(0 if is_endless else self._epoch, first)
+            batches = streams.pop(end - steps_left, None) or batches_from(end - steps_left)
             yield from islice(batches, steps_left - 1)
             last = next(batches)
-            if is_endless:
-                streams[first + steps_left] = batches
+            if is_endless or end % length:
+                streams[end] = batches
             yield last
 
         self._data = _prefetched(rest_of_epoch, given.element_spec, self._steps)

@@ -18,14 +18,17 @@ from packaging.version import Version
 
 from common import files
 from common.errors import JobError, StoreError, UserError
-from common.frameworks.generic.in_use import seed_globals
+from common.frameworks.generic.in_use import global_states, seed_globals, set_global_states
 from common.frameworks.lightning.archive import CHECKPOINTS, LATEST, NAME, PREVIOUS, RUN, LogArchive, is_same
 from common.frameworks.lightning.writer import BackgroundWriter
 from common.frameworks.torch.data import generators_of, held_by, restart_workers
 from common.report import log
 from common.run.data.batches import stream
-from common.run.data.generators import Generators
+from common.run.data.generators import OF_SAMPLES, Generators
+from common.run.data.seeds import Seeds
+from common.run.machine.ranks import Group
 from common.run.progress.best_epoch import known_direction
+from common.settings import Settings
 
 OLDEST_EXACT = Version("2.5.6")  # 2.2 to 2.5.2 resume with other results
 UNRANKED, AVERAGED = "unranked.ckpt", "averaged.ckpt"
@@ -88,13 +91,15 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         self.max_epochs, self.no_save_before_epoch = max_epochs, no_save_before_epoch
         self.path_final_save, self.keeps_last = path_final_save, save_last
         self.archive = LogArchive(path_final_save) if path_final_save else None
-        self.seed = secrets.randbits(32) if seed is None else seed
+        self.seed = seed
+        self._seeding: dict[str, Any] | None = None  # of the run that is resumed
         if seed is not None:
             PACKAGES[0].seed_everything(seed)
         self._run = secrets.token_hex(8)  # tells this run's archive from another's, and is kept at a resume
         self._is_strict = True  # a run that began before a refusal existed is spared it
         self._seeds_generators = True  # those that the data holds; a run from before that keeps its samples
-        self._generators = Generators()
+        self._seeds: Seeds | None = None
+        self._globals_before: tuple[Any, ...] = ()
         self._learning_rates: list[Any] = []  # to put back once the first epoch has begun
         self._written: set[str] = set()  # the checkpoints that are this run's
         self._logs_before: dict[Path, int] | None = None  # what was in the log folder, and is not this run's
@@ -124,8 +129,13 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         return self.archive.fetch_latest() if self.archive else None
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"run": self._run, "is_strict": self._is_strict, "seed": self.seed}
+        own = {
+            "run": self._run,
+            "is_strict": self._is_strict,
+            "seed": self._seeds.seed if self._seeds else self.seed,
+        }
         own["seeds_generators"] = self._seeds_generators
+        own["seeding"] = dict(self._seeds.stored) if self._seeds else {}
         return {**super().state_dict(), **own, "ending": self._ending, "layers": self._layers}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -153,6 +163,7 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         self._resumed_epoch = checkpoint["epoch"]
         self._restored = stored = states.get(self.state_key, ours[0] if ours else {})
         self._run, self.seed = stored.get("run", self._run), stored.get("seed", self.seed)
+        self._seeding = stored.get("seeding", {}) if stored else None
         self._is_strict = stored.get("is_strict", not stored)
         self._seeds_generators = stored.get("seeds_generators", not stored)
         if stored and stored["monitor"] == self.monitor and self.state_key not in states:
@@ -190,14 +201,10 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         for number, rate in enumerate(self._learning_rates):
             trainer.optimizers[0].param_groups[number]["lr"] = rate
         self._learning_rates = []
-        if self._seeds_generators:
-            self._generators = Generators(
-                *held_by(trainer.train_dataloader), but=generators_of(trainer.train_dataloader)
-            )
-            self._generators.compare_ranks(trainer.strategy.broadcast, trainer.global_rank)
-        self._seed_epoch(trainer)
-        restart_workers(trainer.train_dataloader)
-        self._seed_epoch(trainer)  # again, so that the shuffle does not depend on what that has drawn
+        seed_epoch = self._seeding_of_epoch(trainer)
+        seed_epoch()
+        restart_workers(trainer.train_dataloader, self._seeds, self._is_first_epoch)
+        seed_epoch()  # again, so that the shuffle does not depend on what that has drawn
         if self._is_first_epoch:  # its loader was started before any hook could seed it
             iter(trainer.fit_loop._data_fetcher)
         self._is_first_epoch = self._is_inside_epoch = self._has_validated = self._is_delivered = False
@@ -243,6 +250,7 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if _averaging(trainer) and trainer.current_epoch >= trainer.max_epochs > 0:
             self._save_average(trainer)
+        set_global_states(self._globals_before)  # a later fit must find the script's seed, and not ours
         self._writer.close()
         trainer.strategy.barrier()  # any rank may open the best file from here on
         for logger in trainer.loggers if self._newest and trainer.is_global_zero else ():
@@ -305,14 +313,38 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         trainer.save_checkpoint(path)
         return path
 
-    def _seed_epoch(self, trainer: Any) -> None:
-        """The same on every rank, which must agree on a shuffle to share it out."""
-        seed = int(stream(self.seed, "epoch", trainer.current_epoch).integers(2**63))
-        seed_globals(seed)
-        torch.manual_seed(seed)  # the devices too
-        for generator in generators_of(trainer.train_dataloader):
-            generator.manual_seed(seed)
-        self._generators.seed_alike(seed)
+    def _seeding_of_epoch(self, trainer: Any) -> Callable[[], None]:
+        seeds, epoch, loaders = self._seeds, trainer.current_epoch, trainer.train_dataloader
+        assert seeds
+        of_loaders = Generators(generators_of(loaders)).learn(seeds, "the loader's generator", epoch)
+        held = Generators(*held_by(loaders), but=of_loaders.found) if self._seeds_generators else Generators()
+        held.learn(seeds, OF_SAMPLES, epoch)
+        if len(of_loaders.found) > 1 and not of_loaders.has_twins:
+            seeds.correct("gave one seed to all loaders")
+
+        def seed_of(seed: int, epoch: int, *_: int) -> int:
+            return int(stream(seed, "epoch", epoch).integers(2**63))
+
+        def seed_epoch() -> None:
+            of_globals = seeds.shared(seed_of(seeds.seed, epoch))
+            seed_globals(of_globals)
+            torch.manual_seed(of_globals["torch"])  # the devices too
+            held.seed_by_rank([seed_of(*course) for course in held.courses(epoch)])
+            of_loaders.seed_directly([seed_of(*course) for course in of_loaders.courses(epoch)])
+
+        return seed_epoch
+
+    def _find_seeds(self, trainer: Any) -> None:
+        """Without a seed of its own, the callback follows the script's."""
+        group = Group(trainer.global_rank, trainer.world_size, Broadcasts(trainer.strategy))  # type: ignore[arg-type]
+        seed = Settings.seed if self.seed is None else self.seed
+        stored = (
+            Seeds.of_new_run(seed, self.seed is not None, group) if self._seeding is None else self._seeding
+        )
+        self._globals_before = global_states()
+        self._seeds = Seeds(
+            stored, seed, group, lambda reason, _: log.warning(f"this run is not exact: {reason}.")
+        )
 
     def _refuse(self, problem: str) -> None:
         if self._is_strict:
@@ -338,6 +370,7 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
             self._refuse(
                 f"this version of Lightning does not resume exactly: install {OLDEST_EXACT} or newer."
             )
+        self._find_seeds(trainer)
         if not self._is_direction_known:
             self._refuse(
                 f"it is not known whether a higher {self.monitor} is better: give SaveCheckpoint "
@@ -405,6 +438,17 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
             archive.deliver(self._run, members, newest.as_posix())
 
         return deliver
+
+
+class Broadcasts:
+    """Lets a Group talk over the trainer's strategy."""
+
+    def __init__(self, strategy: Any) -> None:
+        self.strategy = strategy
+
+    def all_gather(self, content: bytes) -> bytes:
+        ranks = range(getattr(self.strategy, "world_size", 1))
+        return b"".join(self.strategy.broadcast(content, rank) for rank in ranks)
 
 
 def _is_file_in(folder: Path, path: Path) -> bool:

@@ -151,6 +151,8 @@ class TrainStep(nn.Cell):
         group_share: float | None = None,
     ) -> None:
         super().__init__(auto_prefix=False)
+        if optimizer.dynamic_lr:
+            raise UserError("TrainStep sets the learning rate itself: give the optimizer one plain number.")
         if optimizer.is_group_lr and group_share is None:
             raise UserError("a group of the optimizer has its own lr, so give TrainStep a group_share.")
         run_first_operator()

@@ -53,6 +53,7 @@ class Resumable(ms.train.Callback):
                 f"sink_size is {self.sink_size}, and an epoch has {self._steps} steps: "
                 "choose a sink_size that divides them, and keep it for the whole run."
             )
+        self._source = PipelineSource(dataset, self.run.seeds, is_one_iterator=True)
         given = self._sink_dataset() if self.sink_size and self._steps_left else copy.copy(dataset)
         if self.sink_size and self._steps_left:
             self._all_sinks = given.create_tuple_iterator  # a CPU has no sink, and reads it batch by batch
@@ -104,7 +105,7 @@ class Resumable(ms.train.Callback):
                 raise ValueError(
                     "give model.train the arguments **resumable.epochs, so that it follows the run"
                 )
-            self._batches = self.run.iterate(self._dataset)
+            self._batches = self.run.iterate(self._source)
         elif not facts.dataset_sink_mode:
             self._sinks = self._sinks or iter(self._all_sinks(num_epochs=1))
             self._batches = itertools.islice(self._sinks, self.sink_size)
@@ -152,10 +153,9 @@ class Resumable(ms.train.Callback):
         self.run.epoch_done(run_context.get_stop_requested(), **metrics)
 
     def _sink_dataset(self) -> ds.Dataset:
-        source = PipelineSource(self._dataset, self.run.cfg.seed, self.run.group.rank)
-        source.find_generators(self.run.record, self.run.group, self.state)
+        self._source.find_generators(self.run.record, self.state, self.run.record.epoch)
         first = self.run.record.epoch * self._steps + self._steps_done
-        remaining = RemainingBatches(source, first, self._steps_left)
+        remaining = RemainingBatches(self._source, first, self._steps_left)
         names = self._dataset.get_col_names()
         return ds.GeneratorDataset(remaining, names, shuffle=False, python_multiprocessing=False)
 

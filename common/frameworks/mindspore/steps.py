@@ -9,15 +9,25 @@ import mindspore as ms
 import numpy as np
 from mindspore import nn, ops
 
+from common.errors import UserError
 from common.frameworks.mindspore import devices
 from common.frameworks.mindspore.devices import LossScale
 from common.frameworks.mindspore.layers import ConvPool
+
+# A step changes nothing in these but their weights. Within one graph, other state does not pass from step to step.
+STATELESS = (
+    *(nn.Conv2d, nn.Dense, nn.MaxPool2d, nn.AvgPool2d, nn.Flatten, nn.LayerNorm),
+    *(nn.ReLU, nn.LeakyReLU, nn.GELU, nn.Sigmoid, nn.Tanh),
+    *(nn.SoftmaxCrossEntropyWithLogits, nn.CrossEntropyLoss, nn.MSELoss, nn.L1Loss),
+)
+OPTIMIZERS = (nn.Momentum, nn.SGD, nn.Adam, nn.AdamWeightDecay, nn.RMSProp, nn.Adagrad)
 
 
 class FastTrainSteps(nn.Cell):
     """Takes one optimizer step for each batch of a block, and is faster in two ways.
 
-    A whole block is one call into the graph, since for a small network a call costs as much as a step.
+    If the network is a chain of stock layers that have no state, a whole block is one call into the graph,
+    since for a small network a call costs as much as a step. Any other takes one step at a time.
     On a CPU, each Conv2d, ReLU and MaxPool2d(2, 2) in a row is also computed as one ConvPool.
     """
 
@@ -25,6 +35,11 @@ class FastTrainSteps(nn.Cell):
         self, net: nn.Cell, loss_fn: nn.Cell, optimizer: nn.Optimizer, loss_scale: LossScale | None = None
     ) -> None:
         super().__init__(auto_prefix=False)
+        if optimizer.is_group_lr or optimizer.dynamic_lr:
+            raise UserError(
+                "FastTrainSteps sets the learning rate itself: give the optimizer one plain number."
+            )
+        self.takes_blocks = _is_stateless(net) and _is_stateless(loss_fn) and type(optimizer) in OPTIMIZERS
         if not devices.is_accelerator():
             net = _with_conv_pools(net)
         net = devices.with_precision(net, loss_scale)
@@ -40,6 +55,9 @@ class FastTrainSteps(nn.Cell):
 
     def take(self, inputs: np.ndarray, labels: np.ndarray, learning_rates: Sequence[float]) -> np.ndarray:
         """The first axis of each argument counts the steps. Returns the loss of each."""
+        if len(inputs) > 1 and not self.takes_blocks:
+            singles = zip(inputs[:, None], labels[:, None], np.array(learning_rates)[:, None])
+            return np.concatenate([self.take(*single) for single in singles])
         self.set_train()
         losses = self(ms.Tensor(inputs), ms.Tensor(labels), ms.Tensor(np.array(learning_rates, np.float32)))
         return losses.asnumpy()
@@ -56,6 +74,13 @@ class Chain(nn.Cell):
         for layer in self.layers:
             x = layer(x)
         return x
+
+
+def _is_stateless(cell: nn.Cell) -> bool:
+    if type(cell) in STATELESS:
+        return all(map(_is_stateless, cell.cells()))  # a Dense layer may hold its activation
+    layers = list(cell) if type(cell) is nn.SequentialCell else _layers_in_order(cell)
+    return bool(layers) and all(map(_is_stateless, layers))
 
 
 def _with_conv_pools(net: nn.Cell) -> nn.Cell:

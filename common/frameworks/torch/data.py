@@ -15,29 +15,37 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from common.checkpoint.record import Record
 from common.errors import UserError
 from common.frameworks.generic.in_use import digest_of, keeping_globals, one_thread, seed_globals
+from common.report import log
 from common.run.data.batches import derive_seed
-from common.run.data.generators import Generators, are_seeded
+from common.run.data.generators import OF_ORDER, OF_SAMPLES, Generators, are_seeded
+from common.run.data.seeds import Seeds
 from common.run.data.sources import Source
-from common.run.machine.ranks import Group
 
 DRAWN_AT_ONCE = 256  # batches of indices
 ORDER_CHECKED = 8  # of those, at a resume
 SAMPLERS = ("sampler", "batch_sampler")
 
+BatchSeeds = tuple[dict[str, int], list[int]]  # of the global generators, and of those that the data holds
+
 _of_worker = Generators()  # in a worker: those of its copy of the data set
 
 
-def source_of(loader: Any, seed: int, rank: int) -> Source:
+def source_of(loader: Any, seeds: Seeds) -> Source:
     if not isinstance(loader, DataLoader):
-        return Source(loader, seed, rank)
+        return Source(loader, seeds)
     is_stream = isinstance(loader.dataset, IterableDataset)
-    return (StreamSource if is_stream else MapSource)(loader, seed, rank)
+    return (StreamSource if is_stream else MapSource)(loader, seeds)
 
 
-def restart_workers(loaders: Any) -> None:
+def restart_workers(loaders: Any, seeds: Seeds, is_first_epoch: bool) -> None:
     """Persistent workers keep generators that a restart cannot have, so start new ones from the global seed."""
     for loader in _flattened(loaders):
-        if isinstance(loader, DataLoader) and loader.persistent_workers:
+        if not (isinstance(loader, DataLoader) and loader.persistent_workers):
+            continue
+        is_stream = isinstance(loader.dataset, IterableDataset) and not seeds.is_earlier
+        if is_stream:
+            seeds.cannot_repeat("a stream may count its passes in its workers: set persistent_workers=False")
+        if is_first_epoch or not is_stream:
             loader._iterator = None
             iter(loader)
 
@@ -68,9 +76,14 @@ def generators_of(loaders: Any) -> list[torch.Generator]:
 class StreamSource(Source):
     """A DataLoader over an IterableDataset. Its workers are seeded from the pass's seed."""
 
-    def __init__(self, loader: Any, seed: int, rank: int) -> None:
-        super().__init__(loader, seed, rank)
+    def __init__(self, loader: Any, seeds: Seeds) -> None:
+        super().__init__(loader, seeds)
         self.deciding_workers = loader.num_workers
+        # A stream may count its passes in its workers, as webdataset does.
+        self.is_continuous = loader.persistent_workers and not (self.has_state or seeds.is_earlier)
+        self._own: Any = None
+        if self.is_continuous and not seeds.first_pass:
+            log.info("A restart reads all earlier passes of this stream again, since its workers persist.")
 
     def length(self) -> int:
         return 0  # with workers, the length that a stream states is often wrong
@@ -80,83 +93,108 @@ class StreamSource(Source):
             self.loader.dataset.set_epoch(pass_number)
         if self.has_state:
             return iter(self.loader)
-        return iter(_private_copy(self.loader, derive_seed(self.seed, "workers", pass_number, self.rank)))
+        if not (self.is_continuous and self._own is not None):
+            self._own = _private_copy(self.loader, _of_workers(self.seeds, pass_number))
+            vars(self._own).update(persistent_workers=self.is_continuous)
+        return iter(self._own)
 
 
 class MapSource(Source):
     """A DataLoader over a data set with indices. A resume skips finished batches without loading them."""
 
     can_seek = True
+    shares_order = False  # all ranks must draw the same order, whatever seeds the script gave them
 
-    def __init__(self, loader: Any, seed: int, rank: int) -> None:
-        super().__init__(loader, seed, rank)
+    def __init__(self, loader: Any, seeds: Seeds) -> None:
+        super().__init__(loader, seeds)
         self.batch_size = loader.batch_size or 1
         self.sampler_name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         self._first_drawn: list[Any] = []
         self._of_samples: Generators | None = None  # None for a run that an earlier release left unseeded
+        self._of_loader = Generators()
 
-    def find_generators(self, record: Record, group: Group, state: Any) -> None:
-        loader = self.loader
+    def find_generators(self, record: Record, state: Any, pass_number: int) -> None:
+        loader, seeds = self.loader, self.seeds
         held = Generators(loader.dataset, loader.collate_fn)
         some = list(range(min(self.samples(), ORDER_CHECKED)))
-        if group.share(are_seeded(record, held, lambda: [loader.dataset[index] for index in some])):
-            self._of_samples = held
+        self._of_loader = Generators(generators_of(loader)).learn(
+            seeds, "the loader's generator", pass_number
+        )
+        if not (self.shares_order or seeds.group.is_same(self._of_loader.differ_by_rank)):
+            seeds.correct("gave all ranks one order, although the script had seeded them differently")
+        if seeds.group.share(are_seeded(record, held, lambda: [loader.dataset[index] for index in some])):
+            self._of_samples = held.learn(seeds, OF_SAMPLES, pass_number)
             others = [loader.dataset, *held.found, *generators_of(loader)]
             self.of_pass = Generators(loader.sampler, loader.batch_sampler, but=others)
-            for each in (held, self.of_pass):
-                each.compare_ranks(group.share, self.rank)
+            self.of_pass.learn(seeds, OF_ORDER, pass_number)
 
     def samples(self) -> int:
         return len(self.loader.dataset) if hasattr(self.loader.dataset, "__len__") else 0
 
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Any]:
         has_workers, held = self.loader.num_workers > 0, self._of_samples or Generators()
+        seeds = self.seeds
+        # Earlier releases made them differ between ranks.
+        courses = [
+            (*each[:2], self.rank if seeds.is_earlier else each[2]) for each in held.courses(pass_number)
+        ]
         drawn = itertools.islice(self._draw(pass_number), 0 if self.is_past_finished else start, None)
+
+        def of_batch(number: int, seed: int, pass_number: int, rank: int) -> int:
+            return derive_seed(seed, "batch", pass_number, number, rank)
 
         def seeded_indices() -> Iterator[Any]:
             for number, indices in enumerate(drawn, start):
-                seed = derive_seed(self.seed, "batch", pass_number, number, self.rank)
-                yield SeedsOnArrival(seed, indices) if has_workers else _seed_and_return(seed, indices, held)
+                of_globals = seeds.for_rank(partial(of_batch, number, seeds.seed, pass_number))
+                of_held = [
+                    of_batch(number, *course) for course in courses or [(seeds.seed, pass_number, self.rank)]
+                ]
+                both = of_globals, of_held
+                yield SeedsOnArrival(both, indices) if has_workers else _seed_and_return(both, indices, held)
 
-        loader = _private_copy(self.loader, derive_seed(self.seed, "workers", pass_number, self.rank))
+        held.seed([0])  # a worker tells by their states which of them are equal
+        loader = _private_copy(self.loader, _of_workers(seeds, pass_number))
         vars(loader)[self.sampler_name] = seeded_indices()  # a DataLoader refuses a plain assignment
         if self._of_samples:
             loader.worker_init_fn = partial(_find_generators, loader.worker_init_fn, loader.collate_fn)
         yield from iter(loader) if has_workers else _in_one_thread(iter(loader))
-        held.seed(derive_seed(self.seed, "evaluation", pass_number))  # it may use the same transforms
+        held.seed(held.seeds_for("evaluation", pass_number))  # it may use the same transforms
 
-    def check_ranks_differ(self, group: Group) -> None:
-        def is_same_on_all_ranks(digest: str) -> bool:
-            return bool(group.gather([digest == group.share(digest)]).all())
-
-        if self.is_past_finished or not is_same_on_all_ranks(self.order_digest):
+    def check_ranks_differ(self, step: int) -> None:
+        group = self.seeds.group
+        if step > 1 or self.is_past_finished or not group.is_same(self.order_digest):
             return
         # Equal indices prove nothing yet, since each rank may have a data set of its own.
         is_batched = self.loader.batch_sampler is not None
         indices = itertools.chain.from_iterable(self._first_drawn) if is_batched else self._first_drawn
         with keeping_globals():
-            seed_globals(self.seed)
-            (self._of_samples or Generators()).seed(self.seed)
+            seed_globals(0)
+            (self._of_samples or Generators()).seed([0])
             samples = [self.loader.dataset[index] for index in itertools.islice(indices, ORDER_CHECKED)]
-        if is_same_on_all_ranks(digest_of(samples)):
+        if group.is_same(digest_of(samples)):
             raise UserError(
                 f"all {group.size} ranks train on the same samples: give the loader a DistributedSampler."
             )
 
     def _draw(self, pass_number: int) -> Iterator[Any]:
-        """The sampler's indices, the same on every rank. It draws in bulk, so that steps cannot disturb it."""
-        loader = self.loader
-        self.of_pass.seed_alike(derive_seed(self.seed, "pass", pass_number))
+        """The sampler's indices. It draws in bulk, so that steps cannot disturb it."""
+        loader, seeds = self.loader, self.seeds
+        self.of_pass.seed_by_rank(self.of_pass.seeds_for("pass", pass_number))
         for sampler in (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(pass_number)  # type: ignore[union-attr]
+        courses = dict(zip(self._of_loader.found, self._of_loader.courses(pass_number)))
         for number, generator in enumerate(generators_of(loader)):
-            generator.manual_seed(derive_seed(self.seed, "sampler", pass_number, number))
+            seed, own_pass, rank = courses.get(generator, (seeds.seed, pass_number, 0))
+            generator.manual_seed(
+                derive_seed(seed, "sampler", own_pass, number) + rank * (not self.shares_order)
+            )
         iterator = None
         for chunk in itertools.count():
-            seed_globals(of_chunk := derive_seed(self.seed, "order", pass_number, chunk))
-            if self._of_samples:  # the sampler may share one
-                self._of_samples.seed_alike(of_chunk)
+            of_chunk = derive_seed(seeds.seed, "order", pass_number, chunk)
+            seed_globals(of_chunk if self.shares_order else seeds.shared(of_chunk))
+            if held := self._of_samples:  # the sampler may share one
+                held.seed_by_rank(held.seeds_for("order", pass_number, chunk))
             iterator = iterator or iter(getattr(loader, self.sampler_name))
             # Copied, since a sampler may fill the same list again.
             drawn = [copy.copy(indices) for indices in itertools.islice(iterator, DRAWN_AT_ONCE)]
@@ -171,16 +209,19 @@ class MapSource(Source):
 class SeedsOnArrival:
     """Indices that seed the worker which unpickles them, just before it loads their batch."""
 
-    def __init__(self, seed: int, indices: Any) -> None:
-        self.seed, self.indices = seed, indices
+    def __init__(self, seeds: BatchSeeds, indices: Any) -> None:
+        self.seeds, self.indices = seeds, indices
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _seed_and_return, (self.seed, self.indices)
+        return _seed_and_return, (self.seeds, self.indices)
 
 
-def _seed_and_return(seed: int, indices: Iterable[int], held: Generators | None = None) -> Iterable[int]:
-    seed_globals(seed)
-    (held or _of_worker).seed(seed)
+def _seed_and_return(
+    seeds: BatchSeeds, indices: Iterable[int], held: Generators | None = None
+) -> Iterable[int]:
+    of_globals, of_held = seeds
+    seed_globals(of_globals)
+    (held or _of_worker).seed(of_held)
     return indices
 
 
@@ -198,6 +239,10 @@ def _in_one_thread(batches: Iterator[Any]) -> Iterator[Any]:
         if batch is batches:
             return
         yield batch
+
+
+def _of_workers(seeds: Seeds, pass_number: int) -> int:
+    return derive_seed(seeds.seed, "workers", pass_number, seeds.peer_of("torch"))
 
 
 def _private_copy(loader: Any, seed: int) -> Any:

@@ -10,12 +10,13 @@ from accelerate.utils import send_to_device
 from torch.utils.data import IterableDataset
 
 from common.frameworks.torch.data import MapSource
+from common.run.data.seeds import Seeds
 from common.run.data.sources import Source
 
 
-def source_of(loader: Any, seed: int, rank: int) -> Source:
+def source_of(loader: Any, seeds: Seeds) -> Source:
     has_indices = isinstance(loader, DataLoaderShard) and not isinstance(loader.dataset, IterableDataset)
-    return (PreparedMap if has_indices else PreparedStream)(loader, seed, rank)
+    return (PreparedMap if has_indices else PreparedStream)(loader, seeds)
 
 
 class PreparedStream(Source):
@@ -23,16 +24,18 @@ class PreparedStream(Source):
 
     has_state = False
 
-    def __init__(self, loader: Any, seed: int, rank: int) -> None:
-        super().__init__(loader, seed, rank)
+    def __init__(self, loader: Any, seeds: Seeds) -> None:
+        super().__init__(loader, seeds)
         self.deciding_workers = loader.num_workers
 
 
 class PreparedMap(MapSource):
     """The DataLoader inside is read as any other, and this does the rest of the wrapper's work."""
 
-    def __init__(self, loader: Any, seed: int, rank: int) -> None:
-        super().__init__(loader, seed, rank)
+    shares_order = True
+
+    def __init__(self, loader: Any, seeds: Seeds) -> None:
+        super().__init__(loader, seeds)
         self.batch_size = getattr(loader.batch_sampler, "batch_size", None) or 1
 
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Any]:

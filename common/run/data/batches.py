@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+NO_SAMPLE = -1  # fills a last row that is not full, where that row is kept
+
 
 def stream(seed: int, purpose: str, *position: int) -> np.random.Generator:
     """A generator that depends only on its arguments, such as (seed, "augment", epoch, index)."""
@@ -24,7 +26,8 @@ class Order:
 
     def batches(self, start: int, stop: int, batch_size: int, rank: int = 0, ranks: int = 1) -> np.ndarray:
         """This rank's indices, one row a step, for the stretch of the order from `start` to `stop`."""
-        order = stream(self.seed, "order", self.epoch).permutation(self.samples)[start:stop]
+        order = stream(self.seed, "order", self.epoch).permutation(self.samples)
+        order = np.pad(order, (0, max(stop - self.samples, 0)), constant_values=NO_SAMPLE)[start:stop]
         steps = len(order) // (batch_size * ranks)
         return order[: steps * batch_size * ranks].reshape(steps, ranks, batch_size)[:, rank]
 

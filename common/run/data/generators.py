@@ -15,14 +15,17 @@ import numpy as np
 from common.checkpoint.record import Record
 from common.frameworks.generic.in_use import (
     LIBRARY_FOLDERS,
+    SEED_LIMIT,
     digest_of,
     global_generators,
     keeping_globals,
     seed_globals,
 )
 from common.run.data.batches import derive_seed
+from common.run.data.seeds import Seeds
 from common.run.saving.exactness import mark_inexact
 
+OF_SAMPLES, OF_ORDER = "the generators of its samples", "the generators of its order"
 DEEPEST = 24
 MOST_WITHOUT_ANY = 100  # items in a row, after which a list is taken to hold samples
 PROBES = 6
@@ -38,27 +41,69 @@ class Generators:
         seen = {id(each): each for each in (*global_generators(), *but)}
         for owner in owners:
             self._search(owner, seen, DEEPEST)
-        self._ranks = [0] * len(self.found)
+        self._states = [digest_of(_state_of(generator)) for generator in self.found]
+        self._numbers = [self._states.index(state) for state in self._states]  # equal ones get one number
+        self._bases = [0] * len(self.found)
+        self._ranks = [0] * len(self.found)  # 0 for each one that is as on rank 0
+        self._is_set_back = False  # the script gives them their first state again for each pass
 
-    def seed(self, seed: int) -> None:
-        for number, generator in enumerate(self.found):
-            _seed(generator, derive_seed(seed, "generator", number))
+    @property
+    def differ_by_rank(self) -> bool:
+        return any(self._ranks)
 
-    def compare_ranks(self, share: Callable[[Any], Any], rank: int) -> None:
-        """Every rank calls this before `seed_alike`. `share` returns rank 0's value."""
-        own = [digest_of(_state_of(generator)) for generator in self.found]
-        first = share(own)
-        self._ranks = [0 if first[at : at + 1] == [state] else rank for at, state in enumerate(own)]
+    @property
+    def has_twins(self) -> bool:
+        return len(set(self._numbers)) < len(self._numbers)
 
-    def seed_alike(self, seed: int) -> None:
+    def learn(self, seeds: Seeds, part: str, pass_number: int) -> Generators:
+        """See how the script has made them. All ranks call this together, before a pass seeds them."""
+        found, states = self.found, self._states
+        first = [seeds.first_states.setdefault(id(each), (each, now))[1] for each, now in zip(found, states)]
+        self._numbers = [first.index(state) for state in first]
+        self._bases = seeds.bases(part, [state * _is_seeded(each) for each, state in zip(found, first)])
+        of_rank_0 = seeds.group.share(first)
+        self._ranks = [seeds.group.rank * (of_rank_0[at : at + 1] != [each]) for at, each in enumerate(first)]
+        if self.has_twins:
+            seeds.correct("gave different seeds to generators that the script had made equal")
+
+        is_first_pass = part not in seeds.first_pass
+        is_as_at_first = bool(found) and states == seeds.first_pass.setdefault(part, states)
+        is_so = None if is_first_pass else seeds.group.share(is_as_at_first)
+        self._is_set_back = seeds.is_made_again(part, pass_number, is_so)
+        if is_first_pass:  # from now on, only the script can give them that state
+            self.seed([0])
+        return self
+
+    def courses(self, pass_number: int) -> list[tuple[int, int, int]]:
+        """The seed, the pass and the rank from which each one's seeds are made."""
+        pass_number = 0 if self._is_set_back else pass_number
+        return [(base, pass_number, rank) for base, rank in zip(self._bases, self._ranks)]
+
+    def seeds_for(self, purpose: str, pass_number: int, *position: int) -> list[int]:
+        return [
+            derive_seed(base, purpose, number, *position) for base, number, _ in self.courses(pass_number)
+        ]
+
+    def seed(self, seeds: list[int]) -> None:
+        """In a worker, the script may have made more generators than there are seeds."""
+        for generator, number in zip(self.found, self._numbers):
+            _seed(generator, derive_seed(seeds[number % len(seeds)], "generator", number))
+
+    def seed_by_rank(self, seeds: list[int]) -> None:
         """One that the script made equal on all ranks, as for a shared shuffle, stays so. Any other differs."""
-        for number, (generator, rank) in enumerate(zip(self.found, self._ranks)):
-            _seed(generator, derive_seed(seed, "shared generator", number, rank))
+        for generator, number, rank in zip(self.found, self._numbers, self._ranks):
+            _seed(generator, derive_seed(seeds[number], "shared generator", number, rank))
+
+    def seed_directly(self, seeds: list[int]) -> None:
+        """As `seed_by_rank`, but the first one of rank 0 gets its very seed."""
+        for generator, number, rank in zip(self.found, self._numbers, self._ranks):
+            seed = seeds[number]
+            _seed(generator, derive_seed(seed, "loader", number, rank) if number or rank else seed)
 
     def change_result_of(self, load: Callable[[], Any]) -> bool:
         states, results = [_state_of(generator) for generator in self.found], set()
         for seed in range(PROBES if self.found else 0):
-            self.seed(seed)
+            self.seed([seed])
             with keeping_globals():
                 seed_globals(0)
                 results.add(digest_of(load()))
@@ -141,6 +186,16 @@ def _is_generator(value: Any) -> bool:
     kind = type(value)
     is_of_torch = kind.__name__ == "Generator" and kind.__module__.startswith("torch")
     return is_of_torch or issubclass(kind, (random.Random, np.random.Generator, np.random.RandomState))
+
+
+def _is_seeded(generator: Any) -> bool:
+    """Python's own generators do not tell."""
+    if isinstance(generator, np.random.Generator):
+        entropy = getattr(getattr(generator.bit_generator, "_seed_seq", None), "entropy", SEED_LIMIT)
+        return max(np.ravel(entropy).tolist()) < SEED_LIMIT
+    if isinstance(generator, np.random.RandomState):
+        return getattr(generator._bit_generator, "_seed_seq", SEED_LIMIT) is None
+    return not isinstance(generator, random.Random) and generator.initial_seed() < SEED_LIMIT
 
 
 def _seed(generator: Any, seed: int) -> None:

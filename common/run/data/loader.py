@@ -19,7 +19,8 @@ from common.checkpoint.record import Record
 from common.errors import JobError, UserError
 from common.frameworks.generic.in_use import keeping_globals, one_thread, seed_globals
 from common.run.data.batches import derive_seed, stream
-from common.run.data.generators import Generators, are_seeded
+from common.run.data.generators import OF_SAMPLES, Generators, are_seeded
+from common.run.data.seeds import Seeds
 from common.storage.threads import in_background
 
 Batch = Any  # a tuple or a dict of arrays, like a sample
@@ -28,14 +29,19 @@ MakeBatch = Callable[[np.ndarray], Batch]
 
 
 def load(
-    make_sample: MakeSample, rows: np.ndarray, seed: int, record: Record, workers: int
+    make_sample: MakeSample, rows: np.ndarray, seeds: Seeds, record: Record, workers: int
 ) -> Iterator[Batch]:
     """One batch for each row of indices, in order."""
     held, epoch = Generators(make_sample), record.epoch
     if not are_seeded(record, held, lambda: make_sample(0, np.random.default_rng(0))):
         held = Generators()
-    yield from _in_workers(partial(_make_batch, make_sample, held, seed, epoch), rows, workers)
-    held.seed(derive_seed(seed, "evaluation", epoch))  # it may use the same transforms
+    held.learn(seeds, OF_SAMPLES, epoch)
+
+    def batches() -> Iterator[Batch]:
+        yield from _in_workers(partial(_make_batch, make_sample, held, seeds.seed, epoch), rows, workers)
+        held.seed(held.seeds_for("evaluation", epoch))  # it may use the same transforms
+
+    return batches()
 
 
 def _in_workers(make_batch: MakeBatch, rows: np.ndarray, workers: int) -> Iterator[Batch]:
@@ -74,8 +80,8 @@ def _in_workers(make_batch: MakeBatch, rows: np.ndarray, workers: int) -> Iterat
 def _make_batch(make_sample: MakeSample, held: Generators, seed: int, epoch: int, row: np.ndarray) -> Batch:
     samples = []
     for index in row.tolist():
-        seed_globals(of_sample := derive_seed(seed, "sample", epoch, index))
-        held.seed(of_sample)
+        seed_globals(derive_seed(seed, "sample", epoch, index))
+        held.seed(held.seeds_for("sample", epoch, index))
         samples.append(make_sample(index, stream(seed, "sample", epoch, index)))
     if isinstance(samples[0], Mapping):
         return {name: _stack([sample[name] for sample in samples]) for name in samples[0]}

@@ -17,8 +17,8 @@ from common.report import log
 from common.run.data.batches import Order, derive_seed, stream
 from common.run.data.reader import Reader
 from common.run.data.rows import Follow, followed
+from common.run.data.seeds import Seeds
 from common.run.data.sources import source_of
-from common.run.machine.ranks import Group
 from common.run.saving.exactness import mark_inexact
 
 
@@ -28,13 +28,13 @@ class Position:
     `on_pause` is called whenever the loop is busy with something other than a step.
     """
 
-    def __init__(
-        self, record: Record, seed: int, group: Group, state: Any, on_pause: Callable[[], None]
-    ) -> None:
-        self.record, self.seed, self.group, self.state, self.on_pause = record, seed, group, state, on_pause
+    def __init__(self, record: Record, seeds: Seeds, state: Any, on_pause: Callable[[], None]) -> None:
+        self.record, self.seeds, self.state, self.on_pause = record, seeds, state, on_pause
+        self.seed, self.group = seeds.seed, seeds.group
         # Threads that load data share the global generators, so then a step must not seed those.
         self.loads_in_threads: bool = state.loads_in_threads
         self._reader: Reader | None = None
+        self._loader: Any = None  # as the script gave it to that reader
         self.has_true_index = False  # the script counts its batches with run.index
         self._steps_after_resume = 0  # in an epoch that was then cut short
         self._has_warned = False
@@ -62,13 +62,13 @@ class Position:
 
     def begin_epoch(self) -> None:
         self._clear()
-        seed = derive_seed(self.seed, "epoch", self.record.epoch)  # equal on all ranks, for a shared shuffle
-        self._seed(seed, lambda: np.random.default_rng(seed))
+        seeds = self.seeds.shared(derive_seed(self.seed, "epoch", self.record.epoch))
+        self._seed(seeds, np.random.default_rng(seeds["torch"]))
 
-    def rows(self, samples: int, batch_size: int, max_steps: int, follow: Follow) -> np.ndarray:
-        """This rank's sample indices for the rest of the epoch."""
+    def rows(self, samples: int, batch_size: int, steps: int, follow: Follow) -> np.ndarray:
+        """This rank's sample indices for the rest of an epoch of `steps` steps, or else of all full rows."""
         record, group = self.record, self.group
-        self.size = min(samples, max_steps * record.samples_per_step or samples)
+        self.size = steps * record.samples_per_step or samples
         order = Order(self.seed, record.epoch, samples)
         start = record.sample + record.skipped_samples
         self._rows = followed(order.batches(start, self.size, batch_size, group.rank, group.size), follow)
@@ -93,15 +93,14 @@ class Position:
                 "call run.iterate once in an epoch, for the training data. For two loaders, give it "
                 "lambda: zip(a, b). A validation loader needs no run.iterate."
             )
-        if not reader or reader.source.loader is not loader:
-            source, stored = source_of(loader, self.seed, self.group.rank), record.loader
+        if not reader or self._loader is not loader:
+            source, stored = source_of(loader, self.seeds), record.loader
             if reader:  # the script has made another loader, which need not give the same batches
                 stored = {"pass": stored.get("pass", 0), "batch": stored.get("batch", 0)} if is_stream else {}
             elif stored.get("workers", source.deciding_workers) != source.deciding_workers:
                 self._mark_inexact(
                     f"the stream had {stored['workers']} workers, and now has {source.deciding_workers}"
                 )
-            source.find_generators(record, self.group, self.state)
             reader = Reader(source, stored, on_skip, self._on_other_data)
         elif isinstance(loader, Iterator) and not is_stream and not reader.source.has_state:
             raise RuntimeError(
@@ -110,7 +109,9 @@ class Position:
             )
         if not is_stream and not (record.sample and record.loader):
             reader.begin_pass(record.epoch)
-        self._reader, self.loads_in_threads = reader, reader.source.is_threaded
+        if reader is not self._reader or not is_stream:
+            reader.source.find_generators(record, self.state, reader.pass_number)
+        self._reader, self._loader, self.loads_in_threads = reader, loader, reader.source.is_threaded
         return reader
 
     def iterate(
@@ -136,8 +137,8 @@ class Position:
         record = self.record
         if not self._is_checked:
             self._check_is_known()
-        if self._reader and self.group.size > 1 and record.step == steps:  # only a new run is refused
-            self._reader.source.check_ranks_differ(self.group)
+        if self._reader and self.group.size > 1 and record.step <= 2:  # only a new run is refused
+            self._reader.source.check_ranks_differ(record.step)
         if self.is_iterating and len(self._first_counts) < 2:
             self._check_reading_ahead()
         skipped = 0
@@ -189,18 +190,16 @@ class Position:
 
     def _seed_step(self, part: int = 0) -> None:
         """`part` counts the batches of one step, if the script sums their gradients itself."""
-        step, rank = self.record.step, self.group.rank
-        purpose = f"framework {part}" if part else "framework"
-        self._seed(
-            derive_seed(self.seed, purpose, step, rank), lambda: stream(self.seed, purpose, step, rank)
-        )
+        step, purpose = self.record.step, f"framework {part}" if part else "framework"
+        of_globals = self.seeds.for_rank(lambda rank: derive_seed(self.seed, purpose, step, rank))
+        self._seed(of_globals, stream(self.seed, purpose, step, self.seeds.peer_of("torch")))
 
-    def _seed(self, of_globals: int, of_framework: Callable[[], np.random.Generator]) -> None:
+    def _seed(self, of_globals: dict[str, int], of_framework: np.random.Generator) -> None:
         if self.state.keeps_position:
             return
         if not self.loads_in_threads:
             seed_globals(of_globals)
-        self.state.seed(of_framework())
+        self.state.seed(of_framework)
 
     def _count_skipped_rows(self, index: int) -> int:
         """The rows that the loop has passed over since its last step, as it does with `continue`."""

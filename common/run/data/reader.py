@@ -29,6 +29,7 @@ class Reader:
         self._batches: Iterator[Any] | None = None
         self._is_restored = source.has_state and len(stored.get("states", ())) > source.rank
         self._first_state = None
+        self._was_cut_short: bool = stored.get("was_cut_short", False)  # an earlier pass
         if self._is_restored:
             self._first_state = plain.to_json(self.own_state())
             self._load(stored["states"][source.rank])
@@ -38,6 +39,7 @@ class Reader:
             "pass": self.pass_number,
             "batch": self.index,
             "is_exhausted": self.is_exhausted,
+            "was_cut_short": self._was_cut_short,
             "first_batch": self._first_batch,
             "workers": self.source.deciding_workers,
         }
@@ -46,6 +48,7 @@ class Reader:
         return self.source.loader.state_dict()
 
     def begin_pass(self, number: int) -> None:
+        self._was_cut_short |= bool(self.index and not self.is_exhausted)
         self.pass_number, self.index, self.is_exhausted = number, 0, False
         self._batches, self._first_batch = None, ""
 
@@ -82,6 +85,11 @@ class Reader:
     def _open(self) -> Iterator[Any]:
         if self._is_restored:
             return self.source.batches(self.pass_number, self.index)
+        if self._was_cut_short and self.source.is_continuous and not self.source.length():
+            self.source.passes_begun = self.pass_number  # the earlier passes may have no end
+            self.source.seeds.cannot_repeat(
+                "the loop leaves a stream whose workers persist: give run.iterate steps=..."
+            )
         return self.source.batches_after(self.pass_number, self.index, self._skip)
 
     def _skip(self, number: int, batch: Any) -> None:

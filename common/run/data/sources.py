@@ -9,11 +9,11 @@ from typing import Any
 
 from common.checkpoint.record import Record
 from common.errors import UserError
-from common.frameworks.generic.in_use import adapter_of, seed_globals
+from common.frameworks.generic.in_use import adapter_of, digest_of, seed_globals
 from common.report import Progress, log
 from common.run.data.batches import derive_seed
-from common.run.data.generators import Generators
-from common.run.machine.ranks import Group
+from common.run.data.generators import OF_ORDER, Generators
+from common.run.data.seeds import Seeds
 
 
 class Source:
@@ -25,22 +25,25 @@ class Source:
     order_digest = ""  # if it can seek: identifies the start of this pass's order
     deciding_workers = 0  # their number, if the batches depend on it
     batch_size = 1  # where that is known
+    is_continuous = False  # it is left alone from pass to pass, so a restart reads the earlier passes again
 
-    def __init__(self, loader: Any, seed: int, rank: int) -> None:
-        self.loader, self.seed, self.rank = loader, seed, rank
+    def __init__(self, loader: Any, seeds: Seeds) -> None:
+        self.loader, self.seeds, self.rank = loader, seeds, seeds.group.rank
         self.of_pass = Generators()  # the loader's own, which are seeded once in a pass
+        self.passes_begun = 0
+        self._second_batch = ""  # its digest; the ranks share the seed of the first
 
     @property
     def has_state(self) -> bool:
         is_stateful = hasattr(self.loader, "state_dict") and hasattr(self.loader, "load_state_dict")
         return is_stateful and not self.can_seek
 
-    def find_generators(self, record: Record, group: Group, state: Any) -> None:
+    def find_generators(self, record: Record, state: Any, pass_number: int) -> None:
         """All ranks call this together. It leaves alone those that a checkpoint holds."""
         if record.seeds_generators and not self.has_state:
             if Generators(self.loader).found:
                 self.of_pass = Generators(self.loader, but=Generators(state).found)
-            self.of_pass.compare_ranks(group.share, self.rank)
+            self.of_pass.learn(self.seeds, OF_ORDER, pass_number)
 
     def length(self) -> int:
         """The batches in a pass, or 0 if that is unknown."""
@@ -60,24 +63,34 @@ class Source:
 
     def batches(self, pass_number: int, start: int = 0) -> Iterator[Any]:
         """One pass, with its batches counted from `start`. Only a source that `can_seek` skips to there."""
-        of_pass = derive_seed(self.seed, "pass", pass_number)  # equal on all ranks, for a shared shuffle
-        seed_globals(of_pass)
-        self.of_pass.seed_alike(of_pass)
+        seeds = self.seeds
+        of_pass = derive_seed(seeds.seed, "pass", pass_number)
+        if not (self.is_threaded and self.is_continuous and self.passes_begun):  # its threads are drawing
+            seed_globals(seeds.shared(of_pass))
+            self.of_pass.seed_by_rank(self.of_pass.seeds_for("pass", pass_number))
         iterator = self.begin(pass_number)
+        self.passes_begun = pass_number + 1
         for index in itertools.count(start):
             if not self.is_threaded:
-                # A generator shuffles only when its first batch is asked for, so that seed is shared too.
-                seed_globals(derive_seed(of_pass, "batch", index, self.rank if index else 0))
+                self._seed_batch(of_pass, index)
             try:
                 batch = next(iterator)
             except StopIteration:
                 return
+            if (pass_number, index) == (0, 1) and seeds.group.size > 1:
+                self._second_batch = digest_of(batch)
             yield batch
 
     def batches_after(
         self, pass_number: int, finished: int, on_skip: Callable[[int, Any], None] | None = None
     ) -> Iterator[Any]:
         """The rest of a pass. Unless it can seek, the `finished` batches are read again and dropped."""
+        if self.is_continuous and self.passes_begun < pass_number:
+            log.info(f"Fast-forwarding over {pass_number} finished passes through the data.")
+            for number in range(self.passes_begun, pass_number):
+                for batch in self.batches(number):
+                    if on_skip:
+                        on_skip(-1, batch)
         if self.can_seek or not finished:
             return self.batches(pass_number, finished)
         log.info(f"Fast-forwarding over {finished} finished batches.")
@@ -94,10 +107,23 @@ class Source:
             )
         return batches
 
-    def check_ranks_differ(self, group: Group) -> None:
-        """Refuse a loader that is known to give every rank the same samples. All ranks call this together."""
+    def check_ranks_differ(self, step: int) -> None:
+        """Notice a loader that gives every rank the same samples. All ranks call this after a run's first steps."""
+        if step == 2 and self.seeds.group.is_same(self._second_batch) and self._second_batch:
+            log.warning(
+                "all ranks train on the same batches: give each rank its own part of the data, or add the "
+                "rank to the script's seed once the model is made"
+            )
+
+    def _seed_batch(self, of_pass: int, index: int) -> None:
+        if index:
+            seed_globals(self.seeds.for_rank(lambda rank: derive_seed(of_pass, "batch", index, rank)))
+        else:  # a generator shuffles only when its first batch is asked for
+            seed_globals(self.seeds.shared(derive_seed(of_pass, "batch", 0, 0)))
 
 
-def source_of(loader: Any, seed: int, rank: int) -> Source:
+def source_of(loader: Any, seeds: Seeds) -> Source:
+    if isinstance(loader, Source):
+        return loader
     adapter = adapter_of(loader)
-    return adapter.source_of(loader, seed, rank) if adapter else Source(loader, seed, rank)
+    return adapter.source_of(loader, seeds) if adapter else Source(loader, seeds)

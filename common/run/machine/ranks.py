@@ -50,6 +50,10 @@ class Group:
             return value
         return json.loads(self._join_bytes(json.dumps(value).encode() if self.rank == source else b""))
 
+    def is_same(self, value: Any) -> bool:
+        """Whether every rank has this JSON value."""
+        return bool(self.gather([value == self.share(value)]).all())
+
     def share_files(self, paths: Sequence[Path], folder: Path, sender: int = 0) -> None:
         """Copy one rank's files into a folder on each other rank."""
         sizes = self.share([(path.name, path.stat().st_size) for path in paths], sender)

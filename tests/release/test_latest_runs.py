@@ -1,0 +1,52 @@
+"""Runs that the latest release stored go on as they would have, unless one of its faults has touched them."""
+
+import json
+
+import pytest
+
+from tests.helpers.support import ROOT
+from tests.release import frozen, latest
+from tests.release.frozen import assert_finishes, assert_stays_finished
+from tests.release.latest import RECIPES, unpack_run
+
+EXPECTED = json.loads((latest.ARCHIVES / "expected.json").read_text())
+long = pytest.mark.long
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["torch", "steps", "ms-dataset", "tf-data"]
+    + [pytest.param(name, marks=long) for name in ("lenet", "sharded", "lora", "keras-arrays")],
+)
+def test_an_untouched_run_finishes_alike(folder, name):
+    assert_finishes(unpack_run(name, folder, ROOT), EXPECTED[name], RECIPES[name].stop)
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("torch-paired", "different seeds to generators"),
+        pytest.param("tf-data-paired", "pipeline's random numbers", marks=long),
+        pytest.param("ms-split", "split again", marks=long),
+        pytest.param("ms-blocks", "BatchNorm wrong statistics", marks=long),
+    ],
+)
+def test_a_touched_run_is_corrected_and_not_exact(folder, name, fault):
+    machine = unpack_run(name, folder, ROOT)
+    assert fault in machine.run()
+    assert machine.result()["status"] == "finished" and not machine.result()["exact"]
+    assert (
+        machine.rows()[-1]["loss"] != pytest.approx(EXPECTED[name]["rows"][-1]["loss"]) or name == "ms-blocks"
+    )
+
+
+@pytest.mark.parametrize("name", ["torch", *(pytest.param(name, marks=long) for name in ("lenet", "lora"))])
+def test_a_finished_run_stays_finished(folder, name):
+    assert_stays_finished(unpack_run(f"{name}-finished", folder, ROOT), EXPECTED[name])
+
+
+@pytest.mark.xdist_group("release-imports")
+def test_the_lightning_block_finishes_its_stored_logs(folder, tmp_path):
+    scripts = frozen.unpack_scripts(latest.RELEASE, tmp_path / "scripts")
+    logs = latest.ARCHIVES / "logs.zip"
+    frozen.assert_lightning_finishes(logs, scripts / latest.LIGHTNING, folder, EXPECTED["lightning"])
