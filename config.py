@@ -206,7 +206,7 @@ DBNET_YAML_KEYS: dict[str, str | tuple[str, ...] | None] = {
     "eval_iter": "eval_every",
     "backbone.initializer": "backbone",
     "backbone.pretrained": "imagenet",
-    "backbone.pretrained_ckpt": None,
+    "backbone.pretrained_ckpt": "imagenet_file",
     "segdetector.in_channels": None,
     "segdetector.inner_channels": "inner_channels",
     "segdetector.k": "k",

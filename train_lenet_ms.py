@@ -134,6 +134,14 @@ def train(run: Run, cfg: LeNetConfig, net: nn.Cell) -> None:
 # ---- Evaluation ----
 
 
+def digits_to_score(run: Run, cfg: LeNetConfig) -> mnist.Digits:
+    """For --mode eval: the test digits, or with --split val those that chose the best epoch."""
+    if cfg.split == "val" and "split" in cfg.given:
+        log.info("Scoring the validation digits.")
+        return load_data(run, cfg, Scan(cfg))[1]
+    return mnist.load_to_score(run.data_dir or mnist.SAMPLE, Scan(cfg))
+
+
 def classify(run: Run, net: nn.Cell, pixels: np.ndarray) -> np.ndarray:
     """The logits of each image, as (count, 10)."""
     net.set_train(False)
@@ -198,8 +206,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         run.resume(backend.State(net))  # loads the best weights
         if cfg.mode == "eval":
-            test_set = mnist.load_to_score(run.data_dir or mnist.SAMPLE, Scan(cfg))
-            run.report(evaluate(run, net, test_set))
+            run.report(evaluate(run, net, digits_to_score(run, cfg)))
         elif cfg.mode == "predict":
             predict(run, net)
         else:

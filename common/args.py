@@ -139,10 +139,20 @@ def _parser(config: type[Settings], description: str | None) -> argparse.Argumen
         argument_default=argparse.SUPPRESS,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    add_flags(parser, config)
+    for name in platforms.added_flags():
+        if name not in config.__dataclass_fields__:
+            parser.add_argument(f"--{name}", nargs="?", const="", help=argparse.SUPPRESS)
+    return parser
+
+
+def add_flags(parser: argparse.ArgumentParser, config: type[Settings], but: Collection[str] = ()) -> None:
     hints = get_type_hints(config)
     groups: dict[str, Any] = {}
     defaults = {declared.name: declared.default for declared in fields(config)}
     for name in dict.fromkeys([*COMMON_FLAGS, *defaults]):
+        if f"--{name}" in but:
+            continue
         hint, about = hints[name], config.about(name)
         sentences = [about.help if about.help.endswith(".") else f"{about.help}."] if about.help else []
         if "default:" not in about.help.lower() and defaults[name] not in ("", ()):
@@ -158,12 +168,8 @@ def _parser(config: type[Settings], description: str | None) -> argparse.Argumen
         group = "the flags that most people need" if name in COMMON_FLAGS else about.group
         if group not in groups:
             groups[group] = parser.add_argument_group(group)
-        spellings = [f"--{name}", "-p"] if name == "pretrained" else [f"--{name}"]
+        spellings = [f"--{name}", "-p"] if name == "pretrained" and not but else [f"--{name}"]
         groups[group].add_argument(*spellings, help=text.replace("%", "%%"), **options)
-    for name in platforms.added_flags():
-        if name not in hints:
-            parser.add_argument(f"--{name}", nargs="?", const="", help=argparse.SUPPRESS)
-    return parser
 
 
 def _hint(word: str, names: Collection[str], prefix: str = "") -> str:
@@ -239,7 +245,7 @@ def _read_yaml(
         items = node.value if node.id == "sequence" else [node]
         if any(item.id != "scalar" for item in items):
             raise UserError(f"{where} is nested: give it a plain value.")
-        is_null = node.tag.endswith(":null") or (node.value == "None" and not node.style)
+        is_null = node.tag.endswith(":null") or node.value == "None"
         text = "" if is_null else ",".join(item.value for item in items)
         if node.id == "sequence" and any(re.search(r"[][(),]", item.value) for item in items):
             text = json.dumps([item.value for item in items], ensure_ascii=False)

@@ -17,6 +17,8 @@ SECRET_NAME = re.compile(
     re.VERBOSE,
 )
 PASSWORD_NAME = re.compile(r"(^|_)(password|passwd|passphrase|pwd)$")
+LOGIN_NAME = re.compile(r"(^|_)(pass|auth)$")
+WEB_PATH = re.compile(r"(?i)(https?://[^\s/?#]+)[/?#]\S+")  # it may be the secret of a webhook
 RANDOM_TEXT = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{12}")
 KINDS_OF_TOKEN = ("char", "word", "subword", "byte", "bpe", "unigram", "phone")
 NAMED_VALUE = re.compile(r"""(?<![\w.-])([\w.-]+)(["']?(?:=|: |(?<=["']):)["']?)(?![\w.-]+: )([^\s&,;"']+)""")
@@ -29,6 +31,8 @@ def is_secret(name: str, value: Any) -> bool:
         return not isinstance(value, bool)
     if isinstance(value, (int, float)):
         return False
+    if LOGIN_NAME.search(name):  # `two_pass` and `use_auth` are no texts
+        return isinstance(value, str)
     if name == "token":
         return value not in KINDS_OF_TOKEN
     looks_like_a_key = name.endswith(("key", "token")) and RANDOM_TEXT.search(str(value))
@@ -42,7 +46,7 @@ def without_secrets(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return [without_secrets(item) for item in value]
     if isinstance(value, str):
-        return NAMED_VALUE.sub(_hide_if_secret, without_url_keys(value))
+        return WEB_PATH.sub(rf"\1/{HIDDEN}", _without_keys(value))
     return value
 
 
@@ -57,9 +61,13 @@ def safe_error_text(text: str) -> str:
     for name, value in os.environ.items():
         if len(value) > 3 and name != "PWD" and is_secret(name, value):
             text = text.replace(value, HIDDEN)
-    return " ".join(without_secrets(text).split())
+    return " ".join(_without_keys(text).split())
+
+
+def _without_keys(text: str) -> str:
+    return NAMED_VALUE.sub(_hide_if_secret, without_url_keys(text))
 
 
 def _hide_if_secret(found: re.Match[str]) -> str:
     name, separator, value = found.groups()
-    return name + separator + (HIDDEN if is_secret(name, value) else without_secrets(value))
+    return name + separator + (HIDDEN if is_secret(name, value) else _without_keys(value))

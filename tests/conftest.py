@@ -2,9 +2,11 @@ import compileall
 import gc
 import os
 import re
+import textwrap
 
 import pytest
 
+from common import files
 from tests.helpers import s3_server
 from tests.helpers.support import DOUBLES, ROOT, ForkedMachine, Machine, start_fork_server
 
@@ -64,6 +66,19 @@ def all_cores():
 @pytest.fixture
 def toy(tmp_path):
     return Machine(tmp_path)
+
+
+@pytest.fixture
+def program(tmp_path):
+    """Makes a machine for a program's text, which may use tests/helpers/mean.py. More texts are its modules."""
+
+    def make(text, **modules):
+        head = "import os, sys\nfrom common.run import Run\nfrom tests.helpers.mean import Mean, train\n"
+        for name, code in {"train": head + textwrap.dedent(text), **modules}.items():
+            files.write(tmp_path / "project" / f"{name}.py", code.encode())
+        return Machine(tmp_path, tmp_path / "project/train.py")
+
+    return make
 
 
 @pytest.fixture(scope="session")

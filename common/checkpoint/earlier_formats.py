@@ -35,10 +35,20 @@ def settings_to_inherit(settings: Mapping[str, Any], version: str) -> dict[str, 
     }
 
 
+def for_new_data(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Without those that only let a run of release 0.1.0 read its own data as it did."""
+    guesses = (
+        ("strict_data", "text_encoding", "label_orientation") if settings.get("strict_data") is False else ()
+    )
+    return {name: value for name, value in settings.items() if name not in guesses}
+
+
 def is_same_data(then: str, now: str) -> bool:
-    """A run that was stored without a fingerprint of the labels or the content is compared as it was then."""
-    without_labels = re.sub(r"<labels: [0-9a-f]+>", "", now)
-    return then in (now, without_labels, CONTENT_FINGERPRINT.sub("", without_labels))
+    """A run that was stored without the later parts of a fingerprint is compared as it was then."""
+    forms = [now]
+    for part in (r"<(places|stored): [0-9a-f]+>", r"<labels: [0-9a-f]+>", CONTENT_FINGERPRINT):
+        forms.append(re.sub(part, "", forms[-1]))
+    return then in forms
 
 
 def has_wrong_statistics(record: Any) -> bool:

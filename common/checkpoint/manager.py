@@ -179,10 +179,10 @@ class CheckpointManager:
         is_here = sources and all(source == Path(f"{path}{ending}") for ending, source in sources.items())
         return path if is_here else self.found.best_weights(self.newest)
 
-    def upload(self, send_outputs: Callable[[bool], None], has_newer: Callable[[], bool]) -> None:
+    def upload(self, send_outputs: Callable[[], None], has_newer: Callable[[], bool]) -> None:
         """Make the destination match what was last published here.
 
-        `send_outputs` sends the script's own files, or with True only the few that may go before the manifest.
+        `send_outputs` sends the script's own files.
         `has_newer` says that another upload is waiting.
         """
         assert self.remote
@@ -201,7 +201,7 @@ class CheckpointManager:
         self,
         remote: Publisher,
         published: Published,
-        send_outputs: Callable[[bool], None],
+        send_outputs: Callable[[], None],
         has_newer: Callable[[], bool],
     ) -> None:
         newest, is_ending, kept = published
@@ -217,13 +217,13 @@ class CheckpointManager:
                 if has_newer():
                     return
                 raise JobError(f"the checkpoint {newest.name} was damaged or deleted before its upload")
-            if not is_overwriting:  # so that no checkpoint is ahead of the rows that a script has logged
-                send_outputs(True)
+            if not is_overwriting:  # so that no checkpoint is ahead of the script's files
+                send_outputs()
             remote.put_manifest(newest)
             place.scan()
         self._has_uploaded = True
         remote.delete_overwritten(newest)
-        send_outputs(False)
+        send_outputs()
         wanted_there = wanted_checkpoints([*kept, *remote.usable(newest)], record.settings["keep_last"])
         older = [each for each in kept if each.name in wanted_there and each.name != newest.name]
         # Part of an older checkpoint may have arrived already, and the rest is about to follow.

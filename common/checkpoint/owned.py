@@ -9,6 +9,7 @@ import json
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import PurePath
 
 from common.checkpoint import earlier_formats
 from common.checkpoint.manifest import files_under, is_inside
@@ -46,9 +47,15 @@ def read_list(store: Store, key: str) -> WrittenFiles:
             return {
                 name: each
                 for name, each in listed.items()
-                if is_inside(name) and is_inside(each.sent_as or name)
+                if _stays_inside(name) and _stays_inside(each.sent_as or name)
             }
     return {}
+
+
+def _stays_inside(key: str) -> bool:
+    """On this system, where a script may well write `c:drive.csv`."""
+    path = PurePath(key)
+    return bool(path.parts) and not (path.anchor or ".." in path.parts or "\0" in key)
 
 
 def encode_list(listed: WrittenFiles) -> bytes:

@@ -29,6 +29,7 @@ class Command:
     data: str = ""
     shapes: dict[str, list[int]] = field(default_factory=dict)
     resume_from: str = ""
+    code: dict[str, str] = field(default_factory=dict)  # the digest of each module, by its relative path
 
     def start_flags(self) -> dict[str, Any]:
         """The flags that say where the command begins."""
@@ -88,12 +89,16 @@ class Record:
     # Best first: {"checkpoint", "file", "size", "sha256", "score", "row"}. A higher score is better.
     ranking: list[dict[str, Any]] = field(default_factory=list)
 
+    retired: list[str] = field(default_factory=list)  # checkpoints that were the best before an edit
+
     generation: int = 0  # of the job that wrote the checkpoint; 0 in format 1
     version: str = ""  # of the package that wrote the checkpoint; empty before 0.2.0
     saved_at: float = 0.0
     replaced_files: dict[str, list[str]] = field(default_factory=dict)  # an overwritten run's: key, stamps
     samples: int = 0  # in the latest epoch's data
     samples_vary: bool = False  # the script itself changes that number between epochs
+    data_seen: str = ""  # identifies the data of the latest epoch, if the script did not
+    data_sketch: list[str] | None = None  # digests of some of the data's files
     loader: dict[str, Any] = field(default_factory=dict)  # the position in what `run.iterate` reads
     seeds_generators: bool = False  # those that the data holds; earlier releases did not
     seeding: dict[str, Any] = field(default_factory=dict)  # what `Seeds` knows of the script
@@ -104,7 +109,7 @@ class Record:
     left_out: list[str] = field(default_factory=list)  # known reasons why a resume from here will differ
     shards: dict[str, dict[str, Any]] = field(default_factory=dict)  # the size and checksum of each
     weights_differ_by_rank: bool = False  # and are no shards, so other ranks cannot take them over
-    running_means: dict[str, str] = field(default_factory=dict)  # metric: the step value whose mean it is
+    running_means: dict[str, str] | None = None  # metric: the step value whose mean it has always been
     is_after_last_step: bool = False  # only the epoch's evaluation is left
     monitor: str = ""  # the metric that ranks the epochs
     higher_is_better: bool | None = None  # of that metric; None while it is unknown
@@ -220,6 +225,15 @@ class Record:
         self.ranking.append({"checkpoint": "", "file": self.weights, "score": score, "row": self.history[-1]})
         self.ranking.sort(key=lambda entry: -entry["score"])
         del self.ranking[self.settings["keep_best"] :]
+
+    def outdate_ranking(self) -> None:
+        """The scores so far may mean something else. The best stays published until a new epoch is ranked."""
+        self.ranking = [{**entry, "is_outdated": True} for entry in self.ranking]
+
+    def retire_outdated(self) -> None:
+        outdated = [entry for entry in self.ranking if entry.get("is_outdated")]
+        self.retired = [*self.retired, *filter(None, (entry["checkpoint"] for entry in outdated[:1]))]
+        self.ranking = [entry for entry in self.ranking if entry not in outdated]
 
     def frozen(self) -> Record:
         """A copy for a checkpoint, which later steps do not change.

@@ -68,7 +68,8 @@ def wanted_checkpoints(manifests: Iterable[Manifest], keep_last: int) -> set[str
     names = newest_first(records)
     finished = {records[name].step: name for name in reversed(names) if records[name].finished}
     kept = [*names[:keep_last], *finished.values(), *(name for name in names if records[name].is_milestone)]
-    return {*kept, *(entry["checkpoint"] for name in kept for entry in records[name].ranking)}
+    best = [entry["checkpoint"] for name in kept for entry in records[name].ranking]
+    return {*kept, *best, *(retired for name in kept for retired in records[name].retired)}
 
 
 def wanted_until_synced(manifests: Sequence[Manifest], now: float, is_ending: bool) -> set[str]:

@@ -16,14 +16,16 @@ from typing import Any, NamedTuple
 
 from common import __version__, files
 from common.args import check_unused_flags
-from common.checkpoint import owned
+from common.checkpoint import ended, owned
 from common.checkpoint.claims import NO_STEP_LEFT
 from common.checkpoint.manifest import DamagedError
+from common.checkpoint.record import Record
 from common.errors import DivergedError, JobError, UserError
 from common.frameworks.generic import in_use
 from common.report import journal, log
-from common.run.machine import environment, launch
-from common.run.machine.places import ENDINGS, Places
+from common.run import afterwards
+from common.run.machine import environment, launch, process
+from common.run.machine.places import Places
 from common.run.machine.ranks import Group, idle_devices, join_without_setup
 from common.run.machine.stopping import Stopped, Stopper
 from common.run.machine.watchdog import Watchdog
@@ -37,11 +39,11 @@ from common.run.saving.pace import Pace
 from common.run.saving.saver import Saver
 from common.run.saving.shards import ShardSender
 from common.run.start import takeover
-from common.run.start.command import Script
 from common.run.start.inherited import inherited_settings
 from common.run.start.lookup import Lookup
 from common.run.start.plan import Model, Plan, Planner
 from common.run.start.scan_cache import ScanCache
+from common.run.start.script import Script
 from common.run.state import State
 from common.settings import Settings
 from common.storage import FolderStore
@@ -67,6 +69,7 @@ class Job:
         self.watchdog = Watchdog(cfg, self.stopper, self._end_from_watchdog)
         self._cleanup = ExitStack()
         self._weights = 0
+        self._record: Record | None = None  # of training
         # Only rank 0 has these.
         self.saver: Saver | None = None
         self.check: ResumeCheck | None = None
@@ -82,6 +85,7 @@ class Job:
     def open(self) -> None:
         cfg = self.cfg
         self._cleanup.callback(self.watchdog.close)
+        afterwards.exit_if_stopped(cfg)
         if cfg.pretrained and cfg.ckpt_load_name:
             raise UserError(
                 "--pretrained starts a new run and --ckpt_load_name continues one: give only one."
@@ -110,6 +114,11 @@ class Job:
     def resume(self, state: State, data: str) -> takeover.Restored:
         """Put every rank in the state that rank 0 chooses. To train, also begin saving."""
         cfg, group = self.cfg, self.group
+        if self._record:
+            raise UserError(
+                "this Run has already begun to train: give each stage a Run and a name of its own, as in "
+                'Run(ckpt_save_name="stage-2").'
+            )
         if cfg.mode == "check":
             raise UserError("this script has no --mode check: use --mode train or --mode eval.")
         self.stopper.is_immediate = False
@@ -121,8 +130,10 @@ class Job:
         self._check_devices(state)
         plan, restored = self._restore(state, data, model)
         if cfg.mode != "train":
+            if self._outputs and restored.record.weights:  # a job that trains may be writing these
+                self._outputs.results = owned.published_keys(self.name, restored.record)
             return restored
-        record = restored.record
+        record = self._record = restored.record
         generation = group.share(self.saver.manager.claim.status.generation if self.saver else 0)
         self.shards = ShardSender(group, self.places, self.scratch, generation, self.stopper)
         if state.has_shards and not record.finished:
@@ -141,6 +152,12 @@ class Job:
         group.together(lambda: self._begin_saving(plan) if plan else None)
         self.watchdog.start(group.network, record)
         return restored
+
+    def has_script_ended(self, record: Record) -> bool:
+        """Whether an earlier process has run the script of this finished run to its end."""
+        return bool(
+            self.group.from_rank_0(lambda: ended.is_marked(self.places.stores[-1], self.name, record))
+        )
 
     def keep_seeds(self) -> None:
         self._cleanup.enter_context(in_use.keeping_seeds())
@@ -198,6 +215,9 @@ class Job:
                 if error is None or is_stopped:
                     # The ranks wait, or their launcher would end rank 0 in the middle of its upload.
                     self.group.from_rank_0(self._finish)
+                    if process.is_script() and hasattr(self, "places"):
+                        closed = afterwards.Closed(self.places, self._outputs, self._record, is_stopped)
+                        afterwards.closed.append(closed)
                 elif isinstance(error, JobError):
                     if self.cfg.mode == "check" and not self.group.rank:
                         self._finish()  # its picture helps most when the data has problems
@@ -232,6 +252,13 @@ class Job:
         """Find the run and check the destination, before any time is spent on data. Returns what is inherited."""
         cfg, places = self.cfg, self.places
         is_training = cfg.mode == "train"
+        afterwards.before_next_run(places)
+        is_mixed = bool(places.remote) and places.holds_the_script(self._script.own_path)
+        if is_mixed and cfg.mode != "eval":
+            raise UserError(
+                f"{places.local.root} holds the script, so your own files there would be uploaded as results: "
+                "give --output_dir a folder of its own, such as output."
+            )
         if is_training:
             self._cleanup.enter_context(places.lock_local_folder())
         places.check_reachable()
@@ -242,16 +269,21 @@ class Job:
         if cfg.mode != "check" or cfg.ckpt_load_name:
             inherited = inherited_settings(lookup, script)
         check_unused_flags(cfg, inherited)
+        if "data_url" in cfg.given and not (places.platform or script.mentions("data_url", "data_dir")):
+            raise UserError(
+                "this script does not read --data_url: leave it out, or take the data from run.data_dir."
+            )
         self._planner = Planner(lookup, script, inherited)
         if is_training:
             newest = lookup.own.newest
             if not (newest and newest.record.finished):
                 places.check_writable()
             self._outputs = OutputFiles(places.local, places.remote, self.name, f"{self.name}/{owned.LIST}")
-        elif cfg.mode in ENDINGS:
-            self._outputs = exports.Exports(places.local, places.remote, self.name, cfg.mode)
+        elif not is_mixed:
+            self._outputs = exported = exports.Exports(places.local, places.remote, self.name, cfg.mode)
+            self._cleanup.callback(exported.close)
         if self._outputs:
-            self._cleanup.callback(self._outputs.close)
+            self._outputs.of_earlier_runs = afterwards.sent_by_earlier_runs(places)
         if cfg.mode in ("train", "eval"):
             names = filter(None, [lookup.own.name, cfg.ckpt_load_name])
             self.scan_cache = ScanCache(places.stores[-1], list(dict.fromkeys(names)))

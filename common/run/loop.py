@@ -10,12 +10,12 @@ with Run(cfg) as run:
 
 from __future__ import annotations
 
-import argparse
 import math
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar
@@ -29,9 +29,11 @@ from common.checkpoint.record import Record
 from common.errors import JobError, UserError
 from common.report import Progress, log, print_metrics
 from common.run.data import batches, loader
+from common.run.data.identity import identify
 from common.run.data.position import Position
 from common.run.data.seeds import Seeds
-from common.run.data.splits import choose_split
+from common.run.data.sources import Source
+from common.run.data.splits import SKETCHED_FILES, choose_split
 from common.run.job import Job
 from common.run.machine.ranks import Group
 from common.run.machine.stopping import Stopped
@@ -40,9 +42,9 @@ from common.run.progress.step_values import StepValues
 from common.run.progress.training_log import TrainingLog
 from common.run.saving import parts
 from common.run.saving.boundaries import Boundaries
-from common.run.saving.exactness import mark_inexact, with_true_means
+from common.run.saving.exactness import check_running_means, mark_inexact
 from common.run.start import own_flags
-from common.run.start.command import Script
+from common.run.start.script import Script
 from common.run.state import as_state
 from common.settings import Settings
 from common.storage import Store, archives, inputs
@@ -56,9 +58,9 @@ T = TypeVar("T")
 class Run:
     """Saves, uploads, stops and continues a loop. Entering it fills inherited values into `cfg`.
 
-    `cfg` is a Settings object, or the Namespace of the script's own argparse. The names in `free` are those
-    of the Namespace that cannot change the result. With no Settings object, Run reads the usual flags from
-    the command line, and the other keywords are their `defaults`.
+    `cfg` is a Settings object, or the script's own: its ArgumentParser, a Namespace, a dataclass or a mapping.
+    The names in `free` are those of its own that cannot change the result. With no Settings object, Run reads
+    the usual flags from the command line, and the other keywords are their `defaults`.
     `setup` is a framework's function that selects the device and joins the other ranks.
     `monitor` names the metric that chooses the best epoch, by default the first one given to `epoch_done`.
     `higher_is_better` is needed unless its name is a usual one, such as a loss or an accuracy.
@@ -66,10 +68,11 @@ class Run:
 
     record: Record  # the position and the history, from `resume` on
     seeds: Seeds
+    args: Any  # the script's own settings; from a parser, its Namespace
 
     def __init__(
         self,
-        cfg: Settings | argparse.Namespace | None = None,
+        cfg: Any = None,
         setup: Callable[[Any], Group] | None = None,
         monitor: str = "",
         *,
@@ -77,15 +80,18 @@ class Run:
         free: Collection[str] = (),
         **defaults: Any,
     ) -> None:
-        if isinstance(cfg, argparse.Namespace):
-            cfg = own_flags.settings_from(cfg, [free] if isinstance(free, str) else free, defaults)
+        if cfg is not None and not isinstance(cfg, Settings):
+            self.args, cfg = own_flags.settings_from(cfg, [free] if isinstance(free, str) else free, defaults)
         elif cfg and defaults:
             raise TypeError(f"set {', '.join(defaults)} in cfg: keywords are for a Run without one")
         cfg = cfg or parse(with_defaults(**defaults))
         self.cfg = cfg
         self._has_seed_keyword = "seed" in defaults
         self._best_epoch = BestEpoch(monitor, higher_is_better)
-        self._job = Job(cfg, Script.of(sys._getframe(1)), setup, self._best_epoch)
+        self._script = Script.of(sys._getframe(1))
+        self._job = Job(cfg, self._script, setup, self._best_epoch)
+        self._doubt = ""  # why a finished run may not be this script's experiment
+        self._seen: Any = None  # the data that was identified last
         self._checkpoint_to_rejoin: Path | None = None
         self._is_only_evaluating = False  # inside the one epoch of --mode eval
         self._is_resumed = False
@@ -108,6 +114,8 @@ class Run:
         boundaries = self._boundaries
         try:
             ending = boundaries.leave(error)
+            if not ending:
+                self._refuse_if_in_doubt()
         except JobError as failure:  # a loss that was read only now, or a rank that has died
             ending = failure
         except BaseException as bug:
@@ -188,23 +196,27 @@ class Run:
         cache = self._job.scan_cache
         return self.group.from_rank_0(lambda: cache.remember(paths, options, compute) if cache else compute())
 
-    def resume(self, state: Any, data: str | Path = "") -> bool:
+    def resume(self, state: Any, data: Any = "") -> bool:
         """Start or continue, loading `state`. False means that it still has its initial weights.
 
-        `data` identifies the data set: any text, or a Path whose files are then fingerprinted. It defaults to
-        `data_dir`, if that was used.
+        `data` identifies the data set: a Path, arrays, a list, a table, a data set that holds those, or any
+        text. It defaults to `data_dir`, if that was used.
         """
+        folder = data if isinstance(data, Path) else self.__dict__.get("data_dir")
+        if not (data is None or isinstance(data, (str, Path))):
+            data = self.group.from_rank_0(partial(identify, data))
         if isinstance(data, Path):
             if data != self.__dict__.get("data_dir"):
                 log.info(f"Data: {data}")
             data = self._fingerprint(data)
         elif not data and "data_dir" in self.__dict__:
             data = self.data_fingerprint
-        self._data = data
+        self._data = data = data or ""
         self._state = state = as_state(state)
         restored = self._job.resume(self._state, data)
         self.record = restored.record
         self.seeds = self._find_seeds()
+        self._note_data(folder)
         self._position = Position(self.record, self.seeds, state, self._pause)
         self._values = StepValues(self.record, self.group, state)
         self._log = TrainingLog(self.record, state)
@@ -226,6 +238,7 @@ class Run:
             return
         if self.cfg.mode != "train":
             raise UserError(f"this script has no --mode {self.cfg.mode}: use --mode train or --mode eval.")
+        self._refuse_if_in_doubt()
         with closing(self._boundaries.epochs()) as epochs:
             for epoch in epochs:
                 self._log.epoch_begins()
@@ -242,6 +255,7 @@ class Run:
         """
         if self._is_only_evaluating:
             return iter(())
+        self._see(loader.loader if isinstance(loader, Source) else loader)
         position, group_size, follow = self._position, accumulate or 1, self._boundaries.follow
         reader = position.reader_of(loader, is_stream=bool(steps), on_skip=self._stop_if_asked)
         if position.has_rows_as_sampler(loader):
@@ -265,6 +279,7 @@ class Run:
         `evaluate` returns what `epoch_done` takes. It runs after each `every` steps, and after the last.
         """
         record = self.record
+        self._see(loader)
         self._count_in_steps(total)
         for _ in self.epochs():
             began = record.step_after(record.epoch)
@@ -335,6 +350,7 @@ class Run:
         if not self._has_stepped:
             self._checkpoint_to_rejoin = None
             self._job.forget_source()
+            self._note_code()
         self._boundaries.go_on()
         steps = self._values.add(values)
         self.record.step += steps
@@ -383,7 +399,9 @@ class Run:
         self._boundaries.end_rehearsal()
         self._read_values()
         means = self._values.means()
-        values = means | with_true_means(record, metrics, means, self._position.was_resumed)
+        values = means | metrics
+        check_running_means(record, metrics, means, self._position.was_resumed)
+        self._note_code()
         is_position_known = self._position.is_known
         self._position.end_epoch()
         record.add_epoch(values)
@@ -398,6 +416,7 @@ class Run:
 
     def load_best(self, state: Any) -> None:
         """After the last epoch, load the best weights into a state with no optimizer: on rank 0, or into each shard."""
+        self._refuse_if_in_doubt()
         self._boundaries.finish_if_left()
         self._boundaries.copy_before_changes()
         if self.cfg.mode == "train":
@@ -421,7 +440,7 @@ class Run:
         A data set with no splits has the key "all". That is chosen, unless the run was trained on this very
         data, as `resume` or else `data` identifies it.
         """
-        return choose_split(splits, self.cfg, self.record, data or self._data)
+        return choose_split(splits, self.cfg, self.record, data or self._data, self.__dict__.get("data_dir"))
 
     def report(self, metrics: Mapping[str, float]) -> None:
         """Print the outcome of --mode eval: one JSON object, on the last line."""
@@ -439,8 +458,15 @@ class Run:
             mark_inexact(record, f"at step {record.step}, {reason}", advice)
 
         seeds = Seeds(record.seeding, cfg.seed, self.group, mark)
-        then, now = record.seeding.get("script", seeds.script_seed), seeds.script_seed
-        if cfg.mode == "train" and then != now and not (is_own or record.finished):
+        now = self.group.share(seeds.script_seed)
+        then = record.seeding.get("script", now)
+        if cfg.mode == "train" and then != now and not is_own and record.finished:
+            if self._job.has_script_ended(record):
+                raise UserError(
+                    f"{self.name!r} was finished with the script's seed {then}, which is now {now}: choose "
+                    "another --ckpt_save_name."
+                )
+        elif cfg.mode == "train" and then != now and not is_own:
             log.warning(
                 f"the script's seed was {then} and is now {now}, but the run keeps its own: to train with "
                 "another seed, choose another --ckpt_save_name"
@@ -448,6 +474,43 @@ class Run:
         elif cfg.mode == "train" and seeds.seed != cfg.seed:
             log.info(f"The seed is {seeds.seed}, which the script gave its framework.")
         return seeds
+
+    def _note_code(self) -> None:
+        """The script may have imported more of its modules."""
+        if self._job.saver:
+            self.record.command = replace(self.record.command, code=self._script.code())
+
+    def _note_data(self, folder: Path | None) -> None:
+        record = self.record
+        if self.cfg.mode != "train":
+            return
+        if not record.finished and self._job.saver and folder and folder.is_dir():
+            record.data_sketch = sorted({*(record.data_sketch or ()), *inputs.sketch(folder, SKETCHED_FILES)})
+        is_identified = record.command.data or "data_dir" in self.__dict__  # the sample is the script's own
+        if record.finished and not is_identified and self._job.has_script_ended(record):
+            self._doubt = (
+                "nothing shows that this is the same data: give run.resume data=... in a new run, and"
+            )
+
+    def _see(self, loader: Any) -> None:
+        """A loop or a trainer shows its data. That identifies it, if the script did not."""
+        record, data = self.record, getattr(loader, "dataset", loader)
+        if record.command.data or self.cfg.mode != "train" or data is self._seen:
+            return
+        self._seen = data
+        if self._job.check:
+            self._job.check.data_shown(identify(data))
+        elif (
+            record.finished and record.data_seen and (now := self.group.from_rank_0(partial(identify, data)))
+        ):
+            self._doubt = "" if now == record.data_seen else "it was trained on other data:"
+        self._refuse_if_in_doubt()
+
+    def _refuse_if_in_doubt(self) -> None:
+        if self._doubt:
+            raise UserError(
+                f"{self.name!r} is already finished, but {self._doubt} choose another --ckpt_save_name."
+            )
 
     def _rows(self, samples: int, size: int, steps: int) -> np.ndarray:
         if self._is_only_evaluating:

@@ -9,7 +9,8 @@ import shutil
 import stat
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -32,6 +33,10 @@ def seconds_overdue(bytes_a_second: float) -> float:
         return 0.0
     began, sizes = zip(*calls)
     return float(time.monotonic() - min(began) - max(sizes) / bytes_a_second)
+
+
+def _partial_prefix(path: Path) -> str:
+    return f".{files.digest(os.fsencode(path.name))[:16]}"
 
 
 class FolderStore(Store):
@@ -102,6 +107,17 @@ class FolderStore(Store):
             for parent in list(Path(key).parents)[:-1]:
                 (self.root / parent).rmdir()
 
+    def clear_partials(self, keys: Iterable[str]) -> None:
+        """Delete what a kill has left of earlier writes to these keys."""
+        prefixes: dict[Path, set[str]] = defaultdict(set)
+        for path in (self.root / key for key in keys):
+            prefixes[path.parent].add(_partial_prefix(path))
+        for folder, wanted in prefixes.items():
+            with suppress(OSError):
+                for partial in folder.glob(f".*-*{files.PARTIAL}"):
+                    if partial.name.partition("-")[0] in wanted:
+                        partial.unlink()
+
     @contextmanager
     def new_folder(self, key: str) -> Iterator[Path]:
         """An empty folder to write files into. If that fails, the folder is removed again."""
@@ -144,7 +160,7 @@ class FolderStore(Store):
 
     def _write_and_rename(self, path: Path, source: IO[bytes]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        prefix = f".{files.digest(os.fsencode(path.name))[:16]}"
+        prefix = _partial_prefix(path)
         temporary = path.with_name(f"{prefix}-{secrets.token_hex(4)}{files.PARTIAL}")
         try:
             with temporary.open("wb") as file:

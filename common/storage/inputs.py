@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import heapq
 import os
 import re
 import shutil
@@ -124,7 +125,7 @@ def local_folder(location: str, flag: str, timeout: float = 30) -> Path:
 
 
 def fingerprint(paths: Iterable[Path]) -> str:
-    """Identify data files by their names, sizes and content, wherever they lie."""
+    """Identify data files by their names, subfolders, sizes and content, wherever their folder lies."""
     paths = list(paths)
     of_content = files.content_fingerprint(paths)
     if of_content.startswith("<samples"):
@@ -140,7 +141,16 @@ def fingerprint(paths: Iterable[Path]) -> str:
                 hashed.update(file.read())
         except OSError as error:
             raise UserError(f"cannot read {path} ({error.strerror}): repair or remove it.") from None
-    return hashed.hexdigest() + of_content
+    top = os.path.commonpath([path.absolute().parent for path in paths]) if paths else ""
+    places = b"\0".join(os.fsencode(str(path.absolute())[len(top) :]) for path in paths)
+    return f"{hashed.hexdigest()}{of_content}<places: {files.digest(places)[:16]}>"
+
+
+def sketch(folder: Path, count: int) -> list[str]:
+    """Digests of some of a folder's samples. Their names choose them, so two copies choose mostly the same."""
+    paths = [path for path in files.visible_files(folder) if path.suffix.lower() not in files.LABEL_SUFFIXES]
+    chosen = heapq.nsmallest(count, paths, key=lambda path: files.digest(os.fsencode(path.name)))
+    return [files.digest(files.glance(path))[:8] for path in chosen]
 
 
 def _download(url: str, timeout: float) -> Path | None:

@@ -24,7 +24,10 @@ def in_background(work: Callable[[], R]) -> Future[R]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    try:
+        threading.Thread(target=run, daemon=True).start()
+    except RuntimeError:  # from Python 3.12 on, no thread starts while the process exits
+        run()
     return future
 
 

@@ -6,7 +6,8 @@ import signal
 import sys
 
 from common.run import Run
-from common.run.saving import rehearsal
+from common.run.machine import watchdog
+from common.run.saving import boundaries
 
 step_done = Run.step_done
 
@@ -17,7 +18,7 @@ def step_done_and_signal(run, **values):
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-rehearsal.LONGEST_SECONDS = 60  # a step may be slow on a busy machine
+boundaries.REHEARSAL_SECONDS = watchdog.IDLE_STOP_SECONDS = 60  # a step may be slow on a busy machine
 Run.step_done = step_done_and_signal
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")

@@ -224,10 +224,10 @@ def test_a_script_that_needs_a_step_before_its_evaluation_still_gets_to_its_end(
     assert toy.outcome() == unbroken
 
 
-def test_a_running_total_does_not_make_a_resumed_epoch_the_best(toy):
+def test_a_running_total_that_ranks_makes_a_resumed_epoch_inexact(toy):
     toy.edit("            for indices in", "            total = 0\n            for indices in")
     toy.edit(STEP, "run.step_done(loss=epoch + 1.0); total += epoch + 1.0")
     toy.edit(REPORT, "run.epoch_done(train_loss=total / 10)")
     toy.run("--stop_after_steps", 18)
-    toy.run()
-    assert [row["train_loss"] for row in toy.rows()] == [1, 2, 3] and toy.result()["best"]["epoch"] == 1
+    assert "train_loss may cover only the steps since the restart" in toy.run()
+    assert [row["train_loss"] for row in toy.rows()] == [1, 0.4, 3] and not toy.result()["exact"]

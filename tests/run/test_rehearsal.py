@@ -2,9 +2,6 @@
 
 import pytest
 
-from common import files
-from common.checkpoint.manifest import new_name
-from common.run.saving.undo import FileUndo
 from tests.helpers.launchers import run_two
 from tests.helpers.support import snapshot
 
@@ -55,17 +52,15 @@ def test_a_batch_that_is_drawn_ahead_is_caught_after_a_signal(toy):
     assert toy.result()["exact"] is False and toy.result()["resumes"] == {"checked": 0, "unchecked": 0}
 
 
-def test_what_those_steps_write_is_taken_back(toy):
+def test_those_steps_leave_what_a_kill_there_would(toy):
     toy.edit("run.resume(model)", 'run.resume(model); kept_open = (run.output_dir / "open.csv").open("a")')
     toy.edit(STEP, WRITES + STEP)
     toy.run("--signal_at", 4, status=143)
     for root in (toy.local, toy.store):
         found = snapshot(root)
-        assert (
-            found["open.csv"] == found["appended.csv"] == b"1\n2\n3\n4\n" and found["replaced.json"] == b"4"
-        )
-        assert "new-4.txt" in found and "new-5.txt" not in found
-    assert (toy.store / "native-4.txt").exists() and not (toy.store / "native-5.txt").exists()
+        assert found["open.csv"].split() == found["appended.csv"].split() == b"1 2 3 4 5 6 7 8 9 10".split()
+        assert found["replaced.json"] == b"10" and {"new-10.txt", "native-10.txt"} <= found.keys()
+    assert toy.result()["step"] == 4
 
 
 @pytest.mark.parametrize("trouble", ["time.sleep(3600)", "raise ValueError", "model.w[0] = np.nan"])
@@ -85,14 +80,25 @@ def test_a_break_in_those_steps_does_not_finish_the_run(toy):
     assert (toy.result()["status"], toy.result()["step"]) == ("finished", 17)
 
 
-@pytest.mark.parametrize(
-    "change", ["os.rename('mine/a', 'mine/b')", "__import__('shutil').rmtree('mine')", "open('mine/a', 'w')"]
-)
-def test_those_steps_end_before_a_change_that_cannot_be_taken_back(toy, change):
-    files.write(toy.folder / "mine/a", b"mine")
-    toy.edit("time.sleep(cfg.pause)", f"if run.record.step == 16: {change}")
-    toy.run("--signal_at", 14, status=143)
-    assert snapshot(toy.folder / "mine") == {"a": b"mine"} and toy.result()["step"] == 14
+def test_a_step_that_hangs_on_one_of_two_ranks_still_ends_as_stopped(program):
+    machine = program("""
+    import time
+    from common.run.machine.launch import find_launch
+    from common.run.machine.ranks import join
+
+    def write_report():
+        time.sleep(3600)
+
+    with Run(setup=lambda cfg: join(find_launch(cfg), cfg, "CPU")) as run:
+        run.resume(mean := Mean())
+        for number in run.steps(range(run.group.rank, 20, 2), total=10):
+            if run.record.step == 4 and run.group.rank:
+                write_report()
+            run.step_done(loss=mean.step(run, number))
+    """)
+    machine.env["TERMINATE_AT"] = "3"
+    run_two(machine, status=143)
+    assert (machine.result()["status"], machine.result()["step"]) == ("stopped", 3)
 
 
 def test_a_limit_that_the_script_counts_itself_is_noticed(toy):
@@ -107,14 +113,3 @@ def test_a_loop_gets_its_true_index(toy):
     toy.run("--stop_after_steps", 13)
     toy.run()
     assert toy.result()["step"] == 30
-
-
-def test_the_checkpoint_that_is_being_written_is_not_taken_back(tmp_path):
-    path = tmp_path / "run/checkpoints" / new_name(1, is_first=True) / "weights.keras"
-    path.parent.mkdir(parents=True)
-    with path.open("w") as file:
-        undo = FileUndo(tmp_path, give_up=pytest.fail)
-        undo.begin()
-        file.write("weights")
-    undo.undo()
-    assert path.read_text() == "weights"

@@ -25,26 +25,6 @@ def link(path, target):
     path.symlink_to(target)
 
 
-def test_a_restart_in_a_second_copy_keeps_the_users_edits(toy, tmp_path, unbroken):
-    first, second = tmp_path / "first", tmp_path / "second"
-    files.copy(toy.script, first / "train.py")
-    for name in ("model.py", "notes.txt"):
-        files.write(first / name, b"# old\n")
-    shutil.copytree(first, second)
-    toy.script, toy.places[1] = first / "train.py", first
-    toy.run("--stop_after_steps", 3)
-
-    for name in ("train.py", "model.py", "notes.txt"):
-        with (second / name).open("a") as file:
-            file.write("# new\n")
-    edited = snapshot(second)
-    toy.script, toy.places[1] = second / "train.py", second
-    toy.run()
-    assert edited.items() <= snapshot(second).items()
-    assert not edited.keys() & snapshot(toy.store).keys()
-    assert toy.outcome() == unbroken
-
-
 def test_an_earlier_releases_list_never_replaces_a_local_file(toy):
     toy.flags = ["--note", "rows.csv"]
     toy.run("--stop_after_steps", 10)
@@ -194,21 +174,15 @@ def test_scattered_files_keep_their_bytes_and_are_never_uploaded(tmp_path, seed)
     assert toy.result()["status"] == toy.result("fork")["status"] == "finished"
 
 
-def test_in_a_projects_folder_a_file_that_someone_saves_during_the_job_stays_there(toy):
-    files.write(toy.local / "model.py", b"")
-    toy.edit("run.resume(model)", "run.resume(model); os.system(f'touch {run.output_dir}/key.pem')")
-    toy.run("--note", "rows.csv")
-    assert (toy.store / "rows.csv").exists() and not (toy.store / "key.pem").exists()
-
-
 def test_rows_that_were_corrected_by_hand_are_kept(toy):
     toy.flags = ["--note", "rows.csv"]
     toy.run("--stop_after_steps", 10)
     (toy.local / "rows.csv").write_text("corrected\n")
     toy.other_disk("second").run("--stop_after_steps", 10)
     toy.run()
-    assert (toy.local / "rows.csv").read_text() == "corrected\n2\n"
-    assert (toy.store / "rows.csv").read_text() == "0\n1\n"
+    for root in (toy.local, toy.store):
+        assert (root / "checkpoint/files/rows.csv").read_text() == "corrected\n"
+        assert (root / "rows.csv").read_text() == "0\n1\n2\n"
 
 
 def test_a_users_weights_stay_where_the_run_publishes_none(toy):

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from dataclasses import asdict, dataclass, field
 
 import pytest
 
@@ -10,16 +11,17 @@ from common.run.start.own_flags import settings_from
 from tests.helpers.support import TOY, snapshot
 
 
-def settings(monkeypatch, flags):
+def settings(monkeypatch, flags, is_parser_given=True):
     monkeypatch.setattr(sys, "argv", ["mine.py", *flags.split()])
-    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser = argparse.ArgumentParser()
     parser.add_argument("data", nargs="?")
     parser.add_argument("--lr", "--learning-rate", type=float, default=0.1)
+    parser.add_argument("--model")
     parser.add_argument("--epochs", type=int, default=9)
     parser.add_argument("-j", "--threads", dest="workers", type=int, default=3)
     parser.add_argument("--no-amp", dest="amp", action="store_false")
     parser.add_argument("-k", "--login", dest="api_key")
-    return settings_from(parser.parse_known_args()[0], (), {})
+    return settings_from(parser if is_parser_given else parser.parse_known_args()[0], (), {})[1]
 
 
 def test_own_flags_under_any_of_their_names(monkeypatch):
@@ -32,8 +34,12 @@ def test_own_flags_under_any_of_their_names(monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "meant"),
     [
-        ("--learing-rate 0.5", "--lr"),
-        ("--epoch 3", "--epochs"),
+        ("--learing-rate 0.5", "--learning-rate"),
+        ("--epocks 3", "--epochs"),
+        ("--warmup 3", "--warmup"),
+        ("-lr 0.05", "--lr"),
+        ("-e 9", "-e"),
+        ("photos more", "follows no flag"),
         ("--eval", "--mode"),
         ("photos --zzz 7", "--help"),
     ],
@@ -48,6 +54,69 @@ def test_a_platforms_flags_pass(monkeypatch):
     monkeypatch.setenv("MA_JOB_DIR", "job")
     cfg = settings(monkeypatch, "a --model_url=s3:///b/k --job_name hush --epochs 2")
     assert (cfg.platform_flags, cfg.own_words) == ({"model_url": "s3:///b/k"}, ["a", "--epochs", "2"])
+
+
+def test_a_parser_does_not_take_our_flag_for_an_abbreviation(monkeypatch):
+    cfg = settings(monkeypatch, "--mode eval --epoch 4")
+    assert (cfg.mode, cfg.epoch_size, cfg.own_values["model"][1]) == ("eval", 4, None)
+
+
+def test_one_help_lists_each_flag_once(monkeypatch, capsys):
+    with pytest.raises(SystemExit):
+        settings(monkeypatch, "--help")
+    said = capsys.readouterr().out
+    assert [said.count(f"\n  {flag} ") for flag in ("--lr", "--model", "--train_url")] == [1, 1, 1]
+
+
+def test_a_namespace_guesses_nothing_from_equal_values(monkeypatch, capsys):
+    assert settings(monkeypatch, "photos --lr 0.5 -j 2 --no-amp", is_parser_given=False).lr == 0.5
+    assert "whether the script took -j" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        settings(monkeypatch, "--warmup 9", is_parser_given=False)
+    assert "give Run the parser" in capsys.readouterr().err
+
+
+@dataclass
+class Network:
+    width: int = 8
+
+
+@dataclass
+class Experiment:
+    network: Network = field(default_factory=Network)
+    epochs: int = 4
+    paths: dict = field(default_factory=lambda: {"logs": "12-00"})
+
+
+@pytest.mark.parametrize("given", [Experiment(), asdict(Experiment())], ids=["dataclass", "mapping"])
+def test_a_dataclass_or_a_mapping(monkeypatch, given):
+    own = ["network.width=8", "--config-path", "conf", "--network.width", "8"]
+    monkeypatch.setattr(sys, "argv", ["mine.py", *own, "--train_url", "safe"])
+    cfg = settings_from(given, ["paths"], {})[1]
+    assert (cfg.epoch_size, cfg.train_url, cfg.own_words) == (4, "safe", own)
+    assert cfg.own_values == {"network.width": ("training", 8), "paths.logs": ("free", "12-00")}
+
+
+def test_a_script_that_never_reads_data_url_refuses_it(program):
+    machine = program("with Run(epoch_size=1) as run:\n    train(run)")
+    assert "does not read --data_url" in machine.run("--data_url", "project", status=2)
+
+
+def test_logins_and_webhooks_are_neither_stored_nor_printed(program):
+    machine = program("""
+    import argparse
+    parser = argparse.ArgumentParser()
+    for name in ("db_pass", "mail_pass", "auth", "slack_url", "feishu_url"):
+        parser.add_argument(f"--{name}")
+    with Run(parser, epoch_size=1) as run:
+        assert run.args.auth == "me:hush3"
+        train(run, val_loss=[1])
+    """)
+    logins = "--db_pass hush1 --mail_pass=hush2 --auth me:hush3"
+    hooks = "--slack_url https://hooks.example/T0/hush4 --feishu_url=https://open.example/hook/hush5"
+    said = machine.run(*logins.split(), *hooks.split())
+    assert "hush" not in said and "hooks.example" in (machine.store / "checkpoint/config.yaml").read_text()
+    assert not [path for path in machine.store.rglob("*") if path.is_file() and b"hush" in path.read_bytes()]
 
 
 @pytest.mark.parametrize("flags", ["-k hush", "-khush", "--login hush", "--login=hush"])

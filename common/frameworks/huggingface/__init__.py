@@ -11,7 +11,6 @@ import numbers
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,7 +33,7 @@ class Resumable(TrainerCallback):
     A step ends when Trainer asks for the next batches. Only then has it logged, evaluated and closed the epoch.
     """
 
-    def __init__(self, run: Run, trainer: Trainer, data: str | Path = "") -> None:
+    def __init__(self, run: Run, trainer: Trainer, data: Any = "") -> None:
         arguments.check(run, trainer)
         self.run, self.trainer, self.data = run, trainer, data
         self.state = State(trainer, run.scratch / "trainer")
@@ -49,6 +48,7 @@ class Resumable(TrainerCallback):
             raise UserError("the same command resumes by itself: leave resume_from_checkpoint out.")
         arguments.add_to_command(run, trainer, state.base_model)
         run.resume(state, self.data)
+        run._see(trainer.train_dataset)
         self._epochs = run.epochs()
         is_training = next(self._epochs, None) is not None
         if run.cfg.mode == "eval":

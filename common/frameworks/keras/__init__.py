@@ -138,7 +138,7 @@ class Resumable(keras.callbacks.Callback):
         model: keras.Model,
         others: Sequence[keras.callbacks.Callback] = (),
         published: keras.Model | None = None,
-        data: str = "",
+        data: Any = "",
     ) -> None:
         super().__init__()
         if not (model.built and model.compiled and model.steps_per_execution == 1):
@@ -168,6 +168,7 @@ class Resumable(keras.callbacks.Callback):
         `make_batch(indices)` and the number of `samples`. For arrays and a function, a batch has `size`
         samples for each device, by default --batch_size. `max_steps` shortens an epoch.
         """
+        self.run._see(make_batch)
         if isinstance(make_batch, tf.data.Dataset):
             return self._batches_of_dataset(make_batch, max_steps)
         size = (size or self.run.cfg.batch_size) * self.state.model.distribute_strategy.num_replicas_in_sync

@@ -24,6 +24,16 @@ def source_of(loader: Any, seeds: Seeds) -> Source:
     return (DatasetSource if isinstance(loader, tf.data.Dataset) else Source)(loader, seeds)
 
 
+def stored_in(dataset: Any) -> list[Any] | None:
+    """The tensors and the names of files that a pipeline begins with, or else the pipelines before it."""
+    if not isinstance(dataset, tf.data.Dataset):
+        return None
+    stored = getattr(dataset, "_tensors", getattr(dataset, "_filenames", None))
+    if stored is None:
+        return dataset._inputs()
+    return [np.asarray(each) if isinstance(each, tf.Tensor) else each for each in tf.nest.flatten(stored)]
+
+
 class DatasetSource(Source):
     is_threaded = True
 

@@ -201,7 +201,8 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         for number, rate in enumerate(self._learning_rates):
             trainer.optimizers[0].param_groups[number]["lr"] = rate
         self._learning_rates = []
-        seed_epoch = self._seeding_of_epoch(trainer)
+        assert self._seeds
+        seed_epoch = _seeding_of_epoch(trainer, self._seeds, self._seeds_generators)
         seed_epoch()
         restart_workers(trainer.train_dataloader, self._seeds, self._is_first_epoch)
         seed_epoch()  # again, so that the shuffle does not depend on what that has drawn
@@ -312,27 +313,6 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         self._written.add(path)
         trainer.save_checkpoint(path)
         return path
-
-    def _seeding_of_epoch(self, trainer: Any) -> Callable[[], None]:
-        seeds, epoch, loaders = self._seeds, trainer.current_epoch, trainer.train_dataloader
-        assert seeds
-        of_loaders = Generators(generators_of(loaders)).learn(seeds, "the loader's generator", epoch)
-        held = Generators(*held_by(loaders), but=of_loaders.found) if self._seeds_generators else Generators()
-        held.learn(seeds, OF_SAMPLES, epoch)
-        if len(of_loaders.found) > 1 and not of_loaders.has_twins:
-            seeds.correct("gave one seed to all loaders")
-
-        def seed_of(seed: int, epoch: int, *_: int) -> int:
-            return int(stream(seed, "epoch", epoch).integers(2**63))
-
-        def seed_epoch() -> None:
-            of_globals = seeds.shared(seed_of(seeds.seed, epoch))
-            seed_globals(of_globals)
-            torch.manual_seed(of_globals["torch"])  # the devices too
-            held.seed_by_rank([seed_of(*course) for course in held.courses(epoch)])
-            of_loaders.seed_directly([seed_of(*course) for course in of_loaders.courses(epoch)])
-
-        return seed_epoch
 
     def _find_seeds(self, trainer: Any) -> None:
         """Without a seed of its own, the callback follows the script's."""
@@ -449,6 +429,27 @@ class Broadcasts:
     def all_gather(self, content: bytes) -> bytes:
         ranks = range(getattr(self.strategy, "world_size", 1))
         return b"".join(self.strategy.broadcast(content, rank) for rank in ranks)
+
+
+def _seeding_of_epoch(trainer: Any, seeds: Seeds, seeds_generators: bool) -> Callable[[], None]:
+    epoch, loaders = trainer.current_epoch, trainer.train_dataloader
+    of_loaders = Generators(generators_of(loaders)).learn(seeds, "the loader's generator", epoch)
+    held = Generators(*held_by(loaders), but=of_loaders.found) if seeds_generators else Generators()
+    held.learn(seeds, OF_SAMPLES, epoch)
+    if len(of_loaders.found) > 1 and not of_loaders.has_twins:
+        seeds.correct("gave one seed to all loaders")
+
+    def seed_of(seed: int, epoch: int, *_: int) -> int:
+        return int(stream(seed, "epoch", epoch).integers(2**63))
+
+    def seed_epoch() -> None:
+        of_globals = seeds.shared(seed_of(seeds.seed, epoch))
+        seed_globals(of_globals)
+        torch.manual_seed(of_globals["torch"])  # the devices too
+        held.seed_by_rank([seed_of(*course) for course in held.courses(epoch)])
+        of_loaders.seed_directly([seed_of(*course) for course in of_loaders.courses(epoch)])
+
+    return seed_epoch
 
 
 def _is_file_in(folder: Path, path: Path) -> bool:

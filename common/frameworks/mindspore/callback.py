@@ -33,7 +33,7 @@ class Resumable(ms.train.Callback):
         *others: nn.Cell | ms.Parameter,
         evaluate: Callable[[], Mapping[str, float]] | None = None,
         sink_size: int = 0,
-        data: str = "",
+        data: Any = "",
     ) -> None:
         super().__init__()
         self.run, self.evaluate, self.state = run, evaluate, State(net, *others)
@@ -53,6 +53,7 @@ class Resumable(ms.train.Callback):
                 f"sink_size is {self.sink_size}, and an epoch has {self._steps} steps: "
                 "choose a sink_size that divides them, and keep it for the whole run."
             )
+        self.run._see(dataset)
         self._source = PipelineSource(dataset, self.run.seeds, is_one_iterator=True)
         given = self._sink_dataset() if self.sink_size and self._steps_left else copy.copy(dataset)
         if self.sink_size and self._steps_left:

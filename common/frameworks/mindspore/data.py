@@ -6,9 +6,11 @@ All parts of a pipeline take one seed. So a pipeline that draws something once m
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import mindspore.dataset as ds
+import numpy as np
 from mindspore.dataset.engine.datasets import ShuffleDataset, SkipDataset, TakeDataset
 
 from common.checkpoint.record import Record
@@ -28,6 +30,15 @@ def source_of(loader: Any, seeds: Seeds) -> Source:
     if isinstance(loader, Iterator):
         raise UserError("this iterator has already drawn its shuffle: give run.iterate the dataset itself.")
     return Source(loader, seeds)
+
+
+def stored_in(dataset: Any) -> list[Any] | None:
+    """The objects and the files that a pipeline begins with, or else the pipelines before it."""
+    if not isinstance(dataset, ds.Dataset):
+        return None
+    found = {name: vars(dataset).get(name) for name in ("dataset_dir", "dataset_file", "dataset_files")}
+    paths = [Path(path) for each in filter(None, found.values()) for path in np.ravel(each)]
+    return dataset.children or paths or ([dataset.source] if hasattr(dataset, "source") else None)
 
 
 class PipelineSource(Source):
@@ -98,7 +109,8 @@ def _chains(dataset: Any) -> Iterator[list[Any]]:
     for child in dataset.children:
         yield from ([*chain, dataset] for chain in _chains(child))
     if not dataset.children:
-        chain, sampler = [], getattr(dataset, "sampler", None)
+        chain: list[Any] = []
+        sampler = getattr(dataset, "sampler", None)
         while sampler is not None:
             chain.insert(0, sampler)
             sampler = getattr(sampler, "child_sampler", None)

@@ -12,7 +12,7 @@ from typing import IO, Any
 from common import files, platforms
 from common.errors import JobError, StoreError, UserError
 from common.report import log
-from common.run.machine import qizhi
+from common.run.machine import process, qizhi
 from common.run.machine.ranks import Group
 from common.settings import SAMPLE, WEIGHT_SUFFIXES, Settings
 from common.storage import FolderStore, Store, archives, inputs, is_url, open_store, split_url
@@ -109,6 +109,10 @@ class Places:
             names |= {path.parents[2].name for path in folder.glob("*/checkpoints/*/manifest.json")}
             results |= {folder / (name + ending) for name in names for ending in RESULT_ENDINGS}
         return lambda path: not results or (path not in results and results.isdisjoint(path.parents))
+
+    def holds_the_script(self, script: Path | None) -> bool:
+        """Without a script of the user's own, as in a notebook, the working directory counts."""
+        return self.local.root in script.parents if script else self.local.root == process.STARTED_IN
 
     def lock_local_folder(self) -> IO[bytes]:
         """An open file that keeps other jobs from training under the same name in this folder."""

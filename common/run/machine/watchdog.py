@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import math
 import os
 import re
 import signal
@@ -46,6 +47,7 @@ class Watchdog:
         self._earlier_stalls: list[tuple[int, int]] = []  # the seconds and the step
         self._ending = threading.RLock()  # held by whichever thread ends the job
         self._is_ending = False
+        self.is_rehearsing = False  # the last checkpoint is taken, so nothing that hangs is a failure
         self._beat_at = time.monotonic()
         self._is_in_step = False
         self._network: Network | None = None
@@ -107,6 +109,17 @@ class Watchdog:
         return RETRY_FACTOR * max(ahead, default=0)
 
     @property
+    def _rehearsal_limit(self) -> float:
+        """The other ranks outlast rank 0's upload, since a launcher ends all ranks when one exits."""
+        is_waiting = self._rank and self._network and not self._network.failure
+        return math.inf if is_waiting else 0 if self.stopper.is_late() else IDLE_STOP_SECONDS
+
+    @property
+    def _status(self) -> int:
+        """Of a job that stops as it was asked to."""
+        return 128 + self.stopper.signal if self.stopper.signal else 0
+
+    @property
     def _is_stop_asked(self) -> bool:
         return bool(self.stopper.signal) or self.stopper.is_late()
 
@@ -125,10 +138,15 @@ class Watchdog:
     def _watch_training(self) -> tuple[str, int] | None:
         # Time is counted in ticks, so that a frozen machine looks neither like a stall nor like a slow step.
         beat_at, is_in_step = self._beat_at, self._is_in_step
-        silent = idle = stopping = used = alone = 0.0
+        silent = idle = stopping = used = alone = rehearsing = 0.0
         while not self._is_closed.wait(TICK_SECONDS) and not self._is_ending:
             self._arm_backstop()
             self._hear_signals()
+            if self.is_rehearsing:
+                rehearsing += TICK_SECONDS
+                if rehearsing > self._rehearsal_limit:
+                    return "the extra steps have not ended, so the job stops without them", self._status
+                continue
             if self._network and self._network.failure:  # the framework may wait for that rank for ever
                 alone += TICK_SECONDS
                 if alone > IDLE_STOP_SECONDS:
@@ -181,8 +199,7 @@ class Watchdog:
             asked = f"{'a signal' if self.stopper.signal else '--max_minutes'} has asked the job to stop"
             if self._is_in_step:
                 return f"{asked}, but it has made no progress for {silent:.0f} s", 1
-            status = 128 + self.stopper.signal if self.stopper.signal else 0
-            return f"{asked}, so the next start repeats the last {silent:.0f} s of work", status
+            return f"{asked}, so the next start repeats the last {silent:.0f} s of work", self._status
         usual = SLOWEST_FACTOR * slowest
         if not self._is_in_step:
             is_stalled = idle > max(LONG_SECONDS, usual, self.step_limit)

@@ -27,6 +27,8 @@ INCIDENTAL = (
     *("seconds", "second", "sec", "secs", "minutes", "time", "duration", "elapsed", "runtime", "speed"),
     *("throughput", "memory", "lr", "rate", "epoch", "step"),
 )
+TRAINING = {"train", "training", "tr", "trn", "running"}
+VALIDATION = {"val", "valid", "validation", "eval", "dev", "test"}
 
 
 class BestEpoch:
@@ -35,7 +37,7 @@ class BestEpoch:
     def __init__(self, monitor: str, higher_is_better: bool | None) -> None:
         self.monitor, self.higher_is_better = monitor, higher_is_better
         self.is_script_edited = False  # then it may report other metrics than before
-        self._has_told = False
+        self._has_told = self._is_direction_unclear = False
 
     def correct(self, record: Record, kept: Callable[[], Iterable[Manifest]]) -> bool:
         """Rank a stored run's `kept` checkpoints again if its direction was wrong. Returns whether it was."""
@@ -71,6 +73,8 @@ class BestEpoch:
             )
         if name not in row:
             return
+        if row[name] is not None:
+            record.retire_outdated()
         self._rank_by(record, name, self._direction(record, name))
         if record.higher_is_better is not None and not self._has_told:
             self._has_told = True
@@ -90,6 +94,11 @@ class BestEpoch:
                 f"it is not known whether a higher {name} is better: give Run higher_is_better=True or "
                 "higher_is_better=False. Then run the same command, which goes on from this epoch."
             )
+        if self._is_direction_unclear:
+            return UserError(
+                f"{name} chooses the best epoch, and higher_is_better does not fit it: give Run a monitor. "
+                "Then run the same command, which goes on from this epoch."
+            )
         scores = [each for each in reported if known_direction(each) is not None]
         is_mistyped = self.monitor and difflib.get_close_matches(name, scores, cutoff=0.8)
         if is_mistyped and not any(name in row for row in record.history):
@@ -100,9 +109,15 @@ class BestEpoch:
         return None
 
     def _default_monitor(self, record: Record, reported: Collection[str]) -> str:
-        first = next((name for name in reported if not _is_incidental(name)), "")
-        is_gone = self.is_script_edited and record.monitor not in record.history[-1]
-        return first if not record.monitor or is_gone or _is_incidental(record.monitor) else record.monitor
+        """The first metric, but never one of training beside one of validation."""
+        row = record.history[-1]
+        scores = [name for name in reported if not _is_incidental(name)]
+        first = next(iter([name for name in scores if not _is_of_training(name, scores)] or scores), "")
+        is_gone = self.is_script_edited and record.monitor not in row
+        is_unfit = _is_incidental(record.monitor) or (first and _is_of_training(record.monitor, scores))
+        if first not in (*scores[:1], "") and self.higher_is_better is not None:
+            self._is_direction_unclear = known_direction(first) == (not self.higher_is_better)
+        return first if not record.monitor or is_gone or is_unfit else record.monitor
 
     def _direction(self, record: Record, name: str) -> bool | None:
         stored = record.higher_is_better if name == record.monitor else None
@@ -129,6 +144,14 @@ def known_direction(name: str) -> bool | None:
     if words.intersection(LOWER_IS_BETTER) or name.lower().endswith("loss"):
         return False
     return True if words.intersection(HIGHER_IS_BETTER) else None
+
+
+def _is_of_training(name: str, scores: Collection[str]) -> bool:
+    """By its words, or if it is the plain loss or the twin of a validation metric beside it."""
+    words = _words(name)
+    of_validation = [_words(each) - VALIDATION for each in scores if _words(each) & VALIDATION]
+    is_twin = words in of_validation or (name == "loss" and bool(of_validation))
+    return not words & VALIDATION and (bool(words & TRAINING) or is_twin)
 
 
 def _is_incidental(name: str) -> bool:

@@ -2,6 +2,9 @@
 
 The state is copied at the boundary. That copy is written only once the script shows that it goes on: if it
 leaves its loop instead, a restart from the copy would train further than the unbroken run did.
+
+After a signal or the time limit, a job rehearses: it takes a few steps past its last checkpoint, for the next
+start to compare its own with. They leave what a kill there would have left.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from types import FrameType
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from common.checkpoint.claims import NO_STEP_LEFT
 from common.checkpoint.record import Record
@@ -26,13 +29,18 @@ from common.run.progress.step_values import check_steps_land
 from common.run.saving import parts
 from common.run.saving.check import STEPS_AFTER_SAVE
 from common.run.saving.policy import LONGEST_DELAY_STEPS, Boundary, Decision, Save, decide
-from common.run.saving.rehearsal import Rehearsal, seconds_for_rehearsal
 from common.run.state import State
 
 MOMENT_SECONDS = 1  # so little work is not worth a checkpoint, and so short an evaluation is not interrupted
 SYNCED_SAVE_GAP_SECONDS = 60
+REHEARSAL_SECONDS = 3
 
 T = TypeVar("T")
+
+
+class Rehearsal(NamedTuple):
+    first_step: int
+    ends_at: float
 
 
 class Boundaries:
@@ -67,7 +75,6 @@ class Boundaries:
                 self.go_on()
                 self._has_begun = self._is_in_epoch = True
                 yield self.record.epoch
-            self._wait_for_pictures()
         except GeneratorExit:
             self._leave_loop()
             raise
@@ -90,9 +97,7 @@ class Boundaries:
             if self.rehearsal and is_outermost:
                 self._stop()
         except GeneratorExit:
-            if self.rehearsal:
-                self.rehearsal.interrupt_in(0)
-            elif self.record.epoch == epoch and self._has_steps_left:
+            if self.record.epoch == epoch and self._has_steps_left and not self.rehearsal:
                 self.position.is_cut_short = True
                 self._keep_back()
             raise
@@ -131,7 +136,7 @@ class Boundaries:
             bool(self.job.saver and self.job.saver.pace.is_due(unsaved_seconds)),
             unsaved_seconds > MOMENT_SECONDS,
             0 <= self._longest_evaluation <= MOMENT_SECONDS,
-            self._step_seconds < seconds_for_rehearsal(self.job),
+            self._step_seconds < self._seconds_to_rehearse,
         )
         is_time_to_save, has_much_unsaved, is_evaluation_quick, has_time = poll.answers
         every = cfg.save_every_steps
@@ -166,7 +171,7 @@ class Boundaries:
         is_wanted = is_ranked or is_refused or record.finished or record.is_milestone
         poll = self.job.poll(
             self._was_synced_just_now() and not is_wanted,
-            self._step_seconds < seconds_for_rehearsal(self.job),
+            self._step_seconds < self._seconds_to_rehearse,
         )
         at = Boundary(
             is_epoch_end=True,
@@ -179,7 +184,6 @@ class Boundaries:
         self._carry_out(decide(at), can_wait=self._is_in_loop)
         if record.finished:
             self.go_on()
-            self._wait_for_pictures()
 
     def stop_if_asked(self) -> None:
         """Between two boundaries. Nothing is copied here, so the restart repeats the work since the last."""
@@ -222,17 +226,16 @@ class Boundaries:
                 self._keep_back()
             return error
         finally:
-            self._close()
+            self._is_over = True
 
     def _has_left_by(self, error: BaseException) -> bool:
         """If an exception ended the loop, it passed through the very line at which the loop was left."""
         lines = dict(traceback.walk_tb(error.__traceback__))
         return next((lines[frame] == line for frame, line in self._left_at if frame in lines), False)
 
-    def _close(self) -> None:
-        self._is_over = True
-        if self.rehearsal:
-            self.rehearsal.end()
+    @property
+    def _seconds_to_rehearse(self) -> float:
+        return min(REHEARSAL_SECONDS, self.job.stopper.seconds_to_spare(self.job.seconds_to_save))
 
     def _carry_out(self, decision: Decision, can_wait: bool) -> None:
         self._is_copied = False
@@ -253,12 +256,17 @@ class Boundaries:
         self._is_stop_pending = False
         if self.job.check:
             self.job.check.report()  # whatever it found from now on would reach no checkpoint
-        self.rehearsal = Rehearsal(self.job, self.record.step)
+        step = self.record.step
+        log.info(
+            f"Stopping at step {step}. A few more steps let the next start check itself, and are not kept."
+        )
+        self.rehearsal = Rehearsal(step, time.monotonic() + self._seconds_to_rehearse)
+        self.job.watchdog.is_rehearsing = True
 
     def _go_on_rehearsing(self, rehearsal: Rehearsal) -> None:
         self.read_values()
         has_enough = self.record.step - rehearsal.first_step >= STEPS_AFTER_SAVE
-        is_late = rehearsal.seconds_left < self._step_seconds
+        is_late = time.monotonic() + self._step_seconds > rehearsal.ends_at
         if self.job.group.share(has_enough or is_late or not self._has_steps_left):
             self._stop()
 
@@ -280,15 +288,13 @@ class Boundaries:
         self._is_copied = True
 
     def _stop(self) -> None:
-        self._close()
+        self._is_over = True
         raise Stopped
 
     def _leave_loop(self) -> None:
         """By `break` or by an exception: which one, only the end of the Run can tell."""
         self._has_left_loop = True
         self._left_at = list(traceback.walk_stack(sys._getframe()))
-        if self.rehearsal:
-            self.rehearsal.interrupt_in(0)  # what follows the loop is for a finished run
         self.copy_before_changes()
 
     def copy_before_changes(self) -> None:
@@ -298,10 +304,6 @@ class Boundaries:
             with suppress(Exception):  # `finish` tries again, and reports it
                 self._copy()
             self._keep_back()
-
-    def _wait_for_pictures(self) -> None:
-        if self.job.saver:
-            self.job.saver.outputs.wait_for_pictures()
 
     def _keep_back(self) -> None:
         """The copy that is held may only ever become the run's last checkpoint."""

@@ -35,7 +35,7 @@ class ResumeCheck:
     ) -> None:
         record, writer = plan.record, _writer_of(plan)
         self.record, self.digests, self.status, self.write_status = record, digests, status, write_status
-        self._samples = SampleCheck(plan, writer.samples)
+        self._samples = SampleCheck(plan, writer)
         self._first_step = self._saved_step = self._last_step = record.step
         self._is_deterministic = environment.is_deterministic(record.environment)
         self._is_script_edited = plan.is_script_edited
@@ -85,6 +85,13 @@ class ResumeCheck:
         before = self.record.inexact
         self._samples.epoch_begins(samples, samples_per_step)
         self.status.samples = samples
+        if self.record.inexact != before:
+            self._give_up()
+
+    def data_shown(self, identity: str) -> None:
+        before = self.record.inexact
+        self._samples.data_shown(identity)
+        self.status.data = identity
         if self.record.inexact != before:
             self._give_up()
 

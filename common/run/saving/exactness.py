@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from common.checkpoint.claims import Status
 from common.checkpoint.record import Record, changes
 from common.errors import UserError
 from common.report import log
@@ -44,35 +45,52 @@ def check_restored(record: Record, digests: Mapping[str, str]) -> None:
         mark_inexact(record, f"at step {record.step}, {reason}")
 
 
-def with_true_means(
+def check_running_means(
     record: Record, metrics: Mapping[str, float], means: Mapping[str, float], was_resumed: bool
-) -> dict[str, float]:
-    """A script's own running total covers only a part of a resumed epoch, and must not make it the best.
+) -> None:
+    """A script's own running total covers only a part of a resumed epoch, and may make it the best.
 
-    A metric is known as such a total if it equalled the mean of a step value in the last whole epoch.
+    A metric may be such a total if it has equalled the mean of a step value in every complete epoch.
     """
-    if was_resumed:
-        known = record.running_means.items()
-        return {**metrics, **{name: means[of] for name, of in known if name in metrics and of in means}}
-    alike = (
-        (name, of) for name in metrics for of in means if math.isclose(metrics[name], means[of], rel_tol=1e-5)
-    )
-    record.running_means = {name: of for name, of in alike if metrics[name]}
-    return dict(metrics)
+    pairs = [(name, of) for name in metrics for of in means if metrics[name]]
+    equal = {name: of for name, of in pairs if math.isclose(metrics[name], means[of], rel_tol=1e-5)}
+    known = record.running_means
+    if not was_resumed:
+        record.running_means = equal if known is None else dict(equal.items() & known.items())
+    elif known and record.monitor in (known.keys() & metrics.keys()) - equal.keys():
+        reason = f"at step {record.step}, {record.monitor} may cover only the steps since the restart"
+        mark_inexact(
+            record, reason, f"Let step_done keep that mean, and use Run(monitor={known[record.monitor]!r})"
+        )
 
 
 class SampleCheck:
     """Checks the size of the data and of a step, which no fingerprint of files can cover."""
 
-    def __init__(self, plan: Plan, samples_seen: int) -> None:
-        """`samples_seen` is the size that the data last had in the job that wrote the checkpoint."""
+    def __init__(self, plan: Plan, writer: Status) -> None:
+        """`writer` is the job that wrote the checkpoint, and may have seen the next epoch's data."""
         self.record, self._is_same_command = plan.record, plan.is_same_command
         now = plan.record.command
         then = plan.source.newest.record.command if plan.source and plan.source.newest else now
         self._is_other_batch_size = then.settings.get("batch_size") != now.settings.get("batch_size")
         # With the same files and the same script, only the script itself can change the number of samples.
         self._is_data_proven = bool(now.data) and not plan.is_script_edited
-        self._samples_seen, self._first_step = samples_seen, plan.record.step
+        self._writer, self._first_step = writer, plan.record.step
+        self._is_resume = plan.is_resume
+
+    def data_shown(self, identity: str) -> None:
+        """A script may change its data itself, but only between epochs."""
+        record = self.record
+        before, record.data_seen = record.data_seen, identity
+        if not (before and identity) or before == identity:
+            return
+        is_known_to_vary = record.samples_vary or identity == self._writer.data
+        if record.step != self._first_step or (is_known_to_vary and not record.sample):
+            record.samples_vary = True
+        elif self._is_resume:
+            mark_inexact(record, f"at step {record.step}, the data is not what it was before the restart")
+        else:
+            record.outdate_ranking()
 
     def epoch_begins(self, samples: int, samples_per_step: int) -> None:
         record = self.record
@@ -80,7 +98,7 @@ class SampleCheck:
         if samples and record.samples not in (0, samples):
             change = f"the data had {record.samples} samples and now has {samples}"
             # A script may change the number itself, but only between epochs.
-            is_known_to_vary = record.samples_vary or self._is_data_proven or samples == self._samples_seen
+            is_known_to_vary = record.samples_vary or self._is_data_proven or samples == self._writer.samples
             if not is_first_epoch_here or (is_known_to_vary and not record.sample):
                 record.samples_vary = True
             elif self._is_same_command:

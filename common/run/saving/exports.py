@@ -1,4 +1,4 @@
-"""What the modes predict, export and check write. It never replaces a file that none of them wrote."""
+"""The files of the modes that do not train. A prediction or an export never replaces someone else's file."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ EARLIER_DIGESTS = 3
 class Exports(OutputFiles):
     def __init__(self, local: FolderStore, remote: Store | None, run_name: str, mode: str) -> None:
         super().__init__(local, remote, run_name, f".{run_name}{owned.LIST}")
-        self._names = [run_name + ending for ending in ENDINGS[mode]]
+        self._names = [run_name + ending for ending in ENDINGS.get(mode, ())]
         self.here = owned.read_list(local, self.list_key)
         self.there = owned.read_list(remote, self.list_key) if remote else {}
+        self._stored_lists = {"here": owned.encode_list(self.here), "there": owned.encode_list(self.there)}
         advice = "choose another --output_dir or --train_url"
         for key in self._in_the_way(local):
             if not self._is_as_written(key):
@@ -41,7 +42,6 @@ class Exports(OutputFiles):
         with suppress(StoreError):
             listed = {key: Written(version=self.local.digest(key)) for key in self._in_the_way(self.local)}
             self.store_list("here", self.local, self._digests | listed)
-        super().close()
 
     def _version_there(self, key: str) -> str:
         """The digests of the file that may still be there after a kill, and of the one that replaces it."""

@@ -17,15 +17,18 @@ from common.checkpoint import embedded, owned
 from common.checkpoint.manager import CheckpointManager, Writer
 from common.checkpoint.record import Record
 from common.checkpoint.shards import ShardSource
+from common.checkpoint.stored import StoredRun
 from common.errors import DivergedError, JobError, NonFiniteError, ReplacedError, StoreError
 from common.report import journal, log
 from common.run.machine.stopping import Stopper
 from common.run.progress import advice, plots
+from common.run.saving.fetching import Fetcher
 from common.run.saving.heartbeat import Heartbeat
 from common.run.saving.output_files import OutputFiles
 from common.run.saving.pace import Pace
 from common.run.saving.shards import ShardSender
 from common.run.start.plan import Plan
+from common.storage import FolderStore
 from common.storage.threads import in_background
 from common.uploader import BackgroundUpload
 
@@ -83,8 +86,10 @@ class Saver:
             self.outputs.begin_run(manager.found, plan.source, record)
             if manager.remote:
                 self.outputs.remote = manager.remote.store  # which checks the claim before each write
+                self._clear_partials(manager.remote.place)
                 if plan.source:
-                    self.outputs.fetch_back(plan.source, skip=manager.overwritten_at_destination(record))
+                    fetcher = Fetcher(self.outputs, manager.remote.store, plan.source.is_newest_local)
+                    fetcher.fetch_all(skip=manager.overwritten_at_destination(record))
         if not self._is_overwriting and not record.finished:
             with explaining_failure(record, self.folder):
                 self.outputs.note_changes()  # the list comes first, and marks the log as a job's
@@ -232,6 +237,11 @@ class Saver:
         if self.upload:
             self.upload.close()
 
+    def _clear_partials(self, place: StoredRun) -> None:
+        if isinstance(place.store, FolderStore) and self.manager.claim.is_taken:
+            sent = [each.sent_as or key for key, each in self.outputs.there.items()]
+            place.store.clear_partials([*sent, *self.outputs.results, self.outputs.list_key, *place.entries])
+
     @property
     def _is_overwriting(self) -> bool:
         """Until the first checkpoint, the folder still belongs to the run that is being overwritten."""
@@ -299,31 +309,23 @@ class Saver:
         upload = self.upload
         assert upload
         errors: list[StoreError] = []
-        seconds_for_outputs = 0.0  # they yield to the next checkpoint, so they need not slow the pace
 
-        def has_newer() -> bool:
-            return upload.has_waiting_request
-
-        def send_outputs(is_before_checkpoint: bool) -> None:
-            nonlocal seconds_for_outputs
+        def send_outputs() -> None:
             errors.clear()
-            began = time.monotonic()
             try:
-                self.outputs.send(is_before_checkpoint, should_yield=has_newer)
+                self.outputs.send()
             except StoreError as error:  # one bad file must not hold up the checkpoint
                 errors.append(error)
-            if not is_before_checkpoint:
-                seconds_for_outputs += time.monotonic() - began
 
         if newest := self.manager.newest:
             began, used = time.monotonic(), time.thread_time()
-            self.manager.upload(send_outputs, has_newer)
+            self.manager.upload(send_outputs, lambda: upload.has_waiting_request)
             size = sum(facts["size"] for facts in newest.files.values())
             if newest.record.generation == self.manager.claim.status.generation:
                 cost = time.thread_time() - used + size / SENT_BYTES_A_SECOND
-                self.pace.measured("upload", cost, time.monotonic() - began - seconds_for_outputs)
+                self.pace.measured("upload", cost, time.monotonic() - began)
         else:
-            send_outputs(False)
+            send_outputs()
         if errors:
             raise errors[0]
 

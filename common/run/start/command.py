@@ -2,50 +2,18 @@
 
 from __future__ import annotations
 
-import linecache
-import os
-import traceback
 from collections.abc import Mapping
-from pathlib import Path
-from types import FrameType
+from contextlib import suppress
 from typing import Any
 
 from common import files
-from common.checkpoint import earlier_scripts
 from common.checkpoint.earlier_formats import CONTENT_FINGERPRINT, is_same_data
 from common.checkpoint.record import Command, Record, changes
+from common.errors import JobError
+from common.run.machine.places import Places
+from common.run.start.script import Script
 from common.settings import Settings
-
-
-class Script:
-    """The file that this job was started from."""
-
-    def __init__(self, path: Path, text: bytes = b"") -> None:
-        self.name = path.name
-        self._text = text or (path.read_bytes() if path.is_file() else b"")
-
-    @classmethod
-    def of(cls, caller: FrameType) -> Script:
-        """In a notebook, it has the notebook's name, and the text of the cells that led to this call."""
-        path = Path(caller.f_code.co_filename)
-        frames = [frame for frame, _ in traceback.walk_stack(caller) if "get_ipython" in frame.f_globals]
-        cells = [frame.f_code.co_filename for frame in frames if frame.f_globals["__name__"] == "__main__"]
-        text = "".join(line for cell in cells for line in linecache.getlines(cell)).encode()
-        if caller.f_code.co_filename not in cells:
-            return cls(path)
-        session = os.environ.get("JPY_SESSION_NAME", "")
-        is_named = session.endswith(".ipynb") and "-jvsc-" not in session  # VS Code adds a random part
-        return cls(Path(session if is_named else "notebook.ipynb"), text)
-
-    def command(self, cfg: Settings) -> Command:
-        """Without the data and the model, which are known only later."""
-        digest, settings = earlier_scripts.digest_of(self._text), cfg.of_kind("training", "model")
-        return Command(
-            self.name, digest, settings, cfg.ckpt_load_name, cfg.overwrite, resume_from=cfg.resume_from
-        )
-
-    def is_edited_since(self, then: Command) -> bool:
-        return not earlier_scripts.is_same_script(then.script_digest, self._text)
+from common.storage import is_url, open_store
 
 
 def as_of_today(cfg: Settings, stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,19 +21,21 @@ def as_of_today(cfg: Settings, stored: Mapping[str, Any]) -> dict[str, Any]:
     return {**cfg.earlier_values(stored), **stored}
 
 
-def differences(record: Record, now: Command, cfg: Settings, script: Script) -> list[str]:
+def differences(record: Record, now: Command, places: Places, script: Script) -> list[str]:
     """Why a stored run is not this command's. Empty if it is."""
-    then = record.command
+    then, cfg = record.command, places.cfg
     found = changes(as_of_today(cfg, then.flags()), now.flags())
     if not is_same_data(then.data, now.data):
         used = record.settings.get("data_url") or "other data"
         found.append(f"the data differs ({_data_change(then.data, now.data)}it used {used})")
     if then.shapes != now.shapes:
         found.append(f"the model's parameters differ ({misfit(then.shapes, now.shapes)})")
-    if record.finished and script.is_edited_since(then):
-        version = "another text of " if then.script == now.script else ""
-        found.append(f"it was finished by {version}{then.script}")
-    if _is_pretrained_different(then, cfg):
+    if record.finished and (edits := script.edits_since(record)):
+        is_other_script = edits[0] == now.script != then.script
+        found.append(
+            f"it was finished by {then.script if is_other_script else f'another text of {edits[0]}'}"
+        )
+    if _is_pretrained_different(record, places):
         found.append("it began from other weights than --pretrained")
     return found
 
@@ -93,13 +63,24 @@ def misfit(then: Mapping[str, list[int]], now: Mapping[str, list[int]]) -> str:
     return f"{name} was {then.get(name, 'absent')} and is now {now.get(name, 'absent')}"
 
 
-def _is_pretrained_different(then: Command, cfg: Settings) -> bool:
+def _is_pretrained_different(record: Record, places: Places) -> bool:
+    cfg, then = places.cfg, record.command
     if not cfg.pretrained or not then.pretrained:
         return bool(cfg.pretrained)
     # A restart must not need the file again, and the run itself may have replaced it.
-    path = files.at(cfg.pretrained)
-    is_own = cfg.ckpt_save_name in (path.stem, path.parent.name)
-    return not is_own and path.is_file() and files.digest(path) != then.pretrained
+    location = cfg.pretrained if is_url(cfg.pretrained) else str(files.at(cfg.pretrained).resolve())
+    folder, _, name = location.rpartition("/")
+    url = f"{open_store(folder or '/').url.rstrip('/')}/{name}"
+    own = [f"{store.url}/{cfg.ckpt_save_name}" for store in places.stores]
+    is_own = any(url.startswith(f"{each}/") or url.rpartition(".")[0] == each for each in own)
+    return not is_own and _digest_of(folder or "/", name) not in ("", then.pretrained)
+
+
+def _digest_of(folder: str, name: str) -> str:
+    with suppress(JobError):
+        store = open_store(folder)
+        return store.digest(name) if store.stat(name) else ""
+    return ""
 
 
 def _data_change(then: str, now: str) -> str:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import copy
+import os
 from typing import Any
 
 from common.checkpoint import earlier_formats, embedded
 from common.checkpoint.record import Record, changes
 from common.errors import UserError
 from common.report import log
-from common.run.start.command import Script, as_of_today
+from common.run.start.command import as_of_today
 from common.run.start.lookup import Lookup, uses_best
+from common.run.start.script import Script
 from common.settings import Settings
 
 
@@ -25,6 +27,10 @@ def inherited_settings(lookup: Lookup, script: Script) -> dict[str, Any]:
     if record.command.script != script.name and has_other_settings:
         raise other_script_error(lookup, record)
     stored = as_of_today(cfg, earlier_formats.settings_to_inherit(record.settings, record.version))
+    data = cfg.data_url if "data_url" in cfg.given else lookup.places.data
+    is_new_data = data and record.settings.get("data_url") not in (data, os.path.abspath(data))
+    if cfg.mode == "train" and is_new_data and cfg.ckpt_load_name != cfg.ckpt_save_name:
+        stored = earlier_formats.for_new_data(stored)
     return stored if cfg.mode == "train" else stored | _chosen_by_validation(cfg, record)
 
 

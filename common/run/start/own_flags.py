@@ -1,20 +1,20 @@
-"""Settings for a script that reads its flags with its own argparse."""
+"""Settings for a script that has its own: an argparse parser or its Namespace, a dataclass, or a mapping."""
 
 from __future__ import annotations
 
 import argparse
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import fields
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from enum import Enum
 from typing import Any
 
 from common import platforms
-from common.args import check_unknown_flag, command_line, nearest, parse, with_defaults
+from common.args import add_flags, check_unknown_flag, command_line, parse, with_defaults
+from common.errors import UserError
 from common.redaction import is_secret, without_secrets
-from common.report import exit_on_error
+from common.report import exit_on_error, log
 from common.settings import Settings
 
 # In a user's script, these names often mean something else than here.
@@ -31,19 +31,30 @@ AMBIGUOUS = (
 )
 EPOCH_NAMES = ("epochs", "num_epochs", "n_epochs", "max_epochs")
 USUALLY_FREE = ("workers", "num_workers", "device", "gpu", "log_interval", "print_freq", "verbose")
-IF_IT_IS_YOURS = "If the script reads that flag itself, put its value into args under the same name."
+GIVE_THE_PARSER = "If it is the script's, give Run the parser in place of its Namespace."
+FLAG = re.compile(r"--|-[A-Za-z]")
 
 
-def settings_from(args: argparse.Namespace, free: Collection[str], defaults: Mapping[str, Any]) -> Settings:
-    """The script's own values, and the usual flags that are on the command line beside them."""
-    own = {name: storable(value) for name, value in vars(args).items()}
-    if unknown := sorted(set(free) - own.keys()):
-        raise TypeError(f"free names {unknown[0]!r}, but the Namespace has only {', '.join(own)}")
+def settings_from(given: Any, free: Collection[str], defaults: Mapping[str, Any]) -> tuple[Any, Settings]:
+    """The script's own settings, and ours: those values with the usual flags that are on the command line."""
     config = with_defaults(**defaults)
-    config.YAML_KEYS = dict.fromkeys(own)
     names = [declared.name for declared in fields(config)]
     with exit_on_error():
-        usual_words, own_words = _split_flags(command_line(), names, own)
+        if isinstance(given, argparse.ArgumentParser):
+            given, usual_words, own_words = _read_with(given, config, names)
+        elif isinstance(given, argparse.Namespace):
+            usual_words, own_words = _read_beside(vars(given), names)
+        elif isinstance(given, Mapping) or is_dataclass(given):  # its library has read the command line
+            declared = {*dict(_flattened(given)), "config_path"}  # Hydra has a flag of that name
+            usual_words, own_words = _split_flags(names, lambda flag: _name_of(flag) in declared)
+        else:
+            raise TypeError(
+                f"give Run a parser, a Namespace, a dataclass or a mapping, not a {type(given).__name__}"
+            )
+    own = storable(given) if isinstance(given, argparse.Namespace) else storable(dict(_flattened(given)))
+    if unknown := [each for each in free if not any(_lies_in(name, [each]) for name in own)]:
+        raise TypeError(f"free names {unknown[0]!r}, but the script's settings are {', '.join(own)}")
+    config.YAML_KEYS = dict.fromkeys(own)
     cfg = parse(config, usual_words)
     cfg.own_words, cfg.own_names = _printable(own_words, own), set(own)
 
@@ -60,48 +71,86 @@ def settings_from(args: argparse.Namespace, free: Collection[str], defaults: Map
         elif name in platforms.added_flags() and (is_distributed or name not in ("rank", "world_size")):
             cfg.platform_flags.update({name: str(value)} if value is not None else {})
         elif not is_secret(name, value):
-            kind = "free" if name in free or name in USUALLY_FREE else "training"
+            kind = "free" if _lies_in(name, free) or name.rpartition(".")[2] in USUALLY_FREE else "training"
             cfg.own_values[f"args.{name}" if name in names else name] = kind, value
     # These may come from the script's flags, so a loaded run must not replace them.
     cfg.given |= defaults.keys()
-    return cfg
+    return given, cfg
 
 
-def _split_flags(words: list[str], names: list[str], own: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-    """The words of a command line that are ours, and those that are the script's."""
+def _read_with(
+    parser: argparse.ArgumentParser, config: type[Settings], names: list[str]
+) -> tuple[argparse.Namespace, list[str], list[str]]:
+    """Our flags are taken out first, since a parser may take --mode for its own --model."""
+    declared = set(parser._option_string_actions)
+    usual, own = _split_flags(names, lambda flag: flag in declared)
+    if {"-h", "--help"} & declared & set(own):
+        add_flags(parser, config, but=declared)
+    args, unknown = parser.parse_known_args(own)
+    if unknown and not FLAG.match(unknown[0]):
+        raise UserError(f"{unknown[0].partition('=')[0]!r} follows no flag: see --help.")
+    long_names = [flag[2:] for flag in sorted(declared) if flag.startswith("--")]
+    for word in filter(FLAG.match, unknown):
+        check_unknown_flag(word.partition("=")[0], [*names, *long_names])
+    return args, usual, [word for word in own if word not in unknown]
+
+
+def _read_beside(values: Mapping[str, Any], names: list[str]) -> tuple[list[str], list[str]]:
+    """A Namespace tells only the names of its values, and not which flags its parser took."""
+
+    def is_own(flag: str) -> bool:
+        return _name_of(flag) in values or _name_of(flag).removeprefix("no_") in values
+
+    usual, words = _split_flags(names, is_own)
+    own: list[str] = []
+    while words and words[0] != "--":
+        word, *words = words
+        flag = word.partition("=")[0]
+        if flag.startswith("--") and not is_own(flag):
+            check_unknown_flag(flag, [*names, *values], GIVE_THE_PARSER)
+            words = words[1:] if flag == word and words and not FLAG.match(words[0]) else words
+            continue
+        if FLAG.match(flag) and not flag.startswith("--"):
+            log.warning(f"it is not known whether the script took {flag[:2]}: give Run the parser itself")
+        own.append(word)
+    return usual, [*own, *words]
+
+
+def _split_flags(names: list[str], is_own: Callable[[str], bool]) -> tuple[list[str], list[str]]:
+    """The words of the command line that are ours, and the others."""
     usual: list[str] = []
-    own_words: list[str] = []
-    while words:
+    others: list[str] = []
+    words = command_line()
+    while words and words[0] != "--":  # only positional arguments follow that
         word, *words = words
         flag, equals, value = word.partition("=")
-        name = flag.removeprefix("--").replace("-", "_")
-        if not flag.startswith("--") or name in own or name.removeprefix("no_") in own:
-            own_words.append(word)
+        name = _name_of(flag)
+        if not flag.startswith("--") or is_own(flag) or name not in (*names, *platforms.added_flags()):
+            others.append(word)
             continue
-        if word == "--":  # only positional arguments follow
-            return usual, [*own_words, word, *words]
-        if not equals and words and not re.match(r"--|-[A-Za-z]", words[0]):
+        if not equals and words and not FLAG.match(words[0]):
             equals, value, words = "=", words[0], words[1:]
-        if name in names or name in platforms.added_flags():
-            usual.append(f"--{name}{equals}{value}")
-        elif _has_arrived(flag, value, own):
-            own_words += [word] if "=" in word else [flag, value]
+        usual.append(f"--{name}{equals}{value}")
+    return usual, [*others, *words]
+
+
+def _name_of(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
+
+
+def _flattened(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested mappings and dataclasses under names such as `model.width`."""
+    if is_dataclass(settings):
+        settings = {each.name: getattr(settings, each.name) for each in fields(settings)}
+    for name, value in settings.items():
+        if isinstance(value, Mapping) or (is_dataclass(value) and not isinstance(value, type)):
+            yield from _flattened(value, f"{prefix}{name}.")
         else:
-            check_unknown_flag(flag, [*names, *own], IF_IT_IS_YOURS)
-    return usual, own_words
+            yield f"{prefix}{name}", value
 
 
-def _has_arrived(flag: str, value: str, own: Mapping[str, Any]) -> bool:
-    """Whether the script's parser took a flag under another name, as it takes --learning-rate for `lr`."""
-    meant = nearest(flag, own)
-    held = [_comparable(str(item)) for _, item in _leaves("", own[meant] if meant else own)]
-    return bool(value) and _comparable(value) in held
-
-
-def _comparable(text: str) -> float | str:
-    with suppress(ValueError):
-        return float(text)
-    return os.path.abspath(os.path.expanduser(text.lower()))
+def _lies_in(name: str, sections: Collection[str]) -> bool:
+    return any(f"{name}.".startswith(f"{section}.") for section in sections)
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -143,7 +192,7 @@ def storable(value: Any) -> Any:
         return value
     if isinstance(value, float):
         return value if abs(value) < float("inf") else str(value)
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, (list, tuple)) or type(value).__name__ == "ListConfig":  # Hydra's
         return [storable(item) for item in value]
     if isinstance(value, (set, frozenset)):
         return sorted(map(str, value))

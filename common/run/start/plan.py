@@ -18,9 +18,10 @@ from common.checkpoint.shards import ShardSource
 from common.errors import UserError
 from common.report import describe, log
 from common.run.start import command as commands
-from common.run.start.command import Script, as_of_today
+from common.run.start.command import as_of_today
 from common.run.start.inherited import other_script_error
 from common.run.start.lookup import Lookup, uses_best
+from common.run.start.script import Script
 from common.run.start.table import Action, Findings, action_for
 
 # Whatever else changes may change what a score means, as another validation split or image size does.
@@ -150,15 +151,18 @@ class Planner:
         )
 
     def _differences(self, record: Record, now: Command) -> list[str]:
-        return commands.differences(record, now, self.cfg, self.script)
+        return commands.differences(record, now, self.lookup.places, self.script)
 
     def _resume(self, stored: Record, command: Command) -> Plan:
         record, own = copy.deepcopy(stored), self.lookup.own
         plan = Plan(record, own, continues_own=True, is_same_command=True, is_resume=not record.finished)
-        plan.is_script_edited = self.script.is_edited_since(stored.command)
-        if plan.is_script_edited:
-            text = f"{command.script} was edited since this run began: continuing with the new text"
-            plan.note(text, logging.WARNING)
+        if edits := self.script.edits_since(stored):
+            plan.is_script_edited = True
+            plan.note(
+                f"{edits[0]} was edited since this run began: continuing with the new text", logging.WARNING
+            )
+            _begin_new_ranking(plan, "the code has changed", keeps_best=True)
+        command = replace(command, code=self.script.code(stored.command.code))  # some may be imported late
         record.command = replace(command, pretrained=stored.command.pretrained, data=stored.command.data)
         record.inherited = self.cfg.earlier_values(stored.settings) | stored.inherited
         if record.finished:
@@ -199,7 +203,7 @@ class Planner:
         self._schedule(plan)
         if not plan.continues_own:  # the new run must stand alone, so it takes the best weights along
             record.replaced_files, record.rollbacks, record.starts = {}, [], []
-            record.milestones = []
+            record.milestones, record.retired = [], []
             if record.ranking and not record.has_whole_best:
                 _begin_new_ranking(plan, "the best weights so far are shards of the other run")
             elif record.ranking and (best := source.best_weights()):
@@ -271,10 +275,10 @@ class Planner:
             if name not in cfg.given and now.settings[name] != default:
                 plan.note(f"Inherited: {name} is {now.settings[name]}; the default is {default}.")
 
-        plan.is_script_edited = self.script.is_edited_since(then)
-        if plan.is_script_edited:
+        if edits := self.script.edits_since(record):
+            plan.is_script_edited = True
             plan.note(
-                f"{now.script} is not the text that {cfg.ckpt_load_name!r} was trained with", logging.WARNING
+                f"{edits[0]} is not the text that {cfg.ckpt_load_name!r} was trained with", logging.WARNING
             )
         is_other_data = not is_same_data(then.data, now.data)
         if is_other_data and not record.finished:
@@ -282,7 +286,7 @@ class Planner:
         if is_other_data or (not now.data and record.settings.get("data_url") != cfg.data_url):
             _begin_new_ranking(plan, "the data has changed")
         elif plan.is_script_edited:
-            _begin_new_ranking(plan, "the script has changed")
+            _begin_new_ranking(plan, "the code has changed", keeps_best=plan.continues_own)
         elif others := [each for each in changed if each.partition(" ")[0] not in SCHEDULE_SETTINGS]:
             _begin_new_ranking(plan, f"{others[0].partition(' ')[0]} has changed")
 
@@ -341,11 +345,13 @@ class Planner:
             )
 
 
-def _begin_new_ranking(plan: Plan, reason: str) -> None:
+def _begin_new_ranking(plan: Plan, reason: str, keeps_best: bool = False) -> None:
     """Scores that may mean something else are never ranked against this run's."""
     if plan.record.ranking:
         plan.note(f"Since {reason}, the best epoch is chosen among the new epochs alone.")
-    plan.record.ranking = []
+    plan.record.outdate_ranking()
+    if not keeps_best:
+        plan.record.ranking = []
 
 
 def _new_run_id(url: str, command: Command, taken: set[str]) -> str:

@@ -50,6 +50,7 @@ def faults_of(module, recipe, rank):
 
 
 def main(framework, first, count):
+    del sys.modules["__main__"].__file__  # as in a notebook, its Runs are no stages of one script
     warnings.simplefilter("ignore")
     module = importlib.import_module(f"tests.helpers.pipelines.with_{framework}")
     plots.optional = lambda module, output: None  # the plots would take most of the time

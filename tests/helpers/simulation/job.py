@@ -9,10 +9,10 @@ from common.checkpoint.claims import Claim, Status
 from common.checkpoint.manifest import facts_of
 from common.errors import JobError, ReplacedError, StoreError, UserError
 from common.run.progress.best_epoch import BestEpoch
-from common.run.start.command import Script
 from common.run.start.inherited import inherited_settings
 from common.run.start.lookup import Lookup
 from common.run.start.plan import Model, Planner
+from common.run.start.script import Script
 from common.run.start.takeover import take_over
 from common.settings import Settings
 from tests.helpers.simulation.world import MAX_TURNS, Disk, MemoryStore
@@ -175,7 +175,7 @@ class Job:
     def _upload(self, tries):
         for _ in range(tries):
             try:
-                self.manager.upload(send_outputs=lambda is_before_checkpoint: None, has_newer=lambda: False)
+                self.manager.upload(send_outputs=lambda: None, has_newer=lambda: False)
                 return True
             except StoreError:
                 continue

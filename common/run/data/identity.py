@@ -1,0 +1,110 @@
+"""Identify data by what is stored in it, at a bounded cost. No sample is drawn, since it may be augmented."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+from collections.abc import Mapping, Sized
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+
+from common import files
+from common.frameworks.generic.in_use import adapter_of, digest_of
+
+MOST_VALUES = 2_000_000  # of lists; arrays are quicker, and get ARRAY_FACTOR times as many
+ARRAY_FACTOR = 16
+MOST_ROWS, MOST_TABLE_ROWS, MOST_FILES = 20_000, 2_000, 2_000
+INNER_DATA = ("dataset", "datasets")  # the attributes of a loader, a subset or a concatenation
+
+
+class UnknownData(Exception):
+    """Part of the data is made by code, so only its length is known."""
+
+
+def identify(data: Any) -> str:
+    """Empty if the data does not show what it stores."""
+    with suppress(UnknownData, RecursionError):
+        return f"<stored: {Identity(data).hashed.hexdigest()[:32]}>"
+    return ""
+
+
+class Identity:
+    def __init__(self, data: Any) -> None:
+        self.hashed = hashlib.sha256()
+        self._files_left = MOST_FILES
+        self._add(data, MOST_VALUES)
+
+    def _add(self, value: Any, budget: int) -> None:
+        if value is None or isinstance(value, (int, float, range, np.number, np.bool_)):
+            self._note(value.item() if isinstance(value, np.generic) else value)
+        elif isinstance(value, (str, bytes, PurePath)):
+            self._add_text(value)
+        elif type(value) in (list, tuple) or isinstance(value, dict):
+            self._add_items(list(value.values()) if isinstance(value, Mapping) else value, budget)
+        elif isinstance(value, np.ndarray) and value.dtype.kind in "OSU":
+            self._add_items(value.reshape(-1) if value.ndim < 2 else value, budget)
+        elif hasattr(value, "iloc"):  # a table of pandas
+            self._add([len(value), value.iloc[:: _stride(len(value), MOST_ROWS)].to_numpy()], budget)
+        elif hasattr(value, "with_format") and isinstance(value, Sized):  # one of Hugging Face
+            rows = value.with_format("arrow")[:: _stride(len(value), MOST_TABLE_ROWS)]  # type: ignore[attr-defined]
+            self._add([len(value), rows.to_pylist()], budget)
+        elif hasattr(value, "shape") and hasattr(value, "dtype"):
+            stride = _stride(math.prod(value.shape), ARRAY_FACTOR * budget)
+            self._note((tuple(value.shape), digest_of(value[::stride] if stride > 1 else value)))
+        else:
+            self._add_items(_stored_in(value), budget)
+
+    def _add_items(self, items: Any, budget: int) -> None:
+        chosen = items[:: _stride(len(items), min(max(budget, 8), MOST_ROWS))]
+        self._note(len(items))
+        if all(type(item) in (int, float) for item in chosen):
+            self._note(list(chosen))
+            return
+        for item in chosen:
+            self._add(item, budget // len(chosen))
+
+    def _add_text(self, text: str | bytes | PurePath) -> None:
+        """Where a file lies differs between machines, so its name and its size stand for it."""
+        path = Path(os.fsdecode(text)) if os.path.isabs(text) or isinstance(text, PurePath) else None
+        self._note(path.name if path and not os.path.isdir(path) else "" if path else text)
+        with suppress(OSError, ValueError):
+            if path and self._files_left > 0:
+                for each in islice(files.visible_files(path), self._files_left) if path.is_dir() else [path]:
+                    self._files_left -= 1
+                    self._note((each.relative_to(path).as_posix(), each.stat().st_size))
+
+    def _note(self, value: Any) -> None:
+        self.hashed.update(ascii(value).encode())
+
+
+def _stored_in(data: Any) -> list[Any]:
+    """A data set's tables that have one entry for each sample, and the data sets inside it."""
+    if stored := getattr(adapter_of(data), "stored_in", lambda _: None)(data):
+        return stored
+    attributes = getattr(data, "__dict__", {})
+    inner = [attributes[name] for name in INNER_DATA if name in attributes]
+    try:
+        length = len(data)
+    except (TypeError, NotImplementedError):
+        length = 0
+    tables = [value for _, value in sorted(attributes.items()) if length and _has_rows(value, length)]
+    if not (inner or tables):
+        raise UnknownData
+    return [*inner, *tables]
+
+
+def _has_rows(value: Any, length: int) -> bool:
+    """Whether it is an array, a list or a table of that length, or a few of them."""
+    if type(value) in (list, tuple, dict):
+        parts = list(value.values() if isinstance(value, dict) else value) if len(value) < 16 else []
+        return len(value) == length or bool(parts and all(_has_rows(part, length) for part in parts))
+    return bool(getattr(value, "shape", ())) and value.shape[0] == length
+
+
+def _stride(length: int, most: int) -> int:
+    return max(math.ceil(length / max(most, 1)), 1)
