@@ -41,6 +41,24 @@ def evaluate():
 with Run() as run:
     run.resume(State(model, optimizer))
 """
+FOLDS_SCRIPT = """
+import torch
+from common.frameworks.torch import State
+from common.run import Run
+halves = torch.linspace(0, 2, 256).reshape(2, 16, 8)
+folds = [halves, halves.flip(0)]
+def make_model():
+    model = torch.nn.Linear(8, 1)
+    return model, torch.optim.Adam(model.parameters())
+def evaluate(model, rows):
+    return model(rows).square().mean().item()
+def train_one_epoch(run, model, optimizer, rows):
+    for indices in run.batches(len(rows), 4):
+        optimizer.zero_grad()
+        model(rows[indices]).square().mean().backward()
+        optimizer.step()
+        run.step_done()
+"""
 LANGUAGE_MODEL = """
 import torch
 import transformers
@@ -166,6 +184,17 @@ def test_a_snippet_resumes_exactly(forked, tmp_path, page, words, script):
     indent = "    " if script == STEPS_SCRIPT else ""
     (tmp_path / "example.py").write_text(script + textwrap.indent(block_with(page, words), indent))
     assert_stops_and_resumes(*(forked(name, tmp_path / "example.py") for name in "ab"))
+
+
+def test_the_folds_of_the_manual_survive_a_stop(forked, tmp_path):
+    (tmp_path / "folds.py").write_text(
+        FOLDS_SCRIPT + block_with("docs/own-model.md", "folds") + "print(scores)"
+    )
+    straight, stopped = (forked(name, tmp_path / "folds.py") for name in "ab")
+    scores = straight.run().splitlines()[-1]
+    stopped.run("--stop_after_steps", 7)
+    stopped.wipe()
+    assert stopped.run().splitlines()[-1] == scores and len(set(json.loads(scores))) == 2
 
 
 def test_both_pages_give_the_same_lines_for_trainer():
