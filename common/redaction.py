@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 from collections.abc import Mapping
@@ -18,7 +19,8 @@ SECRET_NAME = re.compile(
 )
 PASSWORD_NAME = re.compile(r"(^|_)(password|passwd|passphrase|pwd)$")
 LOGIN_NAME = re.compile(r"(^|_)(pass|auth)$")
-WEB_PATH = re.compile(r"(?i)(https?://[^\s/?#]+)[/?#]\S+")  # it may be the secret of a webhook
+OTHER_PASS = re.compile(r"(first|second|last|final|one|two|single|multi|ward|low|high|band)_pass$")
+WEB_PATH = re.compile(r"(?i)(https?://[^\s/?#]+)/(?!\*\*\*)([^\s?]+)")  # it may be the secret of a webhook
 RANDOM_TEXT = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{12}")
 KINDS_OF_TOKEN = ("char", "word", "subword", "byte", "bpe", "unigram", "phone")
 NAMED_VALUE = re.compile(r"""(?<![\w.-])([\w.-]+)(["']?(?:=|: |(?<=["']):)["']?)(?![\w.-]+: )([^\s&,;"']+)""")
@@ -31,7 +33,7 @@ def is_secret(name: str, value: Any) -> bool:
         return not isinstance(value, bool)
     if isinstance(value, (int, float)):
         return False
-    if LOGIN_NAME.search(name):  # `two_pass` and `use_auth` are no texts
+    if LOGIN_NAME.search(name) and not OTHER_PASS.search(name):
         return isinstance(value, str)
     if name == "token":
         return value not in KINDS_OF_TOKEN
@@ -46,7 +48,7 @@ def without_secrets(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return [without_secrets(item) for item in value]
     if isinstance(value, str):
-        return WEB_PATH.sub(rf"\1/{HIDDEN}", _without_keys(value))
+        return WEB_PATH.sub(_hide_path, _without_keys(value))
     return value
 
 
@@ -66,6 +68,11 @@ def safe_error_text(text: str) -> str:
 
 def _without_keys(text: str) -> str:
     return NAMED_VALUE.sub(_hide_if_secret, without_url_keys(text))
+
+
+def _hide_path(found: re.Match[str]) -> str:
+    """A digest stays, so that another address is still another setting."""
+    return f"{found[1]}/{HIDDEN}{hashlib.sha256(ascii(found[2]).encode()).hexdigest()[:6]}"
 
 
 def _hide_if_secret(found: re.Match[str]) -> str:

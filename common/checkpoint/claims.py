@@ -60,6 +60,7 @@ class Status:
     step: int = 0
     samples: int = 0
     data: str = ""  # what identifies the data that it was shown last
+    made_again: list[str] = field(default_factory=list)  # the parts of the data that each epoch sets back
     losses: dict[str, dict[str, float]] = field(default_factory=dict)  # by step, for the next job to check
     digests: dict[str, dict[str, str]] = field(default_factory=dict)  # of the state, at some of those steps
     earlier_starts: list[dict[str, Any]] = field(default_factory=list)  # those that no checkpoint lists yet

@@ -15,6 +15,8 @@ from typing import Any
 from common import files
 from common.redaction import without_secrets
 
+DATA_VARIES = "varies"  # in place of what identifies data that the script changes itself
+
 
 @dataclass
 class Command:
@@ -97,7 +99,7 @@ class Record:
     replaced_files: dict[str, list[str]] = field(default_factory=dict)  # an overwritten run's: key, stamps
     samples: int = 0  # in the latest epoch's data
     samples_vary: bool = False  # the script itself changes that number between epochs
-    data_seen: str = ""  # identifies the data of the latest epoch, if the script did not
+    data_seen: str = ""  # identifies the data that the loop was given, if the script did not
     data_sketch: list[str] | None = None  # digests of some of the data's files
     loader: dict[str, Any] = field(default_factory=dict)  # the position in what `run.iterate` reads
     seeds_generators: bool = False  # those that the data holds; earlier releases did not

@@ -35,13 +35,11 @@ class Closed:
         self._marks_the_end = False
         # Its thread starts now, since none can at exit.
         self._upload = outputs and BackgroundUpload(self._send, places.local.url, places.destination_url)
-        self._is_latest = True
 
     def send_late_files(self) -> None:
-        if self._is_latest and self.outputs and self.outputs.remote and self.places.local.root.exists():
+        if self.outputs and self.outputs.remote and self.places.local.root.exists():
             process.flush_files_in(self.places.local.root)
             self._send_in_time()
-        self._is_latest = False
 
     def mark_the_end(self) -> None:
         self._marks_the_end = True
@@ -61,7 +59,8 @@ class Closed:
     def _send(self) -> None:
         assert self.outputs
         if not self._marks_the_end:
-            self.outputs.send()
+            latest = [each for each in closed if each.places.local.root == self.places.local.root][-1]
+            self.outputs.send("" if self is latest else f"{self.outputs.run_name}/")
         elif self.record:
             ended.mark(self.places.stores[-1], self.outputs.run_name, self.record)
 
@@ -105,7 +104,7 @@ def _at_exit() -> None:
     try:
         for each in own:
             each.send_late_files()
-    except JobError as error:
+    except Exception as error:
         log.error(error)
         sys.stdout.flush()
         os._exit(1)  # Python ignores SystemExit here

@@ -63,11 +63,11 @@ class Job:
     def __init__(
         self, cfg: Settings, script: Script, setup: Callable[[Any], Group] | None, best_epoch: BestEpoch
     ) -> None:
-        self.cfg, self._script, self._setup, self._best_epoch = cfg, script, setup, best_epoch
+        self.cfg, self.script, self._setup, self._best_epoch = cfg, script, setup, best_epoch
         self.group = Group()
         self.stopper = Stopper(cfg.max_minutes)
         self.watchdog = Watchdog(cfg, self.stopper, self._end_from_watchdog)
-        self._cleanup = ExitStack()
+        self.cleanup = ExitStack()
         self._weights = 0
         self._record: Record | None = None  # of training
         # Only rank 0 has these.
@@ -84,7 +84,7 @@ class Job:
 
     def open(self) -> None:
         cfg = self.cfg
-        self._cleanup.callback(self.watchdog.close)
+        self.cleanup.callback(self.watchdog.close)
         afterwards.exit_if_stopped(cfg)
         if cfg.pretrained and cfg.ckpt_load_name:
             raise UserError(
@@ -94,17 +94,17 @@ class Job:
             raise UserError("--mode predict needs something to look at: give --input an image or a folder.")
         self.group = (self._setup or join_without_setup)(cfg)
         if self.group.network:
-            self._cleanup.callback(self.group.network.close)
+            self.cleanup.callback(self.group.network.close)
         log.setLevel(logging.ERROR if self.group.rank else logging.INFO)
         if self.group.device:
             launch.check_device(self.group.device, cfg)
         self._choose_kernels()
         self.stopper.is_immediate = self.group.size == 1
         self.stopper.listen()
-        self._cleanup.callback(self.stopper.close)
-        self.scratch = self._cleanup.enter_context(files.scratch_folder())
+        self.cleanup.callback(self.stopper.close)
+        self.scratch = self.cleanup.enter_context(files.scratch_folder())
         self._downloads = FolderStore(self.scratch / "downloads")
-        self.places = Places(cfg, Path(self._script.name), self.group)
+        self.places = Places(cfg, Path(self.script.name), self.group)
         log.info(
             f"resumable-training {__version__}. Device: {self.group.device or 'chosen by the script'}. "
             f"Ranks: {self.group.size}. Destination: {self.places.stores[-1].url}"
@@ -159,9 +159,6 @@ class Job:
             self.group.from_rank_0(lambda: ended.is_marked(self.places.stores[-1], self.name, record))
         )
 
-    def keep_seeds(self) -> None:
-        self._cleanup.enter_context(in_use.keeping_seeds())
-
     def load_best(self, state: State) -> None:
         """On rank 0, or on every rank if the model is sharded."""
         path, rest = self.saver.best_weights() if self.saver else (None, None)
@@ -209,8 +206,8 @@ class Job:
         self.stopper.is_immediate = False
         error = self._as_failure_of_another_rank(_explained(error))
         is_stopped = isinstance(error, Stopped)
-        with self._cleanup:
-            self._cleanup.callback(journal.write_to, None)
+        with self.cleanup:
+            self.cleanup.callback(journal.write_to, None)
             try:
                 if error is None or is_stopped:
                     # The ranks wait, or their launcher would end rank 0 in the middle of its upload.
@@ -253,19 +250,19 @@ class Job:
         cfg, places = self.cfg, self.places
         is_training = cfg.mode == "train"
         afterwards.before_next_run(places)
-        is_mixed = bool(places.remote) and places.holds_the_script(self._script.own_path)
+        is_mixed = bool(places.remote) and places.holds_the_script(self.script.own_path)
         if is_mixed and cfg.mode != "eval":
             raise UserError(
                 f"{places.local.root} holds the script, so your own files there would be uploaded as results: "
                 "give --output_dir a folder of its own, such as output."
             )
         if is_training:
-            self._cleanup.enter_context(places.lock_local_folder())
+            self.cleanup.enter_context(places.lock_local_folder())
         places.check_reachable()
         self.lookup = lookup = Lookup(cfg, places, self._downloads, self._best_epoch)
         lookup.require_source_name()
         inherited = {}
-        script = self._script
+        script = self.script
         if cfg.mode != "check" or cfg.ckpt_load_name:
             inherited = inherited_settings(lookup, script)
         check_unused_flags(cfg, inherited)
@@ -281,7 +278,7 @@ class Job:
             self._outputs = OutputFiles(places.local, places.remote, self.name, f"{self.name}/{owned.LIST}")
         elif not is_mixed:
             self._outputs = exported = exports.Exports(places.local, places.remote, self.name, cfg.mode)
-            self._cleanup.callback(exported.close)
+            self.cleanup.callback(exported.close)
         if self._outputs:
             self._outputs.of_earlier_runs = afterwards.sent_by_earlier_runs(places)
         if cfg.mode in ("train", "eval"):
@@ -318,7 +315,7 @@ class Job:
                 [] if plan.record.finished else plan.record.starts,
             )
             self.saver = Saver(manager, plan, self._outputs, self.stopper, pace)
-            self._cleanup.callback(self.saver.close)
+            self.cleanup.callback(self.saver.close)
         else:
             plan = planner.for_inference(model)
         for level, text in plan.notes:

@@ -14,7 +14,6 @@ import math
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from types import TracebackType
@@ -33,7 +32,8 @@ from common.run.data.identity import identify
 from common.run.data.position import Position
 from common.run.data.seeds import Seeds
 from common.run.data.sources import Source
-from common.run.data.splits import SKETCHED_FILES, choose_split
+from common.run.data.splits import choose_split
+from common.run.experiment import Experiment
 from common.run.job import Job
 from common.run.machine.ranks import Group
 from common.run.machine.stopping import Stopped
@@ -42,7 +42,7 @@ from common.run.progress.step_values import StepValues
 from common.run.progress.training_log import TrainingLog
 from common.run.saving import parts
 from common.run.saving.boundaries import Boundaries
-from common.run.saving.exactness import check_running_means, mark_inexact
+from common.run.saving.exactness import check_running_means
 from common.run.start import own_flags
 from common.run.start.script import Script
 from common.run.state import as_state
@@ -88,10 +88,7 @@ class Run:
         self.cfg = cfg
         self._has_seed_keyword = "seed" in defaults
         self._best_epoch = BestEpoch(monitor, higher_is_better)
-        self._script = Script.of(sys._getframe(1))
-        self._job = Job(cfg, self._script, setup, self._best_epoch)
-        self._doubt = ""  # why a finished run may not be this script's experiment
-        self._seen: Any = None  # the data that was identified last
+        self._job = Job(cfg, Script.of(sys._getframe(1)), setup, self._best_epoch)
         self._checkpoint_to_rejoin: Path | None = None
         self._is_only_evaluating = False  # inside the one epoch of --mode eval
         self._is_resumed = False
@@ -115,7 +112,7 @@ class Run:
         try:
             ending = boundaries.leave(error)
             if not ending:
-                self._refuse_if_in_doubt()
+                self._experiment.refuse_if_in_doubt()
         except JobError as failure:  # a loss that was read only now, or a rank that has died
             ending = failure
         except BaseException as bug:
@@ -215,8 +212,12 @@ class Run:
         self._state = state = as_state(state)
         restored = self._job.resume(self._state, data)
         self.record = restored.record
-        self.seeds = self._find_seeds()
-        self._note_data(folder)
+        has_own_seed = self._has_seed_keyword or "seed" in self.cfg.given or self.cfg.seed != Settings.seed
+        is_identified = bool(self.record.command.data) or "data_dir" in self.__dict__  # or it is the sample
+        self._experiment = Experiment(self._job, self.record, has_own_seed, is_identified)
+        self.seeds = self._experiment.seeds
+        if folder:
+            self._experiment.note_files(folder)
         self._position = Position(self.record, self.seeds, state, self._pause)
         self._values = StepValues(self.record, self.group, state)
         self._log = TrainingLog(self.record, state)
@@ -238,7 +239,7 @@ class Run:
             return
         if self.cfg.mode != "train":
             raise UserError(f"this script has no --mode {self.cfg.mode}: use --mode train or --mode eval.")
-        self._refuse_if_in_doubt()
+        self._experiment.refuse_if_in_doubt()
         with closing(self._boundaries.epochs()) as epochs:
             for epoch in epochs:
                 self._log.epoch_begins()
@@ -255,7 +256,7 @@ class Run:
         """
         if self._is_only_evaluating:
             return iter(())
-        self._see(loader.loader if isinstance(loader, Source) else loader)
+        self._experiment.see(loader.loader if isinstance(loader, Source) else loader)
         position, group_size, follow = self._position, accumulate or 1, self._boundaries.follow
         reader = position.reader_of(loader, is_stream=bool(steps), on_skip=self._stop_if_asked)
         if position.has_rows_as_sampler(loader):
@@ -279,7 +280,8 @@ class Run:
         `evaluate` returns what `epoch_done` takes. It runs after each `every` steps, and after the last.
         """
         record = self.record
-        self._see(loader)
+        if record.finished:  # no epoch will show it
+            self._experiment.see(loader)
         self._count_in_steps(total)
         for _ in self.epochs():
             began = record.step_after(record.epoch)
@@ -350,7 +352,7 @@ class Run:
         if not self._has_stepped:
             self._checkpoint_to_rejoin = None
             self._job.forget_source()
-            self._note_code()
+            self._experiment.note_code()
         self._boundaries.go_on()
         steps = self._values.add(values)
         self.record.step += steps
@@ -401,7 +403,7 @@ class Run:
         means = self._values.means()
         values = means | metrics
         check_running_means(record, metrics, means, self._position.was_resumed)
-        self._note_code()
+        self._experiment.note_code()
         is_position_known = self._position.is_known
         self._position.end_epoch()
         record.add_epoch(values)
@@ -416,7 +418,7 @@ class Run:
 
     def load_best(self, state: Any) -> None:
         """After the last epoch, load the best weights into a state with no optimizer: on rank 0, or into each shard."""
-        self._refuse_if_in_doubt()
+        self._experiment.refuse_if_in_doubt()
         self._boundaries.finish_if_left()
         self._boundaries.copy_before_changes()
         if self.cfg.mode == "train":
@@ -446,71 +448,6 @@ class Run:
         """Print the outcome of --mode eval: one JSON object, on the last line."""
         if self.group.rank == 0:
             print_metrics(metrics)
-
-    def _find_seeds(self) -> Seeds:
-        cfg, record = self.cfg, self.record
-        self._job.keep_seeds()
-        is_own = self._has_seed_keyword or "seed" in cfg.given or cfg.seed != Settings.seed
-        if record.epoch == record.first_epoch and not record.sample and not record.finished:
-            record.seeding = Seeds.of_new_run(cfg.seed, is_own, self.group)
-
-        def mark(reason: str, advice: str) -> None:
-            mark_inexact(record, f"at step {record.step}, {reason}", advice)
-
-        seeds = Seeds(record.seeding, cfg.seed, self.group, mark)
-        now = self.group.share(seeds.script_seed)
-        then = record.seeding.get("script", now)
-        if cfg.mode == "train" and then != now and not is_own and record.finished:
-            if self._job.has_script_ended(record):
-                raise UserError(
-                    f"{self.name!r} was finished with the script's seed {then}, which is now {now}: choose "
-                    "another --ckpt_save_name."
-                )
-        elif cfg.mode == "train" and then != now and not is_own:
-            log.warning(
-                f"the script's seed was {then} and is now {now}, but the run keeps its own: to train with "
-                "another seed, choose another --ckpt_save_name"
-            )
-        elif cfg.mode == "train" and seeds.seed != cfg.seed:
-            log.info(f"The seed is {seeds.seed}, which the script gave its framework.")
-        return seeds
-
-    def _note_code(self) -> None:
-        """The script may have imported more of its modules."""
-        if self._job.saver:
-            self.record.command = replace(self.record.command, code=self._script.code())
-
-    def _note_data(self, folder: Path | None) -> None:
-        record = self.record
-        if self.cfg.mode != "train":
-            return
-        if not record.finished and self._job.saver and folder and folder.is_dir():
-            record.data_sketch = sorted({*(record.data_sketch or ()), *inputs.sketch(folder, SKETCHED_FILES)})
-        is_identified = record.command.data or "data_dir" in self.__dict__  # the sample is the script's own
-        if record.finished and not is_identified and self._job.has_script_ended(record):
-            self._doubt = (
-                "nothing shows that this is the same data: give run.resume data=... in a new run, and"
-            )
-
-    def _see(self, loader: Any) -> None:
-        """A loop or a trainer shows its data. That identifies it, if the script did not."""
-        record, data = self.record, getattr(loader, "dataset", loader)
-        if record.command.data or self.cfg.mode != "train" or data is self._seen:
-            return
-        self._seen = data
-        if self._job.check:
-            self._job.check.data_shown(identify(data))
-        elif (
-            record.finished and record.data_seen and (now := self.group.from_rank_0(partial(identify, data)))
-        ):
-            self._doubt = "" if now == record.data_seen else "it was trained on other data:"
-        self._refuse_if_in_doubt()
-
-    def _refuse_if_in_doubt(self) -> None:
-        if self._doubt:
-            raise UserError(
-                f"{self.name!r} is already finished, but {self._doubt} choose another --ckpt_save_name."
-            )
 
     def _rows(self, samples: int, size: int, steps: int) -> np.ndarray:
         if self._is_only_evaluating:

@@ -45,17 +45,18 @@ FOLDS_SCRIPT = """
 import torch
 from common.frameworks.torch import State
 from common.run import Run
-halves = torch.linspace(0, 2, 256).reshape(2, 16, 8)
+x = y = torch.linspace(0, 2, 256).reshape(32, 8)
+halves = torch.arange(32).reshape(2, 16)
 folds = [halves, halves.flip(0)]
 def make_model():
     model = torch.nn.Linear(8, 1)
     return model, torch.optim.Adam(model.parameters())
 def evaluate(model, rows):
-    return model(rows).square().mean().item()
+    return model(x[rows]).square().mean().item()
 def train_one_epoch(run, model, optimizer, rows):
     for indices in run.batches(len(rows), 4):
         optimizer.zero_grad()
-        model(rows[indices]).square().mean().backward()
+        model(x[rows[indices]]).square().mean().backward()
         optimizer.step()
         run.step_done()
 """
@@ -192,7 +193,7 @@ def test_the_folds_of_the_manual_survive_a_stop(forked, tmp_path):
     )
     straight, stopped = (forked(name, tmp_path / "folds.py") for name in "ab")
     scores = straight.run().splitlines()[-1]
-    stopped.run("--stop_after_steps", 7)
+    stopped.run("--stop_after_steps", 2)
     stopped.wipe()
     assert stopped.run().splitlines()[-1] == scores and len(set(json.loads(scores))) == 2
 

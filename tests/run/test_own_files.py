@@ -52,6 +52,7 @@ for name in ("first", "second"):
         train(run, data=name)
     with (run.output_dir / "scores.csv").open("a") as file:
         print(name, file=file)
+(run.output_dir / "first/test.json").write_text("{}")
 never_closed = open(run.output_dir / "model.bin", "w")
 never_closed.write("weights")
 """
@@ -132,6 +133,7 @@ def test_files_that_follow_the_with_block_arrive(program):
     machine.run()
     assert (machine.store / "scores.csv").read_text() == "first\nfirst\nsecond\n"
     assert (machine.store / "model.bin").read_text() == "weights"
+    assert (machine.store / "first/test.json").exists()
 
 
 @pytest.mark.parametrize("fault", [lambda: 403, lambda: time.sleep(60)], ids=["refused", "hung"])
@@ -187,3 +189,23 @@ def test_a_file_that_a_start_writes_anew_does_not_cost_the_earlier_one(program):
     assert "two versions of started.bin" in machine.run()
     versions = machine.store / "started.bin", machine.store / "checkpoint/files/started.bin"
     assert [path.read_text() for path in versions] == ["0", "3"]
+
+
+@pytest.mark.parametrize("is_wiped", [False, True])
+def test_a_header_that_each_start_writes_costs_no_row(program, is_wiped):
+    machine = program("""
+    with Run(epoch_size=2) as run:
+        (run.output_dir / "rows").write_text("epoch")
+        run.resume(Mean())
+        for epoch in run.epochs():
+            for _ in run.iterate([1]):
+                run.step_done()
+            with (run.output_dir / "rows").open("a") as file:
+                file.write(f" {epoch}")
+            run.epoch_done()
+    """)
+    machine.run("--stop_after_steps", 1)
+    if is_wiped:
+        machine.wipe()
+    machine.run()
+    assert (machine.store / "rows").read_text() == "epoch 0 1"

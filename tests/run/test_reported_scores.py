@@ -30,7 +30,7 @@ def test_a_score_that_once_equalled_a_mean_is_not_replaced(program, first, is_ex
         ("loss=FALLING, acc=[0.1, 0.2, 0.3], val_acc=PEAKED", 2),
         ("train_loss=FALLING, accuracy=PEAKED", 2),
         ("accuracy=PEAKED, val_loss=FALLING", 2),
-        ("train_loss=FALLING", 3),
+        ("train_loss=FALLING, grad_norm=PEAKED", 3),
     ],
 )
 def test_a_training_metric_is_not_the_default_monitor(program, metrics, best):

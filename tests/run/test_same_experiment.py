@@ -214,3 +214,69 @@ def test_data_is_identified_by_what_it_stores(tmp_path):
     assert identify(here) == identify(there)
     files.write(tmp_path / "two/a.png", b"another image")
     assert identify(here) != identify(there)
+
+
+def test_data_that_the_script_refills_in_each_epoch_is_no_alarm(program):
+    machine = program("""
+    numbers = [0] * 4
+    with Run(epoch_size=3) as run:
+        run.resume(mean := Mean())
+        for epoch in run.epochs():
+            numbers[:] = range(epoch, epoch + 4)
+            for number in run.iterate(numbers):
+                run.step_done(loss=mean.step(run, number))
+            run.epoch_done()
+    """)
+    for step in ("4", "6"):
+        machine.run(env={"TERMINATE_AT": step}, status=143)
+    assert "warning" not in machine.run() and machine.result()["exact"]
+
+
+NOISY = """
+import numpy as np
+
+class Noisy:
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __iter__(self):
+        return iter(self.generator.random(4).tolist())
+"""
+MADE_AGAIN = """
+with Run(epoch_size=2, ckpt_save_name="second") as run:
+    run.resume(mean := Mean())
+    for _ in run.epochs():
+        for number in run.iterate(Noisy()):
+            run.step_done(loss=mean.step(run, number))
+        run.epoch_done()
+"""
+STAGES = """
+data = Noisy()
+for name in ("first", "second"):
+    with Run(epoch_size=2, ckpt_save_name=name) as run:
+        train(run, data)
+"""
+
+
+@pytest.mark.parametrize(("text", "step"), [(MADE_AGAIN, 6), (STAGES, 1)], ids=["made again", "stages"])
+def test_the_datas_own_generator_survives_a_kill_between_epochs_or_stages(program, text, step):
+    machine = program(NOISY + text)
+    machine.run("--train_url=", "--output_dir", "unbroken")
+    machine.run(env={"DIE_AT": f"second:{step}"}, status=-9)
+    machine.wipe()
+    machine.run()
+    assert (machine.store / "second.ckpt").read_text() == (
+        machine.folder / "unbroken/second.ckpt"
+    ).read_text()
+
+
+def test_data_that_cannot_be_read_is_not_identified_and_a_word_is_no_folder(tmp_path):
+    import torch
+
+    data = torch.arange(4.0)
+    halves = [torch.utils.data.Subset(data, range(start, start + 2)) for start in (0, 2)]
+    assert len(set(map(identify, [data.bfloat16(), data.bfloat16() + 1, *halves])) - {""}) == 4
+    assert identify(data.to_sparse()) == ""
+    before = identify([["cd", str(tmp_path)]])
+    (tmp_path / "new").touch()
+    assert identify([["cd", str(tmp_path)]]) == before

@@ -61,6 +61,19 @@ def test_a_parser_does_not_take_our_flag_for_an_abbreviation(monkeypatch):
     assert (cfg.mode, cfg.epoch_size, cfg.own_values["model"][1]) == ("eval", 4, None)
 
 
+def test_a_subcommands_flags_and_other_spellings_are_not_dropped(monkeypatch, capsys):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_subparsers().add_parser("fit").add_argument("--lr", type=float, default=0.1)
+    monkeypatch.setattr(sys, "argv", ["mine.py", "fit", "--lr", "0.5", "--keep_last", "3"])
+    args, cfg = settings_from(parser, (), {})
+    assert (args.lr, cfg.lr, cfg.keep_last) == (0.5, 0.5, 3)
+    monkeypatch.setattr(sys, "argv", ["mine.py", "fit", "--batch_size", "64"])
+    with pytest.raises(SystemExit):
+        settings_from(parser, (), {})
+    assert "did you mean --batch-size" in capsys.readouterr().err
+
+
 def test_one_help_lists_each_flag_once(monkeypatch, capsys):
     with pytest.raises(SystemExit):
         settings(monkeypatch, "--help")
@@ -115,6 +128,7 @@ def test_logins_and_webhooks_are_neither_stored_nor_printed(program):
     logins = "--db_pass hush1 --mail_pass=hush2 --auth me:hush3"
     hooks = "--slack_url https://hooks.example/T0/hush4 --feishu_url=https://open.example/hook/hush5"
     said = machine.run(*logins.split(), *hooks.split())
+    assert "slack_url was" in machine.run(*logins.split(), *hooks.replace("T0", "T1").split(), status=2)
     assert "hush" not in said and "hooks.example" in (machine.store / "checkpoint/config.yaml").read_text()
     assert not [path for path in machine.store.rglob("*") if path.is_file() and b"hush" in path.read_bytes()]
 
@@ -128,7 +142,7 @@ def test_which_names_hold_secrets():
     secret = (
         "ak sk obs_ak token passwd pwd wandb-key hf_token apiKey AWS_ACCESS_KEY_ID AWS_SESSION_TOKEN secret"
     )
-    plain = "max_tokens pad_token tokenizer sort_key mask task top_k secret_size token_dropout keypoints"
+    plain = "first_pass max_tokens pad_token tokenizer sort_key mask task top_k secret_size token_dropout keypoints"
     assert [name for name in secret.split() if not is_secret(name, "hush")] == []
     assert [name for name in plain.split() if is_secret(name, "hush")] == []
     assert is_secret("acme_key", "a81bc81b-dead-4e5d-abff-90865d1e13b1")

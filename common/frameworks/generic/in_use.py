@@ -120,16 +120,15 @@ def keeping_globals() -> Iterator[None]:
 
 
 @contextmanager
-def keeping_seeds() -> Iterator[None]:
-    """What follows a run finds the generators as the script left them, however many steps this job has taken."""
+def keeping_pipeline_seed() -> Iterator[None]:
+    """MindSpore's pipelines have a global seed of their own."""
     pipelines = sys.modules.get("mindspore.dataset")
     seed = pipelines.config.get_seed() if pipelines else 0
-    with keeping_globals():
-        try:
-            yield
-        finally:
-            if pipelines:
-                pipelines.config.set_seed(seed)
+    try:
+        yield
+    finally:
+        if pipelines:
+            pipelines.config.set_seed(seed)
 
 
 @contextmanager

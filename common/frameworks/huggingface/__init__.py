@@ -48,7 +48,7 @@ class Resumable(TrainerCallback):
             raise UserError("the same command resumes by itself: leave resume_from_checkpoint out.")
         arguments.add_to_command(run, trainer, state.base_model)
         run.resume(state, self.data)
-        run._see(trainer.train_dataset)
+        run._experiment.see(trainer.train_dataset)
         self._epochs = run.epochs()
         is_training = next(self._epochs, None) is not None
         if run.cfg.mode == "eval":

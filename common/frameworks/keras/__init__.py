@@ -168,7 +168,7 @@ class Resumable(keras.callbacks.Callback):
         `make_batch(indices)` and the number of `samples`. For arrays and a function, a batch has `size`
         samples for each device, by default --batch_size. `max_steps` shortens an epoch.
         """
-        self.run._see(make_batch)
+        self.run._experiment.see(make_batch)
         if isinstance(make_batch, tf.data.Dataset):
             return self._batches_of_dataset(make_batch, max_steps)
         size = (size or self.run.cfg.batch_size) * self.state.model.distribute_strategy.num_replicas_in_sync

@@ -9,7 +9,7 @@ import os
 import secrets
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from packaging.version import Version
 
 from common import files
 from common.errors import JobError, StoreError, UserError
-from common.frameworks.generic.in_use import global_states, seed_globals, set_global_states
+from common.frameworks.generic.in_use import seed_globals
 from common.frameworks.lightning.archive import CHECKPOINTS, LATEST, NAME, PREVIOUS, RUN, LogArchive, is_same
 from common.frameworks.lightning.writer import BackgroundWriter
 from common.frameworks.torch.data import generators_of, held_by, restart_workers
@@ -99,7 +99,7 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         self._is_strict = True  # a run that began before a refusal existed is spared it
         self._seeds_generators = True  # those that the data holds; a run from before that keeps its samples
         self._seeds: Seeds | None = None
-        self._globals_before: tuple[Any, ...] = ()
+        self._keeping_seeds = ExitStack()
         self._learning_rates: list[Any] = []  # to put back once the first epoch has begun
         self._written: set[str] = set()  # the checkpoints that are this run's
         self._logs_before: dict[Path, int] | None = None  # what was in the log folder, and is not this run's
@@ -251,7 +251,7 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if _averaging(trainer) and trainer.current_epoch >= trainer.max_epochs > 0:
             self._save_average(trainer)
-        set_global_states(self._globals_before)  # a later fit must find the script's seed, and not ours
+        self._keeping_seeds.close()  # a later fit must find the script's seed, and not ours
         self._writer.close()
         trainer.strategy.barrier()  # any rank may open the best file from here on
         for logger in trainer.loggers if self._newest and trainer.is_global_zero else ():
@@ -321,10 +321,10 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         stored = (
             Seeds.of_new_run(seed, self.seed is not None, group) if self._seeding is None else self._seeding
         )
-        self._globals_before = global_states()
         self._seeds = Seeds(
             stored, seed, group, lambda reason, _: log.warning(f"this run is not exact: {reason}.")
         )
+        self._keeping_seeds.enter_context(self._seeds.kept())
 
     def _refuse(self, problem: str) -> None:
         if self._is_strict:

@@ -53,7 +53,7 @@ class Resumable(ms.train.Callback):
                 f"sink_size is {self.sink_size}, and an epoch has {self._steps} steps: "
                 "choose a sink_size that divides them, and keep it for the whole run."
             )
-        self.run._see(dataset)
+        self.run._experiment.see(dataset)
         self._source = PipelineSource(dataset, self.run.seeds, is_one_iterator=True)
         given = self._sink_dataset() if self.sink_size and self._steps_left else copy.copy(dataset)
         if self.sink_size and self._steps_left:

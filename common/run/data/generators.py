@@ -58,7 +58,11 @@ class Generators:
     def learn(self, seeds: Seeds, part: str, pass_number: int) -> Generators:
         """See how the script has made them. All ranks call this together, before a pass seeds them."""
         found, states = self.found, self._states
-        first = [seeds.first_states.setdefault(id(each), (each, now))[1] for each, now in zip(found, states)]
+        for each, state in zip(found, states):
+            seeds.first_states.setdefault(
+                id(each), (state, functools.partial(_set_state, each, _state_of(each)))
+            )
+        first = [seeds.first_states[id(each)][0] for each in found]
         self._numbers = [first.index(state) for state in first]
         self._bases = seeds.bases(part, [state * _is_seeded(each) for each, state in zip(found, first)])
         of_rank_0 = seeds.group.share(first)

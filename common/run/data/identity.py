@@ -8,16 +8,16 @@ import os
 from collections.abc import Mapping, Sized
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from common import files
-from common.frameworks.generic.in_use import adapter_of, digest_of
+from common.frameworks.generic.in_use import adapter_of, as_array
 
 MOST_VALUES = 2_000_000  # of lists; arrays are quicker, and get ARRAY_FACTOR times as many
-ARRAY_FACTOR = 16
+ARRAY_FACTOR = 4
 MOST_ROWS, MOST_TABLE_ROWS, MOST_FILES = 20_000, 2_000, 2_000
 INNER_DATA = ("dataset", "datasets")  # the attributes of a loader, a subset or a concatenation
 
@@ -42,8 +42,10 @@ class Identity:
     def _add(self, value: Any, budget: int) -> None:
         if value is None or isinstance(value, (int, float, range, np.number, np.bool_)):
             self._note(value.item() if isinstance(value, np.generic) else value)
-        elif isinstance(value, (str, bytes, PurePath)):
+        elif isinstance(value, (str, bytes)):
             self._add_text(value)
+        elif isinstance(value, Path):
+            self._add_path(value)
         elif type(value) in (list, tuple) or isinstance(value, dict):
             self._add_items(list(value.values()) if isinstance(value, Mapping) else value, budget)
         elif isinstance(value, np.ndarray) and value.dtype.kind in "OSU":
@@ -54,8 +56,7 @@ class Identity:
             rows = value.with_format("arrow")[:: _stride(len(value), MOST_TABLE_ROWS)]  # type: ignore[attr-defined]
             self._add([len(value), rows.to_pylist()], budget)
         elif hasattr(value, "shape") and hasattr(value, "dtype"):
-            stride = _stride(math.prod(value.shape), ARRAY_FACTOR * budget)
-            self._note((tuple(value.shape), digest_of(value[::stride] if stride > 1 else value)))
+            self._add_array(value, budget)
         else:
             self._add_items(_stored_in(value), budget)
 
@@ -68,15 +69,32 @@ class Identity:
         for item in chosen:
             self._add(item, budget // len(chosen))
 
-    def _add_text(self, text: str | bytes | PurePath) -> None:
+    def _add_array(self, value: Any, budget: int) -> None:
+        stride = _stride(math.prod(value.shape), ARRAY_FACTOR * budget)
+        try:
+            rows = value[::stride] if stride > 1 else value
+            array = as_array(rows.float() if str(rows.dtype) == "torch.bfloat16" else rows)
+        except (TypeError, RuntimeError, ValueError):  # it is sparse, for example
+            raise UnknownData from None
+        if array.dtype == object:
+            raise UnknownData
+        self._note(tuple(value.shape))
+        self.hashed.update(array.tobytes())
+
+    def _add_text(self, text: str | bytes) -> None:
         """Where a file lies differs between machines, so its name and its size stand for it."""
-        path = Path(os.fsdecode(text)) if os.path.isabs(text) or isinstance(text, PurePath) else None
-        self._note(path.name if path and not os.path.isdir(path) else "" if path else text)
-        with suppress(OSError, ValueError):
-            if path and self._files_left > 0:
-                for each in islice(files.visible_files(path), self._files_left) if path.is_dir() else [path]:
-                    self._files_left -= 1
-                    self._note((each.relative_to(path).as_posix(), each.stat().st_size))
+        if os.path.isabs(text) and (not self._files_left or os.path.isfile(text)):
+            self._add_path(Path(os.fsdecode(text)))
+        else:
+            self._note(text)
+
+    def _add_path(self, path: Path) -> None:
+        is_folder = bool(self._files_left) and path.is_dir()
+        self._note("" if is_folder else path.name)
+        with suppress(OSError):
+            for each in islice(files.visible_files(path) if is_folder else [path], self._files_left):
+                self._files_left -= 1
+                self._note((each.relative_to(path).as_posix(), each.stat().st_size))
 
     def _note(self, value: Any) -> None:
         self.hashed.update(ascii(value).encode())
@@ -103,6 +121,8 @@ def _has_rows(value: Any, length: int) -> bool:
     if type(value) in (list, tuple, dict):
         parts = list(value.values() if isinstance(value, dict) else value) if len(value) < 16 else []
         return len(value) == length or bool(parts and all(_has_rows(part, length) for part in parts))
+    if isinstance(value, range):
+        return len(value) == length
     return bool(getattr(value, "shape", ())) and value.shape[0] == length
 
 

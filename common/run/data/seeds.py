@@ -5,7 +5,8 @@ docs/internals/exactness.md has the rules.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from common.frameworks.generic import in_use
@@ -29,7 +30,8 @@ class Seeds:
         self.seed: int = stored["seed"] if stored.get("setting") == seed else seed
         self.is_earlier = "seed" not in stored
         self.script_seed = in_use.given_seed()
-        self.first_states: dict[int, tuple[Any, str]] = {}  # of the data's generators, by their ids
+        # For each of the data's generators, by its id: the digest of its first state, and a call that restores that.
+        self.first_states: dict[int, tuple[str, Callable[[], None]]] = {}
         self.first_pass: dict[str, Any] = {}  # how each part of the data began this job's first pass
         self._said: set[str] = set()
         if not self.is_earlier and len(stored.get("peers", {}).get("python", ())) != group.size:
@@ -44,6 +46,16 @@ class Seeds:
         given = group.share(in_use.given_seed())
         seed = setting if is_own or given is None else given
         return {"seed": seed, "setting": setting, "is_own": is_own, "script": given}
+
+    @contextmanager
+    def kept(self) -> Iterator[Seeds]:
+        """What follows a run finds the generators as the script left them, however many steps this job took."""
+        with in_use.keeping_globals(), in_use.keeping_pipeline_seed():
+            try:
+                yield self
+            finally:
+                for _, put_back in self.first_states.values():
+                    put_back()
 
     def bases(self, part: str, given: list[str]) -> list[int]:
         """What to make each generator's seeds from. `given` stands for the script's seed of each, or is empty.
@@ -75,7 +87,7 @@ class Seeds:
         """Whether the script sets this part of the data back for each pass. A job's first pass cannot tell."""
         known = self.stored.get("made_again", [])
         if is_so is None:
-            return part in known
+            return self.group.share(part in known)  # rank 0 also knows what the last job found
         if is_so and part not in known and pass_number > 1:
             self.mark_inexact(f"the script sets {part} back in each epoch, which an earlier epoch missed", "")
         self.stored["made_again"] = sorted({*known, part} if is_so else {*known} - {part})

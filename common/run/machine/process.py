@@ -10,6 +10,7 @@ from pathlib import Path
 from common import STARTED_NS
 from common.args import HOST_PROGRAM
 from common.frameworks.generic.unsaved import instances_of
+from common.report import optional
 
 STARTED_IN = Path.cwd().resolve()
 job_began_ns = STARTED_NS  # later, if the script has had another Run before
@@ -28,9 +29,10 @@ def has_reached_its_end() -> bool:
 
 def open_files() -> dict[str, str]:
     """The mode of each file that is open for writing, by its path."""
-    import psutil
-
-    found = {each.path: getattr(each, "mode", "w") for each in psutil.Process().open_files()}
+    psutil = optional("psutil", "flush of files that the script leaves open")
+    found = (
+        {each.path: getattr(each, "mode", "w") for each in psutil.Process().open_files()} if psutil else {}
+    )
     return {path: mode for path, mode in found.items() if mode != "r"}
 
 

@@ -112,10 +112,17 @@ class BestEpoch:
         """The first metric, but never one of training beside one of validation."""
         row = record.history[-1]
         scores = [name for name in reported if not _is_incidental(name)]
-        first = next(iter([name for name in scores if not _is_of_training(name, scores)] or scores), "")
+        others = [name for name in scores if not _is_of_training(name, scores)]
+        of_validation = [
+            name for name in others if _words(name) & VALIDATION or known_direction(name) is not None
+        ]
+        is_passed_over = bool(of_validation) and scores[0] not in others
+        first = of_validation[0] if is_passed_over else next(iter(scores), "")
         is_gone = self.is_script_edited and record.monitor not in row
-        is_unfit = _is_incidental(record.monitor) or (first and _is_of_training(record.monitor, scores))
-        if first not in (*scores[:1], "") and self.higher_is_better is not None:
+        is_unfit = _is_incidental(record.monitor) or (
+            of_validation and _is_of_training(record.monitor, scores)
+        )
+        if is_passed_over and self.higher_is_better is not None:
             self._is_direction_unclear = known_direction(first) == (not self.higher_is_better)
         return first if not record.monitor or is_gone or is_unfit else record.monitor
 

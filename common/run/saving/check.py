@@ -36,6 +36,8 @@ class ResumeCheck:
         record, writer = plan.record, _writer_of(plan)
         self.record, self.digests, self.status, self.write_status = record, digests, status, write_status
         self._samples = SampleCheck(plan, writer)
+        if writer.made_again:  # a job's first epoch cannot tell
+            record.seeding["made_again"] = writer.made_again
         self._first_step = self._saved_step = self._last_step = record.step
         self._is_deterministic = environment.is_deterministic(record.environment)
         self._is_script_edited = plan.is_script_edited
@@ -91,7 +93,7 @@ class ResumeCheck:
     def data_shown(self, identity: str) -> None:
         before = self.record.inexact
         self._samples.data_shown(identity)
-        self.status.data = identity
+        self.status.data = self.record.data_seen
         if self.record.inexact != before:
             self._give_up()
 
@@ -100,6 +102,7 @@ class ResumeCheck:
         step, before, self._last_step = self.record.step, self._last_step, self.record.step
         if before == self._first_step:
             self.note_left_out()
+        self.status.made_again = self.record.seeding.get("made_again", [])
         if not is_rehearsal:
             self.status.step = step
         is_needed = is_rehearsal or str(step) in self._digests

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from common.checkpoint.claims import Status
-from common.checkpoint.record import Record, changes
+from common.checkpoint.record import DATA_VARIES, Record, changes
 from common.errors import UserError
 from common.report import log
 from common.run.machine import environment
@@ -79,14 +79,12 @@ class SampleCheck:
         self._is_resume = plan.is_resume
 
     def data_shown(self, identity: str) -> None:
-        """A script may change its data itself, but only between epochs."""
         record = self.record
         before, record.data_seen = record.data_seen, identity
         if not (before and identity) or before == identity:
             return
-        is_known_to_vary = record.samples_vary or identity == self._writer.data
-        if record.step != self._first_step or (is_known_to_vary and not record.sample):
-            record.samples_vary = True
+        if record.step != self._first_step or self._writer.data == DATA_VARIES:
+            record.data_seen = DATA_VARIES
         elif self._is_resume:
             mark_inexact(record, f"at step {record.step}, the data is not what it was before the restart")
         else:

@@ -52,7 +52,7 @@ class Fetcher:
         is_from_this_job = now != outputs.before_job.get(key)
         if not now:
             self.remote.get(source, path)
-        elif own and self.is_disk_newest and not is_as_sent:
+        elif own and self.is_disk_newest and not (is_as_sent or is_from_this_job):
             return  # this disk has the latest
         elif holds(self.remote, source, path):
             pass
@@ -76,6 +76,8 @@ class Fetcher:
     def _join(self, key: str, fetched: Path, earlier_size: int) -> bool:
         """The script has written this file before `run.resume`. Returns whether it is now the destination's."""
         path = self.local.root / key
+        if _begins_with(path, fetched):
+            return False
         mode = process.open_files().get(str(path))
         if mode in ("a", "a+"):
             with path.open("rb") as file:

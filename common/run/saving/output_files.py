@@ -99,10 +99,10 @@ class OutputFiles:
                     self.there[key], size=entry.size, sent_as="", version=version_of(entry)
                 )
 
-    def send(self) -> None:
+    def send(self, prefix: str = "") -> None:
         """Upload what has changed. A file that fails does not hold up the others; its error comes last."""
         assert self.remote
-        unsent = self.note_changes()
+        unsent = {key: entry for key, entry in self.note_changes().items() if key.startswith(prefix)}
         self.bytes_to_send = sum(entry.size for entry in unsent.values())
         for key, target in zip(unsent, in_parallel(self._choose_target, unsent)):
             size = self.there[key].size if key in self.there else unsent[key].size

@@ -82,8 +82,10 @@ def _read_with(
     parser: argparse.ArgumentParser, config: type[Settings], names: list[str]
 ) -> tuple[argparse.Namespace, list[str], list[str]]:
     """Our flags are taken out first, since a parser may take --mode for its own --model."""
-    declared = set(parser._option_string_actions)
-    usual, own = _split_flags(names, lambda flag: flag in declared)
+    actions = list(_actions_of(parser))
+    declared = {flag for action in actions for flag in action.option_strings}
+    targets = {action.dest for action in actions} - set(AMBIGUOUS)  # their values replace ours
+    usual, own = _split_flags(names, lambda flag: flag in declared or _name_of(flag) in targets)
     if {"-h", "--help"} & declared & set(own):
         add_flags(parser, config, but=declared)
     args, unknown = parser.parse_known_args(own)
@@ -91,8 +93,15 @@ def _read_with(
         raise UserError(f"{unknown[0].partition('=')[0]!r} follows no flag: see --help.")
     long_names = [flag[2:] for flag in sorted(declared) if flag.startswith("--")]
     for word in filter(FLAG.match, unknown):
-        check_unknown_flag(word.partition("=")[0], [*names, *long_names])
+        check_unknown_flag(word.partition("=")[0], [*(set(names) - targets), *long_names])
     return args, usual, [word for word in own if word not in unknown]
+
+
+def _actions_of(parser: argparse.ArgumentParser) -> Iterator[argparse.Action]:
+    for action in parser._actions:
+        yield action
+        for command in action.choices.values() if isinstance(action, argparse._SubParsersAction) else ():
+            yield from _actions_of(command)
 
 
 def _read_beside(values: Mapping[str, Any], names: list[str]) -> tuple[list[str], list[str]]:
