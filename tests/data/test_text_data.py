@@ -213,6 +213,8 @@ def test_nested_yaml(tmp_path, capsys):
         (640, 1152),
         "ic15/test_gts",
     )
+    assert cfg.imagenet_file == "r50.ckpt"
+    assert parsed("device_target: None", 'device_target: "None"').device_target == "auto"
     assert "dataset.prefetch_size" in capsys.readouterr().out
     assert parsed("resnet50", "deformable_resnet50").backbone == "deformable_resnet50"
     for old, new, named in (

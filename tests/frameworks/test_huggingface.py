@@ -81,6 +81,7 @@ def test_the_published_folder_opens_and_the_run_evaluates_and_trains_further(mac
 
     said = full.run("--mode=eval", "--ckpt_load_name=checkpoint")
     assert json.loads(said.splitlines()[-1]) == {"eval_loss": full.result()["best"]["eval_loss"]}
+    assert "trained on other data" in full.run(env={"DATA_SEED": "5"}, status=2)
     full.run("--ckpt_load_name=checkpoint", "--ckpt_save_name=more", env=with_arguments(num_train_epochs=1))
     rows = full.rows("more")
     assert [row["step"] for row in rows] == [5, 10, 15, 20] and rows[3]["loss"] < rows[0]["loss"]

@@ -166,7 +166,7 @@ arguments = (hf.Seq2SeqTrainingArguments if is_seq2seq else hf.TrainingArguments
     "local/trainer", disable_tqdm=True, **options
 )
 usual = {
-    "train_dataset": sentences(36, 0),
+    "train_dataset": sentences(36, int(os.environ.get("DATA_SEED", 0))),
     "eval_dataset": sentences(8, 1),
     "processing_class": make_tokenizer(),
 }

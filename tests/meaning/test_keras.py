@@ -47,6 +47,35 @@ def fit(make_data, folder=None, steps=None, stops=()):
     return [[column.ravel().tolist() for column in batch] for batch in SEEN]
 
 
+def test_two_stages_need_a_run_and_a_name_each(tmp_path):
+    def stage(run, model, is_frozen):
+        model.layers[0].trainable = not is_frozen
+        model.compile(keras.optimizers.Adam(0.1), "mse", run_eagerly=True)
+        resumable = Resumable(run, model)
+        model.fit(resumable.batches((IDS, IDS)), callbacks=[resumable], verbose=0, **resumable.epochs)
+
+    def make():
+        keras.utils.set_random_seed(1)
+        return keras.Sequential([keras.Input([1]), keras.layers.Dense(2), keras.layers.Dense(1)])
+
+    def open_run(folder, name, stop=0):
+        flags = {"epoch_size": 1, "batch_size": 4, "ckpt_save_name": name, "stop_after_steps": stop}
+        return Run(Settings(output_dir=str(tmp_path / folder), **flags))
+
+    def both(folder, stop=0):
+        model = make()
+        with open_run(folder, "head") as run:
+            stage(run, model, is_frozen=True)
+        with open_run(folder, "whole", stop) as run:
+            stage(run, model, is_frozen=False)
+        return [each.tolist() for each in model.get_weights()]
+
+    assert both("broken", stop=2) != both("straight") == both("broken")
+    with pytest.raises(SystemExit, match="2"), open_run("one", "both") as run:
+        stage(run, model := make(), is_frozen=True)
+        stage(run, model, is_frozen=False)
+
+
 def test_arrays_keep_their_last_batch(tmp_path):
     plain, ours = fit(lambda: (IDS, IDS)), fit(lambda: (IDS, IDS), tmp_path / "straight")
     assert [len(x) for x, _ in ours] == [len(x) for x, _ in plain] == [4, 4, 4, 4, 2] * 3

@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import pytest
+import yaml
 
 from tests.helpers.support import ROOT
 from tests.release import frozen
@@ -41,6 +42,15 @@ def test_todays_script_evaluates_and_finishes_a_stored_run(tmp_path, name):
     machine = stored(name, tmp_path, ROOT)
     assert_holds(frozen.evaluate(machine), EXPECTED[name]["eval"])
     assert_finishes(machine, EXPECTED[name], frozen.EARLIER_RECIPES[name].stop)
+
+
+@pytest.mark.parametrize(("data", "is_strict"), [("data", False), ("new-data", True)])
+def test_a_fork_reads_new_data_as_a_new_run_would(tmp_path, data, is_strict):
+    machine = stored("keras", tmp_path, ROOT)
+    shutil.copytree(tmp_path / "data", tmp_path / "new-data")
+    fork = "--ckpt_load_name", "checkpoint", "--ckpt_save_name", "fork"
+    machine.run(*fork, "--data_url", data, "--stop_after_steps", 1)
+    assert yaml.safe_load((machine.store / "fork/config.yaml").read_text())["strict_data"] is is_strict
 
 
 @pytest.mark.parametrize("name", ["toy", "pytorch"])

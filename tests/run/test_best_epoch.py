@@ -32,7 +32,7 @@ def test_an_unknown_direction_is_refused_with_the_epoch_saved(toy):
         toy.wipe()
     toy.edit(RUN, '"CPU"), higher_is_better=False)')
     assert "from step 10" in toy.run()
-    assert toy.result()["best"]["epoch"] == 1
+    assert toy.result()["best"]["epoch"] == 3  # after an edit, only the new epochs are ranked
 
 
 def test_a_mistyped_monitor_is_refused_and_loses_no_epoch(toy):
@@ -40,8 +40,8 @@ def test_a_mistyped_monitor_is_refused_and_loses_no_epoch(toy):
     toy.edit(RUN, '"CPU"), "val_los")')
     assert "one of val_loss" in toy.run(status=2)
     toy.edit('"val_los"', '"val_loss"')
-    toy.run()
-    assert toy.result()["best"]["epoch"] == 1
+    assert "from step 10" in toy.run()
+    assert toy.result()["best"]["epoch"] == 3
 
 
 def test_the_default_monitor_is_chosen_once(toy):

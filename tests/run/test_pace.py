@@ -1,12 +1,10 @@
-"""A job saves as often as it can afford, and its own files never hold a checkpoint back."""
+"""A job saves as often as it can afford, and no checkpoint is ahead of its own files."""
 
-import time
 
 import pytest
 
 from common.run.saving.pace import SHORTEST_SECONDS, SLOW_SECONDS, Pace
 from common.settings import Settings
-from common.storage import open_store
 from tests.helpers.support import DOUBLES, snapshot, wait_until
 
 
@@ -52,21 +50,19 @@ def test_jobs_that_die_before_their_first_save_save_sooner_and_say_so(toy, unbro
     assert len(toy.trial().newest().record.starts) == 9
 
 
-def test_many_small_files_follow_the_checkpoint_and_a_restart_does_not_wait_for_them(toy, bucket):
+def test_no_checkpoint_is_ahead_of_the_files_and_a_restart_has_them_all(toy, bucket):
     toy.places[-1] = bucket.url
     write = "[(run.output_dir / f'{n}.png').write_text(str(n)) for n in range(100) if not run.record.step]"
     toy.edit("run.resume(model)", f"run.resume(model); {write}")
     toy.run("--stop_after_steps", 5, "--note", "rows.csv")
     sent = bucket.paths("PUT")
     before_manifest = sent[: next(n for n, path in enumerate(sent) if path.endswith("manifest.json"))]
-    assert sum(path.endswith(".png") for path in before_manifest) <= 8
-    assert sum(key.endswith(".png") for key in open_store(bucket.url).list()) == 100
+    assert sum(path.endswith(".png") for path in before_manifest) == 100
 
     toy.wipe()
-    bucket.fault = lambda method, path: time.sleep(0.5) if path.endswith(".png") else None
     toy.edit("model.seen += indices.tolist()", "print('pictures', len(list(run.output_dir.glob('*.png'))))")
     counts = [int(line.split()[1]) for line in toy.run().splitlines() if line.startswith("pictures")]
-    assert counts[0] < 100 and snapshot(toy.local)["99.png"] == b"99"
+    assert counts[0] == 100 and snapshot(toy.local)["99.png"] == b"99"
 
 
 def test_a_file_that_grows_while_it_is_sent_arrives(toy, moxing):

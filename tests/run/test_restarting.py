@@ -11,7 +11,7 @@ from tests.helpers.support import wait_until
 BALLAST = ["--ballast_kb", 1024]
 # Prints the bytes in scratch space and in the local folder, before the first step and before the second.
 MEASURE = (
-    "print('disk', *(sum(path.lstat().st_size for path in folder.rglob('*')) "
+    "print('disk', *(sum(path.lstat().st_size for path in folder.rglob('[!.]*')) "
     "for folder in (run.scratch, run.output_dir)))"
 )
 

@@ -200,7 +200,7 @@ def test_an_edit_does_not_make_the_same_command_go_back_again(trained, tmp_path)
     trained.script = shutil.copy(trained.script, tmp_path)
     trained.run(*BACK, "best", "--lr", 0.001)
     with open(trained.script, "a") as script:
-        script.write("# an edit\n")
+        script.write("EDITED = True\n")
     assert "has already gone back" in trained.run(*BACK, "best", "--lr", 0.001, status=2)
     assert trained.result()["step"] == 60
 

@@ -63,10 +63,10 @@ def test_edited_script_continues_an_unfinished_run_but_not_a_finished_one(toy, t
     toy.script = tmp_path / "mine.py"
     toy.script.write_text(TOY.read_text())
     toy.run("--stop_after_steps", 5)
-    toy.script.write_text(TOY.read_text() + "# edited\n")
+    toy.script.write_text(TOY.read_text() + "EDITS = 1\n")
     assert "warning: mine.py was edited" in toy.run()
     assert "already finished" in toy.run()
-    toy.script.write_text(TOY.read_text() + "# edited again\n")
+    toy.script.write_text(TOY.read_text() + "EDITS = 2\n")
     assert "another text of mine.py" in toy.run(status=2)
 
 

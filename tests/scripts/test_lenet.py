@@ -113,6 +113,8 @@ def test_eval_predict_and_export(trained, tmp_path):
     shutil.copytree(trained.store, user.store)
     scores = json.loads(user.run("--mode", "eval").splitlines()[-1])
     assert scores["val_loss"] != trained.result()["best"]["val_loss"]  # other digits chose the best epoch
+    of_validation = json.loads(user.run("--mode", "eval", "--split", "val").splitlines()[-1])
+    assert of_validation["val_loss"] == pytest.approx(trained.result()["best"]["val_loss"])
 
     test, pictures = mnist.load(mnist.SAMPLE, "t10k"), tmp_path / "图 片"
     pictures.mkdir()

@@ -69,7 +69,8 @@ class Fetcher:
 
     def _replace_older(self, key: str, fetched: Path, is_as_sent: bool) -> None:
         path = self.local.root / key
-        if not (is_as_sent or _begins_with(fetched, path)):  # someone may have edited it
+        is_ours = key in self.outputs.fixed_names
+        if not (is_ours or is_as_sent or _begins_with(fetched, path)):  # someone may have edited it
             self._set_aside(key, path, "this disk's")
         shutil.copyfile(fetched, path)  # in place, since the script may have the file open
 

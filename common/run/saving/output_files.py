@@ -41,7 +41,7 @@ class OutputFiles:
         self.results: Collection[str] = ()  # these are published from the checkpoint instead
         self.other_history: set[str] = set()  # the local file is someone else's, so it must not replace ours
         self.bytes_to_send = 0
-        self._fixed_names: Collection[str] = ()  # these were found free at the start
+        self.fixed_names: Collection[str] = ()  # these were found free at the start
         self._stored_lists = {"here": owned.encode_list({}), "there": owned.encode_list({})}
         self._left_unsent: set[str] = set()  # by the last job on this disk
         self._lock = threading.RLock()
@@ -51,7 +51,7 @@ class OutputFiles:
         """Read the lists of the run. A fork goes on with its source's files outside the source's folder."""
         self.run_id = record.run_id
         self.results = result_keys(self.run_name, record)
-        self._fixed_names = owned.published_keys(self.run_name, record)
+        self.fixed_names = owned.published_keys(self.run_name, record)
         self.here = owned.written_in(own.places[0])
         if self.remote:
             self.there = owned.written_in(own.places[-1])
@@ -106,7 +106,7 @@ class OutputFiles:
         self.bytes_to_send = sum(entry.size for entry in unsent.values())
         for key, target in zip(unsent, in_parallel(self._choose_target, unsent)):
             size = self.there[key].size if key in self.there else unsent[key].size
-            self.there[key] = Written(self.run_id, size, target, self._version_there(key))
+            self.there[key] = Written(self.run_id, size, target)
         self.store_list("there", self.remote, self.there)  # first, so that no file of ours is ever unlisted
         errors = in_parallel(lambda key: self._send_one(key, unsent[key]), unsent)
         with self._lock:
@@ -131,9 +131,6 @@ class OutputFiles:
         if isinstance(remote, FolderStore):
             return not (os.path.lexists(remote.root / key) or remote.is_behind_link(key, self.run_name))
         return not remote.stat(key)
-
-    def _version_there(self, key: str) -> str:
-        return ""
 
     def _store_local_list(self) -> None:
         with suppress(StoreError):  # a save reports a full disk, and the destination should get the files
@@ -165,7 +162,7 @@ class OutputFiles:
         remote = self.remote
         assert remote
         plain = remote_key(remote, key)
-        if key in self._fixed_names:
+        if key in self.fixed_names:
             return plain
         if (listed := self.there.get(key) or self.of_earlier_runs.get(key)) and key not in self.other_history:
             target = listed.sent_as or plain
@@ -184,9 +181,8 @@ class OutputFiles:
         path, target = self.local.root / key, self.there[key].sent_as
         try:
             with tempfile.TemporaryDirectory(dir=platforms.large_disk() or None) as folder:
-                with suppress(
-                    OSError
-                ):  # it may grow while it travels, but a full disk has no room for a copy
+                # It may grow while it travels, but a full disk has no room for a copy.
+                with suppress(OSError):
                     path = Path(shutil.copyfile(path, Path(folder, "snapshot")))
                 if not (key in self._left_unsent and holds(self.remote, target, path)):
                     self.remote.put(path, target)

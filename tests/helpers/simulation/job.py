@@ -43,9 +43,10 @@ class Command:
 
 class Places:
     is_synced = False
+    data = ""
 
-    def __init__(self, stores):
-        self.stores = stores
+    def __init__(self, cfg, stores):
+        self.cfg, self.stores = cfg, stores
 
     def settle(self, cfg, stored, data=""):
         cfg.inherit(stored, data="data")
@@ -90,7 +91,7 @@ class Job:
         world, chance = self.world, self.world.chance
         kept = {"keep_last": self.keep_last, "keep_every_epochs": self.keep_every}
         cfg = Settings(epoch_size=EPOCHS, **kept, **vars(self.command))
-        places = Places([MemoryStore(self.disk, self), MemoryStore(world.destination, self)])
+        places = Places(cfg, [MemoryStore(self.disk, self), MemoryStore(world.destination, self)])
         downloads = MemoryStore(Disk(world, f"scratch-{self.name}"), self)
         lookup, script = Lookup(cfg, places, downloads, BestEpoch("", None)), Script(Path("simulated.py"))
         planner = Planner(lookup, script, inherited_settings(lookup, script))
