@@ -117,9 +117,7 @@ class Settings:
     keep_best: int = _saving(1, "How many of the best checkpoints to keep.")
     keep_every_epochs: int = _saving(0, "Also keep the checkpoint of every Nth epoch. 0 turns it off.")
     max_minutes: float = _saving(0.0, "Save, upload and stop within this time. 0 means no limit.", "local")
-    stall_minutes: float = _saving(
-        0.0, "End the job if a step takes this long. With 0, the job chooses a limit.", "local"
-    )
+    stall_minutes: float = _saving(0.0, "End the job if a step takes this long. 0 means an hour.", "local")
     stop_after_steps: int = _saving(0, "Save and stop after this many more steps. 0 means no limit.", "local")
     store_timeout_seconds: float = _saving(
         30.0, "Send a request again if the store has not answered in this time.", "local", low=1

@@ -323,22 +323,23 @@ class Run:
         """
         if steps > 1 and self.seeds.is_earlier and earlier_formats.has_wrong_statistics(self.record):
             self.seeds.correct("gave BatchNorm wrong statistics in each block of steps")
-        return self._boundaries.follow(self._blocks(np.asarray(self.batches(samples)), steps))
+        blocks = self._blocks(np.asarray(self.batches(samples)), steps)
+        return self._boundaries.follow(self._position.hand_out(blocks, len))
 
     def load(
         self, make_sample: loader.MakeSample, samples: int, size: int = 0, workers: int = 0
     ) -> Iterator[loader.Batch]:
         """As `batches`, but stacks `make_sample(index, random)` for each index, in worker processes."""
         rows = np.asarray(self.batches(samples, size))
-        return self._boundaries.follow(loader.load(make_sample, rows, self.seeds, self.record, workers))
+        loaded = loader.load(make_sample, rows, self.seeds, self.record, workers)
+        return self._boundaries.follow(self._position.hand_out(loaded))
 
     def fraction(self, ahead: int = 0) -> float:
         """How much of the schedule is done before the next step, or the one `ahead` of it: 0 to 1."""
         record = self.record
         if record.last_step:
             return min((record.step + ahead - record.first_step) / (record.last_step - record.first_step), 1)
-        within = (record.sample + ahead * record.samples_per_step) / (self._position.size or math.inf)
-        return (record.epoch - record.first_epoch + min(within, 1)) / self.cfg.epoch_size
+        return (record.epoch - record.first_epoch + self._position.share_done(ahead)) / self.cfg.epoch_size
 
     def random(self, purpose: str) -> np.random.Generator:
         """Random numbers that depend only on the seed, the step and the rank."""
@@ -355,13 +356,15 @@ class Run:
             self._experiment.note_code()
         self._boundaries.go_on()
         steps = self._values.add(values)
+        if not self._has_stepped and 0 < position.items_since_step < steps:
+            raise UserError(f"step_done got an array of {steps} numbers for one step: give it their mean.")
         self.record.step += steps
         self._log.step_done(is_last=position.steps_left <= steps)
         if self._job.check:
             self._job.check.step_done(is_rehearsal=bool(self._boundaries.rehearsal))
         if self._values.is_due:
             self._read_values()
-        position.count_steps(steps, self._boundaries.index)
+        position.count_steps(steps)
         self._progress.advance(steps, **self._values.means())
         self._boundaries.step_done(steps)
         self._job.watchdog.beat(is_step_next=position.steps_left > 0)

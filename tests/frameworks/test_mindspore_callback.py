@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from mindspore import nn
 
-from common.frameworks.mindspore import Dropout, Resumable, State, devices, setup
+from common.frameworks.mindspore import Resumable, State, setup
 from common.run import Run
 from common.settings import Settings
 from tests.helpers.support import ROOT, Machine, assert_survives_kills
@@ -30,7 +30,7 @@ def train(machine, sink_size=0, **settings):
         data = ds.GeneratorDataset(samples, ["x", "y"], shuffle=True, python_multiprocessing=False)
         data = data.map(ds.vision.RandomCrop(3), "x", num_parallel_workers=1)
         data = data.map(lambda x: x * np.float32(np.random.uniform(0.9, 1)), "x", num_parallel_workers=1)
-        net = nn.SequentialCell([nn.Flatten(), Dropout(0.2), nn.Dense(9, 1)])
+        net = nn.SequentialCell([nn.Flatten(), nn.Dropout(p=0.2), nn.Dense(9, 1)])
         optimizer = nn.Momentum(net.trainable_params(), np.linspace(0.02, 0.001, 12).tolist(), 0.9)
         model = ms.Model(net, nn.MSELoss(), optimizer, metrics={"mse"})
         validation = ds.GeneratorDataset([(X[:4, :3, :3], X[:4].sum((1, 2)))], ["x", "y"], shuffle=False)
@@ -76,8 +76,9 @@ def test_eval_and_training_further(tmp_path, capsys):
 
 
 def test_dropout_drops_its_share_with_a_new_mask_each_time():
-    devices.run_first_operator()  # as State and setup do
-    layer, ones = Dropout(0.3).set_train(), ms.Tensor(np.ones((100, 1000), np.float32))
+    layer = nn.SequentialCell([nn.Dropout(p=0.3), nn.PReLU()]).set_train()
+    State(layer, nn.SGD(layer.trainable_params()))
+    ones = ms.Tensor(np.ones((100, 1000), np.float32))
     first, second = (layer(ones).asnumpy().ravel() for _ in range(2))
     assert np.mean(first == 0) == pytest.approx(0.3, abs=0.005) and first.mean() == pytest.approx(1, abs=0.01)
     assert (

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.helpers.support import ROOT
+from tests.helpers.support import ROOT, Machine
 from tests.release import frozen, latest
 from tests.release.frozen import assert_finishes, assert_stays_finished
 from tests.release.latest import RECIPES, unpack_run
@@ -43,6 +43,29 @@ def test_a_touched_run_is_corrected_and_not_exact(folder, name, fault):
 @pytest.mark.parametrize("name", ["torch", *(pytest.param(name, marks=long) for name in ("lenet", "lora"))])
 def test_a_finished_run_stays_finished(folder, name):
     assert_stays_finished(unpack_run(f"{name}-finished", folder, ROOT), EXPECTED[name])
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        *(f"docs/{name}.py" for name in ("own_model_pytorch", "calls_load", "calls_state")),
+        *(
+            pytest.param(f"{name}.py", marks=pytest.mark.campaign)
+            for name in (
+                *("docs/own_model_keras", "docs/own_model_mindspore", "examples/train_ms_model"),
+                *("examples/train_torch_cls", "examples/train_torch_gpt", "examples/train_torch_loader"),
+                *("examples/train_hf_lora", "examples/train_mmengine"),
+            )
+        ),
+    ],
+)
+def test_its_programs_train_and_resume_unchanged(tmp_path, program):
+    scripts = frozen.unpack_scripts(latest.RELEASE, tmp_path / "scripts")
+    machine = Machine(tmp_path / "machine", scripts / program, ["--stop_after_steps", 3])
+    machine.run()
+    machine.wipe()
+    assert "from step 3" in machine.run()
+    assert machine.result()["step"] == 6 and machine.result()["exact"]
 
 
 @pytest.mark.xdist_group("release-imports")

@@ -1,4 +1,4 @@
-"""The latest release's programs run on today's code: three of them after the upgrade, and the rest unchanged."""
+"""Release 0.1.0's programs run on today's code: three of them after the upgrade, and the rest unchanged."""
 
 import json
 import re
@@ -101,9 +101,7 @@ def test_a_pytorch_program_trains(forked, scripts, program):
 
 
 @long
-@pytest.mark.parametrize(
-    "program", ["docs/new_model_mindspore.py", "docs/new_model_keras.py", "examples/train_ms_model.py"]
-)
+@pytest.mark.parametrize("program", ["docs/new_model_mindspore.py", "docs/new_model_keras.py"])
 def test_a_mindspore_or_keras_program_trains(scripts, tmp_path, program):
     machine = Machine(tmp_path, scripts / program)
     # Not `machine.run`, which allows no traceback: MindSpore prints a harmless one under NumPy 2.

@@ -122,14 +122,15 @@ def test_a_caught_error_is_an_early_end_with_a_way_on(toy, unbroken):
     [
         ("run.index in (2, 3, 6)", True),
         ("run.index in (1, 5, 8)", True),  # the resumed job begins with a row that it skips
-        ("run.index % 2 == 0", False),  # as a prefetcher does, it takes two rows for its first step
+        ("run.index in (0, 2)", True),  # its first two steps take equally many
+        ("run.index == 0", False),  # as a prefetcher does, it takes more rows for its first step
     ],
 )
 def test_a_loop_that_skips_rows_does_not_train_on_them_again(toy, skipped, saves_inside):
     toy.edit("time.sleep(cfg.pause)", f"if {skipped}: continue")
-    said = toy.run("--signal_at", 11 if saves_inside else 8, status=143)
-    assert ("one step for each row" in said) != saves_inside
-    assert toy.result()["step"] == (11 if saves_inside else 5)
+    said = toy.run("--signal_at", 11, status=143)
+    assert ("only at the end of an epoch" in said) != saves_inside
+    assert toy.result()["step"] == (11 if saves_inside else 9)
     toy.wipe()
     toy.run()
     assert toy.outcome() == unbroken_outcome(toy) and toy.result()["exact"]
@@ -142,7 +143,7 @@ def test_rows_that_a_prefetcher_holds_are_not_taken_for_skipped(toy, unbroken):
     toy.edit("else len(x)):", f"else len(x))\n            for indices, _ in {pairs}:")
     toy.run("--stop_after_steps", 14)
     toy.wipe()
-    assert "from step 14" in toy.run()
+    assert "from step 20" in toy.run()
     assert toy.outcome() == unbroken
 
 

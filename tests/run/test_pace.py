@@ -1,6 +1,5 @@
 """A job saves as often as it can afford, and no checkpoint is ahead of its own files."""
 
-
 import pytest
 
 from common.run.saving.pace import SHORTEST_SECONDS, SLOW_SECONDS, Pace

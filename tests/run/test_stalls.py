@@ -67,15 +67,6 @@ def with_limits(toy, **limits):
     toy.edit("cfg = parse(", f"{changed}; cfg = parse(")
 
 
-def test_a_step_at_which_the_last_job_stalled_gets_longer(toy, unbroken):
-    toy.edit("time.sleep(cfg.pause)", "time.sleep(3 if run.record.step == 14 else 0)")
-    toy.flags = ["--stall_minutes", 0.025]
-    assert "after step 14" in toy.run(status=1)
-    toy.wipe()
-    assert "An earlier job stalled" in toy.run()
-    assert toy.outcome() == unbroken
-
-
 @pytest.mark.parametrize(("seconds", "epochs"), [(2, 1), (3600, 0)])
 def test_a_signal_in_an_evaluation_that_waits_stops_the_job_with_its_steps(toy, unbroken, seconds, epochs):
     with_limits(toy, IDLE_STOP_SECONDS=0.5, BUSY_STOP_SECONDS=60 if epochs else 2)
@@ -92,16 +83,6 @@ def test_a_signal_in_an_evaluation_that_waits_stops_the_job_with_its_steps(toy, 
     toy.wipe()
     toy.run()
     assert toy.outcome() == unbroken
-
-
-def test_a_freeze_is_not_the_slowest_step(toy):
-    with_limits(toy, IDLE_STEP_SECONDS=1)
-    toy.edit("time.sleep(cfg.pause)", f"run.record.step == 3 and os.kill(os.getpid(), {signal.SIGSTOP:d})")
-    job = toy.start("--hang_at", 6)
-    wait_until(lambda: psutil.Process(job.pid).status() == psutil.STATUS_STOPPED)
-    time.sleep(2)
-    job.send_signal(signal.SIGCONT)
-    assert int(watchdog.EARLIER_STALL.search(toy.end(job, status=1))[1]) < 2 * watchdog.SLOWEST_FACTOR
 
 
 @pytest.mark.parametrize("is_signalled", [False, True])
@@ -130,22 +111,17 @@ def test_a_stuck_rank_ends_every_rank(toy):
 
 
 @pytest.mark.parametrize(
-    ("is_step", "slowest", "silent", "idle", "is_stall"),
+    ("is_step", "silent", "idle", "is_stall"),
     [
-        (True, 0.01, 100, 100, False),
-        (True, 0.01, 130, 130, True),
-        (True, 30, 500, 500, False),  # slow steps raise the limit
-        (True, 30, 700, 700, True),
-        (True, 0.01, 3000, 0, False),  # a compilation for a new shape
-        (True, 0.01, 4000, 0, True),
-        (False, 0.01, 100_000, 0, False),  # a busy evaluation
-        (False, 0.01, 4000, 4000, True),
+        (True, 3000, 3000, False),  # a slow mount, or a compilation for a new shape
+        (True, 4000, 0, True),
+        (False, 100_000, 0, False),  # a busy evaluation
+        (False, 4000, 4000, True),
     ],
 )
-def test_the_limit_follows_the_times_seen(is_step, slowest, silent, idle, is_stall):
+def test_the_limit_is_an_hour(is_step, silent, idle, is_stall):
     dog = watchdog.Watchdog(Settings(), Stopper(0), on_end=print)
     dog.beat(is_step)
-    dog._slowest[is_step] = slowest
     assert bool(dog._judge(silent, idle, stopping=0)) == is_stall
     dog.close()
 
@@ -176,7 +152,7 @@ def test_a_workers_own_error_arrives():
 
 def test_a_rank_that_waits_for_an_evaluation_outlasts_a_signal():
     dog = watchdog.Watchdog(Settings(), Stopper(0), on_end=print)
-    dog._rank, dog._ranks = 1, 2
+    dog._rank = 1
     assert not dog._judge(silent=600, idle=600, stopping=600)
     dog._rank = 0
     assert not dog._judge(silent=30, idle=30, stopping=30) and dog._judge(silent=90, idle=90, stopping=90)

@@ -217,7 +217,7 @@ class Resumable(keras.callbacks.Callback):
             raise ValueError("shorten an epoch with resumable.batches(max_steps=...), not steps_per_epoch")
         self._epoch = epoch
         self._prepare_epoch(epoch)
-        self._rows = self.run._rows(*self._plan)
+        self._rows = np.asarray(self.run._rows(*self._plan))  # `fit` reads ahead, and skips none
         self._skipped = self._steps - len(self._rows)
         if self._skipped:
             self._rejoin_epoch()

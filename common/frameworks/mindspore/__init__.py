@@ -30,7 +30,6 @@ from common.frameworks.mindspore.devices import (
     use_deterministic_kernels,
     with_precision,
 )
-from common.frameworks.mindspore.dropout import Dropout
 from common.frameworks.mindspore.layers import resize_nearest, sum_of_largest
 from common.frameworks.mindspore.state import State, assign, read
 from common.frameworks.mindspore.steps import FastTrainSteps
@@ -40,7 +39,6 @@ from common.run.machine.ranks import Group, join
 from common.settings import Settings
 
 __all__ = [
-    "Dropout",
     "FastTrainSteps",
     "LossScale",
     "Resumable",

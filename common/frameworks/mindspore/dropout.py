@@ -27,23 +27,6 @@ COUNT: Any = None  # of the masks that stock dropout has drawn. A compiled funct
 RANK = 0
 
 
-class Dropout(nn.Cell):
-    """As `nn.Dropout(p=p)`, with a count of its own among the network's weights."""
-
-    def __init__(self, p: float = 0.5) -> None:
-        super().__init__()
-        if not 0 <= p < 1:
-            raise ValueError(f"p is {p}: make it at least 0 and less than 1")
-        self.rate, self.rank = _rate(p), _rank()
-        key = np.random.randint(2**30)  # ms.set_seed seeds this generator too
-        self.count = ms.Parameter(ms.Tensor([key], ms.int32), name="count", requires_grad=False)
-
-    def construct(self, x: ms.Tensor) -> ms.Tensor:
-        if not self.training or not self.rate[0]:
-            return x
-        return _drop(x, self.rate, 0, self.count, self.rank)[0]
-
-
 class Operator(nn.Cell):
     """Stands in for `ops.Dropout` and its like, which return the mask too."""
 
@@ -58,7 +41,8 @@ class Operator(nn.Cell):
 def take_over(cells: Iterable[nn.Cell]) -> ms.Parameter:
     """Replace stock dropout in these cells, and its functions everywhere. Returns the count of masks."""
     global COUNT, RANK
-    RANK = _rank()
+    is_parallel = ms.get_auto_parallel_context("parallel_mode") != "stand_alone"
+    RANK = int(ms.communication.get_rank()) if is_parallel else 0
     if COUNT is None:
         COUNT = ms.Parameter(ms.Tensor(first_count()), name="dropout_count", requires_grad=False)
         # Under every name, as after `from mindspore.ops import dropout`.
@@ -124,11 +108,6 @@ def _replace_functions(names: dict[str, Any]) -> None:
     replacements = _replacements()
     for name in [name for name, value in list(names.items()) if id(value) in replacements]:
         names[name] = replacements[id(names[name])][1]
-
-
-def _rank() -> int:
-    is_parallel = ms.get_auto_parallel_context("parallel_mode") != "stand_alone"
-    return int(ms.communication.get_rank()) if is_parallel else 0
 
 
 @ops.constexpr

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import multiprocessing
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -25,6 +26,8 @@ from common.run.saving.exactness import mark_inexact
 class Position:
     """Keeps `record.sample` and `record.loader`, from which a restart makes the rest of an epoch again.
 
+    The loop stands at the items that it had been handed when its step ended. If it may be holding some of
+    them for a later step, the position is in doubt, and the run is saved only between epochs.
     `on_pause` is called whenever the loop is busy with something other than a step.
     """
 
@@ -38,6 +41,7 @@ class Position:
         self.has_true_index = False  # the script counts its batches with run.index
         self._steps_after_resume = 0  # in an epoch that was then cut short
         self._has_warned = False
+        self._thread = threading.get_ident()
         record.seeds_generators |= record.epoch == record.first_epoch and not record.sample
         self._clear()
 
@@ -50,15 +54,18 @@ class Position:
         self._first_step = self.record.step
         self.was_resumed = bool(self.record.sample or self.record.sums)
         self._is_checked = self.is_known
+        self.items_since_step = 0  # each row of a block counts
+        self._first_extra: list[int] = []  # the items that the first two steps took beyond their own
+        self._doubt = ""
         # With run.batches:
         self._rows: np.ndarray | None = None
-        self._rows_ahead: int | None = None  # those that the loop had taken early, at its first step here
+        self._extra_rows = 0  # not yet counted as skipped
+        self._were_rows_read = False
         self._earlier_children: set[Any] = set()
         # With run.iterate:
         self.is_iterating = False
         self._batches_read: int | None = None
-        self._items_since_step = 0
-        self._first_counts: list[int] = []  # the items that each of the first two steps took
+        self._batches_per_step = 0
 
     def begin_epoch(self) -> None:
         self._clear()
@@ -71,11 +78,27 @@ class Position:
         self.size = steps * record.samples_per_step or samples
         order = Order(self.seed, record.epoch, samples)
         start = record.sample + record.skipped_samples
-        self._rows = followed(order.batches(start, self.size, batch_size, group.rank, group.size), follow)
-        self.is_known, self.steps_left = True, len(self._rows)
+        rows = order.batches(start, self.size, batch_size, group.rank, group.size)
+        self._rows = followed(rows, lambda items: follow(self.hand_out(items)))
+        self.is_known, self.steps_left, self._were_rows_read = True, len(rows), False
         self._earlier_children = set(multiprocessing.active_children())
         self._seed_step()
         return self._rows
+
+    def hand_out(self, items: Iterable[Any], rows_in: Callable[[Any], int] = lambda _: 1) -> Iterator[Any]:
+        """The rows, or what is made of them. As the sampler of run.iterate's loader, they are counted there."""
+        if self._were_rows_read:
+            self._doubt = "the script reads the rows of run.batches twice"
+        self._were_rows_read = True
+        for item in items:
+            if not self.is_iterating:
+                self._count_items(rows_in(item))
+            yield item
+
+    def share_done(self, steps_ahead: int) -> float:
+        """Of this epoch."""
+        per_step = self._batches_per_step or self.record.samples_per_step
+        return min((self.record.sample + steps_ahead * per_step) / (self.size or math.inf), 1)
 
     @property
     def rows_done(self) -> int:
@@ -125,30 +148,30 @@ class Position:
             return self._seeded(reader.rest_of_pass(), accumulate, before_item)
         if record.sample and not record.loader:
             self._mark_inexact("this epoch began with other data loading than run.iterate")
-        self.is_known, self._batches_read = True, record.sample
+        self.is_known, self._batches_read, self._batches_per_step = True, record.sample, group_size
         self.size = steps * group_size or reader.source.length()
         batches_left = max(self.size - record.sample, 0)
         self.steps_left = math.ceil(batches_left / group_size) if self.size else math.inf
         batches = islice(reader.endless(), batches_left) if steps else reader.rest_of_pass()
         return self._seeded(batches, accumulate, before_item)
 
-    def count_steps(self, steps: int, index: int) -> None:
-        """Move on by finished steps, which `record.step` already counts. `index` is that of the latest item."""
-        record = self.record
+    def count_steps(self, steps: int) -> None:
+        """Move on by finished steps, which `record.step` already counts."""
+        record, extra = self.record, max(self.items_since_step - steps, 0)
+        self.items_since_step = 0
         if not self._is_checked:
             self._check_is_known()
         if self._reader and self.group.size > 1 and record.step <= 2:  # only a new run is refused
             self._reader.source.check_ranks_differ(record.step)
-        if self.is_iterating and len(self._first_counts) < 2:
-            self._check_reading_ahead()
-        skipped = 0
+        if self.is_iterating or self._rows is not None:
+            self._check_reading_ahead(extra)
         if self._reader and self._batches_read is not None:
             record.sample, record.loader = self._batches_read, self._reader.position()
-        elif self.is_known or self._rows_ahead:  # `run.fraction` must go on as well
+            self.steps_left -= extra
+        elif self.is_known or self._rows is not None:  # `run.fraction` must go on in any case
             record.sample += steps * (record.samples_per_step or 1)
-            skipped = self._count_skipped_rows(index) if self._rows is not None else 0
-        self.steps_left -= max(steps + skipped, self._items_since_step)
-        self._items_since_step = 0
+            self._skip_rows(extra)
+        self.steps_left -= steps
         if not self.is_iterating:
             self._seed_step()
 
@@ -176,8 +199,8 @@ class Position:
         try:
             before_item()
             while group := list(islice(batches, accumulate or 1)):
-                self._seed_step(self._items_since_step)
-                self._items_since_step += 1
+                self._seed_step(self.items_since_step)
+                self._count_items(1)
                 if self._batches_read is not None:
                     self._batches_read += len(group)
                 yield group if accumulate else group[0]
@@ -201,19 +224,18 @@ class Position:
             seed_globals(of_globals)
         self.state.seed(of_framework)
 
-    def _count_skipped_rows(self, index: int) -> int:
-        """The rows that the loop has passed over since its last step, as it does with `continue`."""
-        record = self.record
-        taken = min(index + 1, self.size // record.samples_per_step)
-        unused = max(taken - self.rows_done, 0)
-        if self._rows_ahead is None:
-            self._rows_ahead = unused
-        if not self._rows_ahead:
-            record.skipped_samples += unused * record.samples_per_step
-            return unused
-        if unused > self._rows_ahead:  # which of them a prefetcher still holds is not known
-            self._save_only_between_epochs("the loop does not take one step for each row of run.batches")
-        return 0
+    def _count_items(self, count: int) -> None:
+        self.items_since_step += count
+        if threading.get_ident() != self._thread:
+            self._doubt = "another thread takes the loop's batches"
+
+    def _skip_rows(self, count: int) -> None:
+        """The loop has passed over them, as it does with `continue`."""
+        self._extra_rows += count
+        if self.is_known:
+            self.record.skipped_samples += self._extra_rows * self.record.samples_per_step
+            self.steps_left -= self._extra_rows
+            self._extra_rows = 0
 
     def _check_is_known(self) -> None:
         """At an epoch's first step. A checkpoint inside the epoch is safe only if the position is known."""
@@ -224,16 +246,19 @@ class Position:
                 self._mark_inexact(f"it was resumed inside an epoch, and {problem}")
             self._save_only_between_epochs(problem)
         elif not self.is_iterating and set(multiprocessing.active_children()) - self._earlier_children:
-            self._save_only_between_epochs(
-                "worker processes load the rows of run.batches, and nothing seeds them"
-            )
+            self._doubt = "worker processes load the rows of run.batches, and nothing seeds them"
 
-    def _check_reading_ahead(self) -> None:
-        """A prefetcher around run.iterate takes more items for the first step than for the second."""
-        counts = self._first_counts = [*self._first_counts, self._items_since_step]
-        self.is_known = counts[0] <= 1 or len(counts) == 2
-        if counts[0] > max(counts[-1], 1):
-            self._save_only_between_epochs("something around run.iterate reads ahead, and belongs inside it")
+    def _check_reading_ahead(self, extra: int) -> None:
+        """A prefetcher takes more items for the first step than for the second. So may a loop that skips some."""
+        self._first_extra = [*self._first_extra, extra][:2]
+        first, *second = self._first_extra
+        self.is_known = not first or bool(second)
+        if second and first > second[0]:
+            self._doubt = (
+                self._doubt or "something reads ahead of the loop, or the loop skips its first batch"
+            )
+        if self._doubt:
+            self._save_only_between_epochs(self._doubt)
 
     def _save_only_between_epochs(self, problem: str) -> None:
         self.is_known = False
@@ -246,9 +271,9 @@ class Position:
 
     def _check_last_group(self) -> None:
         """A script that finds its last batch by counting from 0 misses it in an epoch that was resumed."""
-        if self.has_true_index or not (self.was_resumed and self._items_since_step):
+        if self.has_true_index or not (self.was_resumed and self.items_since_step):
             return
-        if self.state.has_unused_gradients() is False:  # the script skips them on purpose
+        if not self.state.has_unused_gradients():  # the script skips them on purpose
             return
         ends = [0, *(row["step"] for row in self.record.history), self.record.step]
         is_as_long_as_the_last = len(ends) > 2 and ends[-1] - ends[-2] == ends[-2] - ends[-3]

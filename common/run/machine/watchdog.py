@@ -5,7 +5,6 @@ from __future__ import annotations
 import faulthandler
 import math
 import os
-import re
 import signal
 import socket
 import threading
@@ -23,14 +22,10 @@ from common.storage import folder
 from common.storage.threads import in_background
 
 TICK_SECONDS = 0.25
-SLOWEST_FACTOR = 20  # a stall lasts at least this many times the slowest stretch so far
-IDLE_STEP_SECONDS = 120
-LONG_SECONDS = 3600  # for a step that keeps a processor busy, and for anything else that does not
+STALL_SECONDS = 3600  # unless --stall_minutes says otherwise
 IDLE_STOP_SECONDS, BUSY_STOP_SECONDS = 10, 60  # after a signal or the time limit
 BUSY_SHARE = 0.1  # of one core
 STDERR = 2
-RETRY_FACTOR = 4  # a step at which an earlier job stalled may take this many times as long
-EARLIER_STALL = re.compile(r"training has made no progress for (\d+) s after step (\d+)")
 SLOWEST_BYTES_A_SECOND, SLOWEST_BYTES_WHEN_STOPPING = MB, 20 * MB  # of a mount that still works
 
 
@@ -42,16 +37,14 @@ class Watchdog:
 
     def __init__(self, cfg: Settings, stopper: Stopper, on_end: Callable[[str, int], None]) -> None:
         self.cfg, self.stopper, self.on_end = cfg, stopper, on_end
-        self.step_limit = 60 * cfg.stall_minutes
         self._record: Record | None = None
-        self._earlier_stalls: list[tuple[int, int]] = []  # the seconds and the step
         self._ending = threading.RLock()  # held by whichever thread ends the job
         self._is_ending = False
         self.is_rehearsing = False  # the last checkpoint is taken, so nothing that hangs is a failure
         self._beat_at = time.monotonic()
         self._is_in_step = False
         self._network: Network | None = None
-        self._rank, self._ranks = 0, 1
+        self._rank = 0
         self._slowest = {True: 0.0, False: 0.0}  # in a step, and in anything else
         self._is_closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
@@ -60,13 +53,8 @@ class Watchdog:
 
     def start(self, network: Network | None, record: Record | None) -> None:
         self._record = record
-        for start in record.starts if record else ():
-            if match := EARLIER_STALL.search(start["error"]):
-                self._earlier_stalls.append((max(int(match[1]), 1), int(match[2])))
-        if self._allowance:
-            log.info(f"An earlier job stalled, so this one waits up to {self._allowance} s at that step.")
         if network:
-            self._network, self._rank, self._ranks = network, network.rank, network.size
+            self._network, self._rank = network, network.rank
         self._signals.setblocking(False)
         self._wakeup.setblocking(False)
         if threading.current_thread() is threading.main_thread():
@@ -80,7 +68,7 @@ class Watchdog:
         """Note progress. Anything but an ordinary step, such as a compilation, may take very long."""
         is_leaving_steps = self._is_in_step and not is_step_next
         self._beat_at, self._is_in_step = time.monotonic(), is_step_next
-        if is_leaving_steps and self.step_limit and self._thread.is_alive() and not self._is_ending:
+        if is_leaving_steps and self.cfg.stall_minutes and self._thread.is_alive() and not self._is_ending:
             self._arm_backstop()  # what follows may keep the watchdog's thread from doing so
 
     def begin_ending(self) -> None:
@@ -99,14 +87,10 @@ class Watchdog:
         self._wakeup.close()
 
     @property
-    def _step(self) -> int:
-        return self._record.step if self._record else 0
-
-    @property
-    def _allowance(self) -> int:
-        """The seconds that a step may take, until the run has passed each step at which a job stalled."""
-        ahead = [seconds for seconds, step in self._earlier_stalls if step >= self._step]
-        return RETRY_FACTOR * max(ahead, default=0)
+    def _limit(self) -> float:
+        """In seconds. A short one is only for steps, since a compilation or an evaluation takes longer."""
+        chosen = 60 * self.cfg.stall_minutes or STALL_SECONDS
+        return chosen if self._is_in_step else max(chosen, STALL_SECONDS)
 
     @property
     def _rehearsal_limit(self) -> float:
@@ -200,17 +184,11 @@ class Watchdog:
             if self._is_in_step:
                 return f"{asked}, but it has made no progress for {silent:.0f} s", 1
             return f"{asked}, so the next start repeats the last {silent:.0f} s of work", self._status
-        usual = SLOWEST_FACTOR * slowest
-        if not self._is_in_step:
-            is_stalled = idle > max(LONG_SECONDS, usual, self.step_limit)
-        elif self.step_limit:
-            is_stalled = silent > self.step_limit
-        else:
-            is_stalled = idle > max(IDLE_STEP_SECONDS, usual) or silent > max(LONG_SECONDS, usual)
-        if not is_stalled or silent < self._allowance:
+        if (silent if self._is_in_step else idle) <= self._limit:
             return None
+        step = self._record.step if self._record else 0
         reason = (
-            f"training has made no progress for {silent:.0f} s after step {self._step}: a step, a data loader or "
+            f"training has made no progress for {silent:.0f} s after step {step}: a step, a data loader or "
             "another rank is stuck. If it is only slow, raise --stall_minutes, or iterate over long work with "
             "run.watch"
         )
@@ -224,18 +202,15 @@ class Watchdog:
 
     def _arm_backstop(self) -> None:
         """If native code is stuck with the interpreter's lock, this thread cannot run, but that timer can."""
-        seconds = max(LONG_SECONDS, SLOWEST_FACTOR * max(self._slowest.values()), self.step_limit)
-        if self._is_in_step and self.step_limit:
-            seconds = self.step_limit + BUSY_STOP_SECONDS
-        seconds += self._allowance
-        seconds = min(seconds, max(self.stopper.deadline - time.monotonic(), 0) + 2 * BUSY_STOP_SECONDS)
+        until_time_limit = max(self.stopper.deadline - time.monotonic(), 0)
+        seconds = min(self._limit, until_time_limit + BUSY_STOP_SECONDS) + BUSY_STOP_SECONDS
         faulthandler.dump_traceback_later(seconds, file=STDERR, exit=True)
 
     def _end(self, reason: str, status: int) -> None:
         if not self._ending.acquire(blocking=False):  # the training thread has just begun to end the job
             return
         self._is_ending = True
-        faulthandler.dump_traceback_later(LONG_SECONDS, file=STDERR, exit=True)
+        faulthandler.dump_traceback_later(STALL_SECONDS, file=STDERR, exit=True)
         try:
             if status == 1:
                 log.error(

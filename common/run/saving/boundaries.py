@@ -164,7 +164,7 @@ class Boundaries:
         """Call it once the epoch is in the history. If the script `is_refused`, its work is saved at once."""
         cfg, record = self.job.cfg, self.record
         if record.finished:
-            check_steps_land(record, record.step - record.first_step)
+            self._check_finish()
         self._longest_evaluation = max(self._longest_evaluation, time.monotonic() - self._boundary_at)
         self._has_begun, self._is_in_epoch, self._has_steps_left = True, False, False
         is_ranked = any(entry["row"] is record.history[-1] for entry in record.ranking)
@@ -208,7 +208,7 @@ class Boundaries:
             return
         if not self._is_copied:
             self._copy()
-        check_steps_land(record, record.step - record.first_step)
+        self._check_finish()
         record.finished, record.ended_early = True, self._is_in_epoch
         if saver:
             saver.save_as_finished(record)
@@ -227,6 +227,11 @@ class Boundaries:
             return error
         finally:
             self._is_over = True
+
+    def _check_finish(self) -> None:
+        check_steps_land(self.record, self.record.step - self.record.first_step)
+        if self.job.check:
+            self.job.check.run_finishes()
 
     def _has_left_by(self, error: BaseException) -> bool:
         """If an exception ended the loop, it passed through the very line at which the loop was left."""

@@ -131,6 +131,13 @@ class ResumeCheck:
             status.losses = _with(status.losses, step, losses_among(values))
             self.write_status()
 
+    def run_finishes(self) -> None:
+        last_recorded = max(map(int, self._losses), default=0)
+        if last_recorded > self.record.step:
+            reason = f"it ends at step {self.record.step}, but took step {last_recorded} before the restart"
+            mark_inexact(self.record, reason, "The data may not have gone on from where it was")
+            self._give_up()
+
     def note_left_out(self) -> None:
         self.record.left_out = self.digests.state.left_out()
         for reason in set(self.record.left_out) - self._said:
