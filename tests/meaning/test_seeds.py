@@ -1,6 +1,7 @@
 """The script's seed counts."""
 
 import random
+import sys
 
 import lightning.pytorch as pl
 import pytest
@@ -13,6 +14,13 @@ from common.run import Run
 from common.settings import Settings
 
 DATA = torch.linspace(-1, 1, 64).reshape(16, 4)
+
+
+@pytest.fixture(autouse=True)
+def only_pytorch(monkeypatch):
+    """Earlier tests in this process may have given these a seed."""
+    for name in ("mindspore", "mindspore.dataset", "tensorflow"):
+        monkeypatch.setitem(sys.modules, name, None)
 
 
 def network():

@@ -70,7 +70,11 @@ def test_eval_never_takes_training_images_for_new_data(user, data, tmp_path):
     user.run()
     user.flags = ["--mode", "eval", "--ckpt_load_name", "checkpoint"]
     assert "Scoring the val split: 1 items" in user.run("--split", "test")
-    assert "Scoring all of it: 5 items" in user.run("--data_url", sample.write(tmp_path / "new", 5))
+    new = sample.write(tmp_path / "new", 12)  # it begins with the run's seven images
+    assert "--split all" in user.run("--data_url", new, status=2)
+    for path in new.glob("*/000[0-6].png"):
+        path.unlink()
+    assert "Scoring all of it: 5 items" in user.run("--data_url", new)
     (data / "notes.md").write_text("Seven pictures.")
     assert "--split all" in user.run(status=2)
     assert "Scoring all of it: 7 items" in user.run("--split", "all")

@@ -34,7 +34,7 @@ def test_own_flags_under_any_of_their_names(monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "meant"),
     [
-        ("--learing-rate 0.5", "--learning-rate"),
+        ("--learing-rate 0.5", "--lr"),
         ("--epocks 3", "--epochs"),
         ("--warmup 3", "--warmup"),
         ("-lr 0.05", "--lr"),

@@ -28,7 +28,7 @@ class UnknownData(Exception):
 
 def identify(data: Any) -> str:
     """Empty if the data does not show what it stores."""
-    with suppress(UnknownData, RecursionError):
+    with suppress(Exception):  # a stranger's object may raise anything, which must not end training
         return f"<stored: {Identity(data).hashed.hexdigest()[:32]}>"
     return ""
 
@@ -71,11 +71,8 @@ class Identity:
 
     def _add_array(self, value: Any, budget: int) -> None:
         stride = _stride(math.prod(value.shape), ARRAY_FACTOR * budget)
-        try:
-            rows = value[::stride] if stride > 1 else value
-            array = as_array(rows.float() if str(rows.dtype) == "torch.bfloat16" else rows)
-        except (TypeError, RuntimeError, ValueError):  # it is sparse, for example
-            raise UnknownData from None
+        rows = value[::stride] if stride > 1 else value
+        array = as_array(rows.float() if str(rows.dtype) == "torch.bfloat16" else rows)
         if array.dtype == object:
             raise UnknownData
         self._note(tuple(value.shape))
@@ -123,7 +120,7 @@ def _has_rows(value: Any, length: int) -> bool:
         return len(value) == length or bool(parts and all(_has_rows(part, length) for part in parts))
     if isinstance(value, range):
         return len(value) == length
-    return bool(getattr(value, "shape", ())) and value.shape[0] == length
+    return tuple(getattr(value, "shape", ()))[:1] == (length,)
 
 
 def _stride(length: int, most: int) -> int:

@@ -77,13 +77,15 @@ class SampleCheck:
         self._is_data_proven = bool(now.data) and not plan.is_script_edited
         self._writer, self._first_step = writer, plan.record.step
         self._is_resume = plan.is_resume
+        self._has_seen_data = False
 
     def data_shown(self, identity: str) -> None:
         record = self.record
         before, record.data_seen = record.data_seen, identity
+        is_first_here, self._has_seen_data = not self._has_seen_data, True
         if not (before and identity) or before == identity:
             return
-        if record.step != self._first_step or self._writer.data == DATA_VARIES:
+        if not is_first_here or self._writer.data == DATA_VARIES:
             record.data_seen = DATA_VARIES
         elif self._is_resume:
             mark_inexact(record, f"at step {record.step}, the data is not what it was before the restart")

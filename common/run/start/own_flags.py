@@ -93,7 +93,7 @@ def _read_with(
         raise UserError(f"{unknown[0].partition('=')[0]!r} follows no flag: see --help.")
     long_names = [flag[2:] for flag in sorted(declared) if flag.startswith("--")]
     for word in filter(FLAG.match, unknown):
-        check_unknown_flag(word.partition("=")[0], [*(set(names) - targets), *long_names])
+        check_unknown_flag(word.partition("=")[0], [*long_names, *sorted(set(names) - targets)])
     return args, usual, [word for word in own if word not in unknown]
 
 
