@@ -9,6 +9,7 @@ newest     chooses the newest checkpoint among the places, and downloads or link
 rollback   chooses an older checkpoint for --resume_from
 embedded   the settings that a weights file carries
 claims     which job owns the run, and each job's status file
+ended      the mark that a run's script has reached its end
 results    says which files and checkpoints should exist for the newest checkpoint
 publish    makes one place match that
 delete     deletes the files that are no longer wanted

@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from common.checkpoint.record import DATA_VARIES, Record
 from common.errors import UserError
+from common.frameworks.generic import in_use
 from common.report import log
+from common.run.data.batches import derive_seed
 from common.run.data.identity import identify
 from common.run.data.seeds import Seeds
 from common.run.data.splits import SKETCHED_FILES
 from common.run.job import Job
+from common.run.machine import process
 from common.run.saving.exactness import mark_inexact
 from common.storage import inputs
 
 ANOTHER_NAME = "choose another --ckpt_save_name"
+
+# The seed for a Run that finds the generators just as an earlier one left them, by their digest.
+_next_seeds: dict[str, int] = {}
 
 
 class Experiment:
@@ -68,11 +77,15 @@ class Experiment:
         job, record, setting = self.job, self.record, self.job.cfg.seed
         if record.epoch == record.first_epoch and not record.sample and not record.finished:
             record.seeding = Seeds.of_new_run(setting, is_own, job.group)
+            if not is_own and record.seeding["script"] is not None:
+                seed = _next_seeds.get(_digest_of_generators(), record.seeding["seed"])
+                record.seeding["seed"] = job.group.share(seed)
 
         def mark(reason: str, advice: str) -> None:
             mark_inexact(record, f"at step {record.step}, {reason}", advice)
 
-        seeds = job.cleanup.enter_context(Seeds(record.seeding, setting, job.group, mark).kept())
+        seeds = Seeds(record.seeding, setting, job.group, mark)
+        job.cleanup.callback(_leave_generators, seeds)
         now = job.group.share(seeds.script_seed)
         then = now if is_own or not self._is_training else record.seeding.get("script", now)
         if then != now and self._is_rerun:
@@ -85,5 +98,20 @@ class Experiment:
                 f"another seed, {ANOTHER_NAME}"
             )
         elif self._is_training and not (self._was_finished or seeds.seed == setting):
-            log.info(f"The seed is {seeds.seed}, which the script gave its framework.")
+            log.info(f"The seed is {seeds.seed}, from the one that the script gave its framework.")
         return seeds
+
+
+def _leave_generators(seeds: Seeds) -> None:
+    """They move on by one number, as training would move them, so that repeated trials differ."""
+    seeds.close()
+    if process.is_script():
+        np.random.random()
+        if torch := sys.modules.get("torch"):
+            torch.rand((), device="cpu")
+        _next_seeds[_digest_of_generators()] = derive_seed(seeds.seed, "next run") % 2**31
+
+
+def _digest_of_generators() -> str:
+    _, of_numpy, of_torch = in_use.global_states()  # libraries draw from Python's at any time
+    return in_use.digest_of([in_use.given_seed(), of_numpy, of_torch])

@@ -28,7 +28,7 @@ from common.checkpoint.record import Record
 from common.errors import JobError, UserError
 from common.report import Progress, log, print_metrics
 from common.run.data import batches, loader
-from common.run.data.identity import identify
+from common.run.data.identity import identify_as_at_first
 from common.run.data.position import Position
 from common.run.data.seeds import Seeds
 from common.run.data.sources import Source
@@ -201,7 +201,7 @@ class Run:
         """
         folder = data if isinstance(data, Path) else self.__dict__.get("data_dir")
         if not (data is None or isinstance(data, (str, Path))):
-            data = self.group.from_rank_0(partial(identify, data))
+            data = self.group.from_rank_0(partial(identify_as_at_first, data))
         if isinstance(data, Path):
             if data != self.__dict__.get("data_dir"):
                 log.info(f"Data: {data}")

@@ -90,6 +90,23 @@ def test_a_short_epoch_goes_on_where_the_last_one_ended(tmp_path):
     assert fit(make, tmp_path, steps=2, stops=[3]) == fit(make, steps=2)
 
 
+@pytest.mark.parametrize("length", [3, 5, 10**9])
+def test_a_generator_is_read_no_further_than_needed(tmp_path, length):
+    def make():
+        numbers = Dataset.from_generator(lambda: range(length), tf.float32, ())
+        return numbers.map(lambda x: (x[None], x[None])).batch(1)
+
+    ours = fit(make, tmp_path, steps=4, stops=[5])
+    assert [x for (x,), _ in ours] == [step % length for step in range(3 * min(length, 4))]
+
+
+def test_a_cached_shuffle_keeps_the_scripts_split(tmp_path):
+    def make():
+        return Dataset.from_tensor_slices((IDS, IDS)).shuffle(18, seed=5).cache().skip(6).batch(4)
+
+    assert fit(make, tmp_path, stops=[4]) == fit(make)
+
+
 def test_flips_that_were_seeded_alike_agree_and_change_with_the_epoch(tmp_path):
     def make():
         of_image, of_mask = (keras.layers.RandomFlip("horizontal", seed=42) for _ in range(2))

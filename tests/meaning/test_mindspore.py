@@ -11,6 +11,7 @@ import mindspore.dataset as ds
 from mindspore import nn, ops
 
 from common.errors import UserError
+from common.frameworks.generic import in_use
 from common.run import Run
 from common.settings import Settings
 from tests.helpers.pipelines.running import NoModel
@@ -67,6 +68,50 @@ def test_model_train_reads_a_split_as_it_does_without_us(tmp_path, mode, sink_si
             model.train(train_dataset=resumable.batches(train), callbacks=[resumable], **resumable.epochs)
     held_out = {row[0].item() for row in valid.create_tuple_iterator(num_epochs=1, output_numpy=True)}
     assert ours == plain and len(held_out) == 12 and held_out.isdisjoint(ours)
+
+
+def epochs_of(make_data, folder, stops=()):
+    """Each epoch's rows. The pipeline is made again for each epoch."""
+    epochs = {}
+    for stop in (*stops, 0):
+        with Run(Settings(output_dir=str(folder), epoch_size=3, stop_after_steps=stop)) as run:
+            run.resume(NoModel())
+            for epoch in run.epochs():
+                for row in run.iterate(make_data()):
+                    epochs.setdefault(epoch, []).append([column.asnumpy().item() for column in row])
+                    run.step_done()
+                run.epoch_done()
+    return list(epochs.values())
+
+
+def test_a_constant_subset_still_gets_new_noise(tmp_path):
+    def make():
+        rows = ds.NumpySlicesDataset(np.arange(12.0)[:, None], ["x"], shuffle=True).take(4)
+        return rows.map(lambda x: (x, np.random.random(1)), "x", ["x", "noise"], num_parallel_workers=1)
+
+    ms.set_seed(3)
+    ds.config.set_seed(3)
+    first, second, _ = np.array(epochs_of(make, tmp_path))
+    assert (first[:, 0] == second[:, 0]).all() and (first[:, 1] != second[:, 1]).all()
+
+
+def test_what_an_epoch_draws_before_its_pipeline_is_resumed(tmp_path):
+    def make():
+        return ds.NumpySlicesDataset(np.random.permutation(6)[:, None], ["x"], shuffle=False)
+
+    assert epochs_of(make, tmp_path / "broken", stops=[8]) == epochs_of(make, tmp_path / "straight")
+
+
+def test_unseeded_shuffles_stay_independent(tmp_path, monkeypatch, capsys):
+    def make():
+        return ds.zip(
+            tuple(ds.NumpySlicesDataset(np.arange(30)[:, None], [name], shuffle=True) for name in "ab")
+        )
+
+    monkeypatch.setattr(in_use, "given_seed", lambda: None)  # earlier tests have seeded this process
+    ds.config.set_seed(in_use.UNSEEDED_MINDSPORE)
+    assert all(any(a != b for a, b in rows) for rows in epochs_of(make, tmp_path))
+    assert "will not be exact: it zips shuffles" in capsys.readouterr().err
 
 
 def test_the_order_follows_set_seed(tmp_path):

@@ -12,6 +12,7 @@ from common.frameworks.lightning import SaveCheckpoint
 from common.frameworks.torch import State
 from common.run import Run
 from common.settings import Settings
+from tests.helpers.pipelines.running import NoModel
 
 DATA = torch.linspace(-1, 1, 64).reshape(16, 4)
 
@@ -72,6 +73,49 @@ def test_what_follows_a_run_draws_alike_whether_it_trained_or_was_finished(tmp_p
         return random.random(), torch.rand(()).item()
 
     assert draw_afterwards() == draw_afterwards()
+
+
+def test_trials_differ_unless_the_script_seeds_each(program):
+    machine = program("""
+    import torch
+    for trial in range(4):
+        if trial in (0, 3):
+            torch.manual_seed(5)
+        with Run(epoch_size=1, ckpt_save_name=f"trial-{trial}") as run:
+            run.resume(mean := Mean(), data="noise")
+            for _ in run.epochs():
+                for _ in run.iterate(range(4)):
+                    run.step_done(loss=mean.step(run, torch.rand(())))
+                run.epoch_done()
+        print("mean", mean.value)
+    """)
+    machine.run(env={"DIE_AT": "trial-2:2"}, status=-9)
+    restarted, straight = (
+        [line for line in machine.run(*flags).splitlines() if line.startswith("mean")]
+        for flags in ([], ["--train_url=", "--output_dir", "straight"])
+    )
+    assert restarted == straight and len(set(straight)) == 3 and straight[0] == straight[3]
+
+
+def test_a_stream_that_seeds_its_own_split_keeps_it(tmp_path):
+    def stream():
+        random.seed(0)
+        return (number for number in range(20) if random.random() < 0.6)
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield from stream()
+
+    seen = []
+    for stop in (13, 0):
+        with Run(Settings(output_dir=str(tmp_path), epoch_size=2, stop_after_steps=stop)) as run:
+            run.resume(NoModel())
+            for _ in run.epochs():
+                for number in run.iterate(DataLoader(Stream())):
+                    seen.append(number.item())
+                    run.step_done(loss=random.random())
+                run.epoch_done()
+    assert seen == 2 * list(stream())
 
 
 def test_a_seed_from_the_clock_is_stored(tmp_path, capsys):

@@ -216,6 +216,39 @@ def test_data_is_identified_by_what_it_stores(tmp_path):
     assert identify(here) != identify(there)
 
 
+def test_a_cache_that_an_earlier_stage_fills_is_not_other_data(program):
+    machine = program("""
+    class Cached:
+        def __init__(self):
+            self.numbers, self.cache = [1, 2, 3], {}
+
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            return self.cache.setdefault(index, self.numbers[index])
+
+    data = Cached()
+    for stage in ("head", "whole"):
+        with Run(epoch_size=2, ckpt_save_name=stage) as run:
+            train(run, data, data=data)
+    """)
+    machine.run(env={"DIE_AT": "whole:5"}, status=-9)
+    assert "Continuing 'whole'" in machine.run()
+
+
+def test_data_that_raises_when_it_is_looked_at_has_no_identity():
+    class Options(dict):
+        __getattr__ = dict.__getitem__
+
+    class Samples(list):
+        pass
+
+    samples = Samples([1, 2])
+    samples.options = Options()
+    assert identify(samples) == ""
+
+
 def test_data_that_the_script_refills_in_each_epoch_is_no_alarm(program):
     machine = program("""
     numbers = [0] * 4

@@ -12,7 +12,7 @@ import site
 import sys
 import sysconfig
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any
@@ -119,16 +119,17 @@ def keeping_globals() -> Iterator[None]:
         set_global_states(states)
 
 
-@contextmanager
-def keeping_pipeline_seed() -> Iterator[None]:
-    """MindSpore's pipelines have a global seed of their own."""
-    pipelines = sys.modules.get("mindspore.dataset")
+def way_back_to_globals() -> Callable[[], None]:
+    """A call that puts those generators back, and also the global seed of MindSpore's pipelines."""
+    states, pipelines = global_states(), sys.modules.get("mindspore.dataset")
     seed = pipelines.config.get_seed() if pipelines else 0
-    try:
-        yield
-    finally:
+
+    def put_back() -> None:
         if pipelines:
             pipelines.config.set_seed(seed)
+        set_global_states(states)
+
+    return put_back
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import math
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import count, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
@@ -243,9 +243,12 @@ class Resumable(keras.callbacks.Callback):
             raise ValueError(
                 "this dataset never ends: give resumable.batches the steps of an epoch as max_steps"
             )
-        source = data.DatasetSource(given, self.run.seeds)
+        source = data.DatasetSource(given, self.run.seeds, spans_epochs=bool(max_steps))
         source.find_generators(self.run.record, self.state, 0)
-        length = max_steps if is_endless else source.length() or sum(1 for _ in source.batches(0))
+        length = max_steps if is_endless else source.length()
+        if not length:  # a generator may never end, so count no further than needed
+            length = sum(1 for _ in islice(source.batches(0), max_steps + 1 if max_steps else None))
+        is_open_ended = is_endless or (not source.length() and length > max_steps > 0)
         self._steps = self.run.count_steps(length, 1, max_steps)
         self._plan = length, 1, self._steps
         if self._steps < length and self.run.record.epoch:
@@ -256,6 +259,8 @@ class Resumable(keras.callbacks.Callback):
             """As with `steps_per_epoch`, a short epoch goes on where the last one ended."""
             if is_endless:
                 yield from source.batches_after(0, first)
+            if is_open_ended:
+                yield from islice(chain.from_iterable(map(source.batches, count())), first, None)
             first_pass, finished = divmod(first, length)
             for number in count(first_pass):
                 yield from islice(source.batches_after(number, finished), length - finished)
@@ -269,7 +274,7 @@ class Resumable(keras.callbacks.Callback):
             batches = streams.pop(end - steps_left, None) or batches_from(end - steps_left)
             yield from islice(batches, steps_left - 1)
             last = next(batches)
-            if is_endless or end % length:
+            if is_open_ended or end % length:
                 streams[end] = batches
             yield last
 

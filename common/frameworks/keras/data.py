@@ -37,11 +37,11 @@ def stored_in(dataset: Any) -> list[Any] | None:
 class DatasetSource(Source):
     is_threaded = True
 
-    def __init__(self, loader: Any, seeds: Seeds) -> None:
+    def __init__(self, loader: Any, seeds: Seeds, spans_epochs: bool = False) -> None:
         super().__init__(loader, seeds)
         pipeline = Pipeline(loader)
         self._bases = seeds.bases("the pipeline", pipeline.given_seeds(seeds.script_seed is not None))
-        self._is_left_alone = pipeline.needs_own_variables()
+        self._is_left_alone = pipeline.needs_own_variables(spans_epochs)
         was_misseeded = self._is_left_alone or pipeline.was_misseeded()
         self._seeds_all_operators = seeds.is_earlier and not was_misseeded
         if was_misseeded:

@@ -62,11 +62,11 @@ class Pipeline:
         is_known = [each.given and (is_keras_seeded or each.kind != "SeedGenerator") for each in self.draws]
         return [digest_of(each.given) if known else "" for each, known in zip(self.draws, is_known)]
 
-    def needs_own_variables(self) -> bool:
+    def needs_own_variables(self, spans_epochs: bool) -> bool:
         """A copy has copies of the variables. That will not do if they can change during a pass."""
         seeded = {each.node.name for each in self.draws if each.node.op == "AssignVariableOp"}
         others = {node.name for node in self.variables} - seeded
-        if others and self.dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+        if others and (spans_epochs or self.dataset.cardinality() == tf.data.INFINITE_CARDINALITY):
             return True
         handles = {node.name for node in self._of("Identity") if others & set(_inputs(node))}
         users = [node for node in self.graph.node if handles & set(_inputs(node))]
@@ -106,6 +106,9 @@ class Pipeline:
         for draw, base in zip(self.draws, bases):
             is_shared = draw.node.op.startswith("Shuffle") and not draw.varies
             if is_shared or (draw.given and not draw.varies and not (seeds_all_operators and draw.caller)):
+                continue
+            if draw.given and draw.kind == "dataset" and draw.node.name in cached and not seeds_all_operators:
+                self._set(draw, list(self._seeds_of(draw.node)))  # the validation data may share the cache
                 continue
             count = 2 if draw.kind in ("dataset", "operator") else 1
             drawn = {

@@ -9,7 +9,7 @@ import os
 import secrets
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +99,6 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         self._is_strict = True  # a run that began before a refusal existed is spared it
         self._seeds_generators = True  # those that the data holds; a run from before that keeps its samples
         self._seeds: Seeds | None = None
-        self._keeping_seeds = ExitStack()
         self._learning_rates: list[Any] = []  # to put back once the first epoch has begun
         self._written: set[str] = set()  # the checkpoints that are this run's
         self._logs_before: dict[Path, int] | None = None  # what was in the log folder, and is not this run's
@@ -251,7 +250,7 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if _averaging(trainer) and trainer.current_epoch >= trainer.max_epochs > 0:
             self._save_average(trainer)
-        self._keeping_seeds.close()  # a later fit must find the script's seed, and not ours
+        self._close_seeds()
         self._writer.close()
         trainer.strategy.barrier()  # any rank may open the best file from here on
         for logger in trainer.loggers if self._newest and trainer.is_global_zero else ():
@@ -274,6 +273,7 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         with suppress(OSError, RuntimeError):  # that may be the very exception
             self._writer.close()
         super().on_exception(trainer, pl_module, exception)
+        self._close_seeds()
         if self.archive:
             with suppress(JobError):  # it has given a warning
                 self.archive.close()
@@ -324,7 +324,11 @@ class SaveCheckpoint(*(package.callbacks.ModelCheckpoint for package in PACKAGES
         self._seeds = Seeds(
             stored, seed, group, lambda reason, _: log.warning(f"this run is not exact: {reason}.")
         )
-        self._keeping_seeds.enter_context(self._seeds.kept())
+
+    def _close_seeds(self) -> None:
+        """A later fit must find the script's seed, and not ours."""
+        if self._seeds:
+            self._seeds.close()
 
     def _refuse(self, problem: str) -> None:
         if self._is_strict:

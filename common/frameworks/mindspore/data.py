@@ -11,7 +11,7 @@ from typing import Any
 
 import mindspore.dataset as ds
 import numpy as np
-from mindspore.dataset.engine.datasets import ShuffleDataset, SkipDataset, TakeDataset
+from mindspore.dataset.engine.datasets import ShuffleDataset, SkipDataset, TakeDataset, ZipDataset
 
 from common.checkpoint.record import Record
 from common.errors import UserError
@@ -56,6 +56,12 @@ class PipelineSource(Source):
             cuts_a_shuffle and not is_one_iterator and (has_split or seeds.script_seed is not None)
         )
         self.is_continuous = has_split and not self._is_constant
+        # Under one seed, two shuffles would agree, as they do only in a seeded program.
+        is_unseeded = seeds.script_seed is None and not has_split
+        self._is_left_alone = is_unseeded and sum(map(_zips_a_shuffle, chains)) > 1
+        if self._is_left_alone:
+            seeds.correct("paired the rows of two shuffles that the script had not seeded")
+            seeds.cannot_repeat("it zips shuffles that have no seed: shuffle the pairs after the zip")
         self._iterator: Any = None
         self._rest: Iterator[Any] = iter(())  # of the latest pass
         if self._is_constant or has_split:
@@ -81,6 +87,8 @@ class PipelineSource(Source):
         return int(self.loader.get_dataset_size())
 
     def begin(self, pass_number: int) -> Iterator[Any]:
+        if self._is_left_alone:
+            return iter(self.loader.create_tuple_iterator(num_epochs=1))
         # Validation data takes the script's seed too. Without one, its split would not fit this one.
         own = ds.config.get_seed()
         own = self.seeds.seed % 2**31 if own == UNSEEDED_MINDSPORE else own
@@ -97,7 +105,8 @@ class PipelineSource(Source):
         return self._rest
 
     def _read(self, seed: int, own: int) -> Iterator[Any]:
-        ds.config.set_seed(seed)
+        # The public call also seeds NumPy, whose numbers must change even if the rows do not.
+        (ds.config._config if self._is_constant else ds.config).set_seed(seed)
         for batch in self.loader.create_tuple_iterator(num_epochs=1):
             # Every part has its seed by now. The public call would disturb the threads that draw from NumPy.
             ds.config._config.set_seed(own)
@@ -121,11 +130,21 @@ def _is_split(part: Any) -> bool:
     return getattr(part, "reshuffle_each_epoch", True) is False
 
 
+def _is_shuffle(part: Any) -> bool:
+    return isinstance(part, (ShuffleDataset, ds.RandomSampler)) and not _is_split(part)
+
+
+def _zips_a_shuffle(chain: list[Any]) -> bool:
+    return any(
+        isinstance(part, ZipDataset) and any(map(_is_shuffle, chain[:at])) for at, part in enumerate(chain)
+    )
+
+
 def _cuts_a_shuffle(chain: list[Any]) -> bool:
     """Whether it keeps only some of the rows that it has shuffled, as `take` after `shuffle` does."""
     is_shuffled = False
     for part in chain:
-        is_shuffled |= isinstance(part, (ShuffleDataset, ds.RandomSampler)) and not _is_split(part)
+        is_shuffled |= _is_shuffle(part)
         is_cut = isinstance(part, (TakeDataset, SkipDataset)) or getattr(part, "num_samples", None)
         if is_shuffled and is_cut:
             return True

@@ -60,7 +60,8 @@ def _flattened(loaders: Any) -> list[Any]:
 def held_by(loaders: Any) -> list[Any]:
     """The parts of a loader, or of several, that may hold random generators."""
     names = ("dataset", "collate_fn", *SAMPLERS)
-    return [getattr(loader, name, None) for loader in _flattened(loaders) for name in names]
+    parts = [getattr(loader, name, None) for loader in _flattened(loaders) for name in names]
+    return [*parts, *(loader for loader in _flattened(loaders) if not isinstance(loader, DataLoader))]
 
 
 def generators_of(loaders: Any) -> list[torch.Generator]:

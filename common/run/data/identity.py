@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import os
+import weakref
 from collections.abc import Mapping, Sized
 from contextlib import suppress
 from itertools import islice
@@ -21,6 +22,8 @@ ARRAY_FACTOR = 4
 MOST_ROWS, MOST_TABLE_ROWS, MOST_FILES = 20_000, 2_000, 2_000
 INNER_DATA = ("dataset", "datasets")  # the attributes of a loader, a subset or a concatenation
 
+_first_identities: dict[int, str] = {}  # by the id of a data set
+
 
 class UnknownData(Exception):
     """Part of the data is made by code, so only its length is known."""
@@ -31,6 +34,16 @@ def identify(data: Any) -> str:
     with suppress(Exception):  # a stranger's object may raise anything, which must not end training
         return f"<stored: {Identity(data).hashed.hexdigest()[:32]}>"
     return ""
+
+
+def identify_as_at_first(data: Any) -> str:
+    """A data set may fill a cache in one stage of a script, which a restart skips."""
+    if not hasattr(data, "__dict__") or hasattr(data, "shape"):
+        return identify(data)
+    if id(data) not in _first_identities:
+        _first_identities[id(data)] = identify(data)
+        weakref.finalize(data, _first_identities.pop, id(data))
+    return _first_identities[id(data)]
 
 
 class Identity:

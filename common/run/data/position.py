@@ -69,6 +69,8 @@ class Position:
 
     def begin_epoch(self) -> None:
         self._clear()
+        if self._reader and self._reader.is_exhausted and not self._reader.source.is_continuous:
+            self.loads_in_threads = self.state.loads_in_threads  # the last pass's have ended
         seeds = self.seeds.shared(derive_seed(self.seed, "epoch", self.record.epoch))
         self._seed(seeds, np.random.default_rng(seeds["torch"]))
 

@@ -5,8 +5,7 @@ docs/internals/exactness.md has the rules.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from common.frameworks.generic import in_use
@@ -30,6 +29,7 @@ class Seeds:
         self.seed: int = stored["seed"] if stored.get("setting") == seed else seed
         self.is_earlier = "seed" not in stored
         self.script_seed = in_use.given_seed()
+        self._put_globals_back = in_use.way_back_to_globals()
         # For each of the data's generators, by its id: the digest of its first state, and a call that restores that.
         self.first_states: dict[int, tuple[str, Callable[[], None]]] = {}
         self.first_pass: dict[str, Any] = {}  # how each part of the data began this job's first pass
@@ -47,15 +47,11 @@ class Seeds:
         seed = setting if is_own or given is None else given
         return {"seed": seed, "setting": setting, "is_own": is_own, "script": given}
 
-    @contextmanager
-    def kept(self) -> Iterator[Seeds]:
+    def close(self) -> None:
         """What follows a run finds the generators as the script left them, however many steps this job took."""
-        with in_use.keeping_globals(), in_use.keeping_pipeline_seed():
-            try:
-                yield self
-            finally:
-                for _, put_back in self.first_states.values():
-                    put_back()
+        self._put_globals_back()
+        for _, put_back in self.first_states.values():
+            put_back()
 
     def bases(self, part: str, given: list[str]) -> list[int]:
         """What to make each generator's seeds from. `given` stands for the script's seed of each, or is empty.
@@ -82,6 +78,11 @@ class Seeds:
         """For a shuffle, which the ranks share unless the script has given them different seeds."""
         is_apart = self.stored.get("is_seeded_by_rank")
         return self.for_rank(lambda rank: derive_seed(seed, "rank", rank) if rank and is_apart else seed)
+
+    @property
+    def are_ranks_settled(self) -> bool:
+        """Whether the seeds of a shuffle are already as alike or as different as those of a batch must be."""
+        return bool(self.stored.get("is_seeded_by_rank")) or not any(self._peer.values())
 
     def is_made_again(self, part: str, pass_number: int, is_so: bool | None) -> bool:
         """Whether the script sets this part of the data back for each pass. A job's first pass cannot tell."""

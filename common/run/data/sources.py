@@ -9,7 +9,13 @@ from typing import Any
 
 from common.checkpoint.record import Record
 from common.errors import UserError
-from common.frameworks.generic.in_use import adapter_of, digest_of, seed_globals
+from common.frameworks.generic.in_use import (
+    adapter_of,
+    digest_of,
+    global_states,
+    seed_globals,
+    set_global_states,
+)
 from common.report import Progress, log
 from common.run.data.batches import derive_seed
 from common.run.data.generators import OF_ORDER, Generators
@@ -70,13 +76,19 @@ class Source:
             self.of_pass.seed_by_rank(self.of_pass.seeds_for("pass", pass_number))
         iterator = self.begin(pass_number)
         self.passes_begun = pass_number + 1
+        # A stream may seed them itself, for a fixed split, so they go on from its last batch if a restart can.
+        goes_on = not (self.is_threaded or self.has_state or seeds.is_earlier)
+        states: tuple[Any, ...] = ()
         for index in itertools.count(start):
-            if not self.is_threaded:
+            if states and (index > 1 or seeds.are_ranks_settled):
+                set_global_states(states)
+            elif not self.is_threaded:
                 self._seed_batch(of_pass, index)
             try:
                 batch = next(iterator)
             except StopIteration:
                 return
+            states = global_states() if goes_on else ()
             if (pass_number, index) == (0, 1) and seeds.group.size > 1:
                 self._second_batch = digest_of(batch)
             yield batch

@@ -25,7 +25,9 @@ def differences(record: Record, now: Command, places: Places, script: Script) ->
     """Why a stored run is not this command's. Empty if it is."""
     then, cfg = record.command, places.cfg
     found = changes(as_of_today(cfg, then.flags()), now.flags())
-    if not is_same_data(then.data, now.data):
+    if not is_same_data(then.data, now.data) and now.data.startswith("<stored:"):
+        found.append("the data differs (if the script draws or splits it at random, seed that first)")
+    elif not is_same_data(then.data, now.data):
         used = record.settings.get("data_url") or "other data"
         found.append(f"the data differs ({_data_change(then.data, now.data)}it used {used})")
     if then.shapes != now.shapes:
