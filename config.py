@@ -9,7 +9,6 @@ The settings that all scripts share are in common/settings.py. Naming one of the
     "free"      It cannot change the trained weights, so it may differ at a restart.
     "local"     It belongs to this process alone, and is not stored.
 
-`earlier` is the value that describes a run which was stored before the setting existed.
 `modes` are the only modes that use it, and the others refuse its flag. `for_training` and `for_data` fill that in.
 """
 
@@ -17,10 +16,9 @@ from __future__ import annotations
 
 import glob
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 from common.errors import UserError
 from common.settings import Settings, setting
@@ -55,27 +53,16 @@ class LeNetConfig(Settings):
         10, "How many steps are compiled into one graph. It changes only the speed.", "free", low=1, high=100
     )
     distortion: float = for_training(
-        0.0,
-        "How strongly training digits are shifted, rotated and bent, such as 0.7.",
-        low=0,
-        high=5,
-        earlier=0.0,
+        0.0, "How strongly training digits are shifted, rotated and bent, such as 0.7.", low=0, high=5
     )
-    label_smoothing: float = for_training(0.0, "The loss's label smoothing.", low=0, high=1, earlier=0.0)
-    mix_precision: bool = for_training(True, "Use mixed precision on an Ascend NPU.", earlier=True)
+    label_smoothing: float = for_training(0.0, "The loss's label smoothing.", low=0, high=1)
+    mix_precision: bool = for_training(True, "Use mixed precision on an Ascend NPU.")
     val_share: float = for_training(
         0.1,
         "The share of the training digits that is held out for validation. With 0, the test digits are used.",
         low=0,
         high=0.9,
-        earlier=0.0,
     )
-
-    @classmethod
-    def earlier_values(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """The default of val_share was 0, and a run that began with it keeps it."""
-        kept = {"val_share": 0.0} if stored.get("val_share") == 0 else {}
-        return super().earlier_values(stored) | kept
 
 
 @dataclass
@@ -87,9 +74,7 @@ class SegmentationConfig(Settings):
     epoch_size: int = 60
     batch_size: int = 8
     lr: float = 0.001
-    encoder_lr_factor: float = for_training(
-        1.0, "The encoder's learning rate is --lr times this.", low=0, earlier=1.0
-    )
+    encoder_lr_factor: float = for_training(1.0, "The encoder's learning rate is --lr times this.", low=0)
     weight_decay: float = for_training(0.01, "AdamW's weight decay.", low=0)
     warmup: float = for_training(
         0.05, "The share of the steps over which the learning rate rises.", low=0, high=1
@@ -98,9 +83,9 @@ class SegmentationConfig(Settings):
     clip_norm: float = for_training(0.0, "Clip the gradients to this norm. 0 turns it off.", low=0)
     mix_precision: bool = for_training(True, "Use mixed precision on a GPU or NPU.")
     cpu_bfloat16: bool = for_training(
-        False, "Train in bfloat16 on a CPU that has instructions for it. Others use float32.", earlier=False
+        False, "Train in bfloat16 on a CPU that has instructions for it. Others use float32."
     )
-    ema_decay: float = for_training(0.0, EMA_HELP, low=0, high=0.99999, earlier=0.0)
+    ema_decay: float = for_training(0.0, EMA_HELP, low=0, high=0.99999)
 
     # The files
     image_dir: str = for_data(
@@ -109,14 +94,12 @@ class SegmentationConfig(Settings):
     mask_dir: str = for_data("", "Their masks or LabelMe files, in the same way, or a COCO file.", "free")
     val_image_dir: str = for_data("", "The validation images, as in --image_dir.", "free")
     val_mask_dir: str = for_data("", "Their masks, as in --mask_dir.", "free")
-    binary_masks: bool = for_data(False, "Read every mask value except 0 as the same class.", earlier=False)
-    soft_edges: bool = for_data(False, "The masks have anti-aliased edges.", earlier=False)
-    label_orientation: Literal["auto", "upright", "stored"] = for_data(
-        "auto", ORIENTATION_HELP, earlier="upright"
-    )
-    keep_contrast: bool = for_training(True, "Infer --pixel_range from the training images.", earlier=False)
+    binary_masks: bool = for_data(False, "Read every mask value except 0 as the same class.")
+    soft_edges: bool = for_data(False, "The masks have anti-aliased edges.")
+    label_orientation: Literal["auto", "upright", "stored"] = for_data("auto", ORIENTATION_HELP)
+    keep_contrast: bool = for_training(True, "Infer --pixel_range from the training images.")
     pixel_range: tuple[float, ...] = setting(
-        (), "The values that mean black and white in 16-bit or float images.", earlier=[]
+        (), "The values that mean black and white in 16-bit or float images."
     )
 
     # The classes
@@ -140,7 +123,6 @@ class SegmentationConfig(Settings):
         "resnet18",
         "The built-in resnet18, or the name of any timm model with feature maps. That needs the timm extra.",
         "model",
-        earlier="resnet18",
     )
     decoder_channels: tuple[int, ...] = setting(
         (256, 128, 64, 32),
@@ -150,9 +132,7 @@ class SegmentationConfig(Settings):
     )
     imagenet: bool = for_training(True, "Start the encoder from pretrained weights.")
     imagenet_file: str = for_training("", IMAGENET_FILE_HELP, "free")
-    imagenet_tag: Literal["a1_in1k", "tv_in1k"] = for_training(
-        "a1_in1k", IMAGENET_TAG_HELP, earlier="a1_in1k"
-    )
+    imagenet_tag: Literal["a1_in1k", "tv_in1k"] = for_training("a1_in1k", IMAGENET_TAG_HELP)
 
     # The augmentation and the loss
     scale: float = setting(1.0, "The network sees each image scaled by this factor.", low=0.01, high=8)
@@ -175,7 +155,7 @@ class SegmentationConfig(Settings):
 
     # The evaluation
     eval_every: int = for_training(1, EVAL_EVERY_HELP, low=1)
-    flip_eval: bool = setting(False, FLIP_EVAL_HELP, earlier=False)
+    flip_eval: bool = setting(False, FLIP_EVAL_HELP)
     num_workers: int = for_training(2, WORKERS_HELP, "free", low=0, high=256)
     deliver_package: bool = for_training(False, "Write the ModelArts model package at each new best.", "free")
 
@@ -294,9 +274,7 @@ class DBNetConfig(Settings):
     test_img_dir: str = for_data("", "The test images, as in --img_dir.", "free")
     test_gt_dir: str = for_data("", "Their labels, as in --gt_dir.", "free")
     val_share: float = for_data(0.1, f"{VAL_SHARE_HELP} With 0, the test split is used.", low=0, high=1)
-    label_orientation: Literal["auto", "upright", "stored"] = for_data(
-        "auto", ORIENTATION_HELP, earlier="upright"
-    )
+    label_orientation: Literal["auto", "upright", "stored"] = for_data("auto", ORIENTATION_HELP)
     detections: str = setting("", "Score these res_*.txt files. It needs --gt_dir.", "local", modes=("eval",))
 
     # The network and the loss
@@ -306,9 +284,7 @@ class DBNetConfig(Settings):
     )
     imagenet: bool = for_training(True, "Start the backbone from ImageNet weights.")
     imagenet_file: str = for_training("", IMAGENET_FILE_HELP, "free")
-    imagenet_tag: Literal["a1_in1k", "tv_in1k"] = for_training(
-        "a1_in1k", IMAGENET_TAG_HELP, earlier="a1_in1k"
-    )
+    imagenet_tag: Literal["a1_in1k", "tv_in1k"] = for_training("a1_in1k", IMAGENET_TAG_HELP)
     inner_channels: int = setting(256, "The channels of the feature pyramid.", "model", low=16)
     bias: bool = setting(False, "Give the pyramid's convolutions a bias.", "model")
     k: float = for_training(50.0, "The steepness of the differentiable binarisation.", low=0)
@@ -329,9 +305,9 @@ class DBNetConfig(Settings):
     lr_power: float = for_training(0.9, "The power of the learning rate's polynomial decay.", low=0)
     target_lr: float = for_training(0.0, "The learning rate decays towards this value.", low=0)
     offset_lr_share: float = for_training(
-        0.1, "A deformable convolution's offsets learn at this share of the rate.", low=0, earlier=1.0
+        0.1, "A deformable convolution's offsets learn at this share of the rate.", low=0
     )
-    ema_decay: float = for_training(0.0, EMA_HELP, low=0, high=0.99999, earlier=0.0)
+    ema_decay: float = for_training(0.0, EMA_HELP, low=0, high=0.99999)
 
     # The augmentation and the targets
     augment: bool = for_training(True, "Flip, rotate, scale and recolour an image before it is cropped.")
@@ -359,11 +335,9 @@ class DBNetConfig(Settings):
     eval_size: tuple[int, ...] = setting(
         (736, 1280), "An image is scaled to fit this height and width.", low=32, high=8192
     )
-    flip_eval: bool = setting(False, FLIP_EVAL_HELP, earlier=False)
+    flip_eval: bool = setting(False, FLIP_EVAL_HELP)
     tune_thresholds: bool = for_training(
-        True,
-        "Choose --thresh and --box_thresh on the validation split. Giving either turns it off.",
-        earlier=False,
+        True, "Choose --thresh and --box_thresh on the validation split. Giving either turns it off."
     )
     thresh: float = setting(0.3, "A pixel is text above this probability.", low=0, high=1, from_metrics=True)
     box_thresh: float = setting(
@@ -428,12 +402,7 @@ class CaptionConfig(Settings):
         "resnet50", "The frozen image encoder.", "model"
     )
     attention_grid: int = setting(
-        0,
-        "Each word attends to N by N regions of the image. 0 turns it off.",
-        "model",
-        low=0,
-        high=16,
-        earlier=0,
+        0, "Each word attends to N by N regions of the image. 0 turns it off.", "model", low=0, high=16
     )
     imagenet: bool = setting(True, "Give the encoder pretrained weights. DINOv2 needs them.", "model")
     imagenet_file: str = setting("", IMAGENET_FILE_HELP, "free")
@@ -450,7 +419,7 @@ class CaptionConfig(Settings):
     epoch_size: int = 50
     batch_size: int = 64
     lr: float = 0.001
-    ema_decay: float = for_training(0.0, EMA_HELP, low=0, high=0.99999, earlier=0.0)
+    ema_decay: float = for_training(0.0, EMA_HELP, low=0, high=0.99999)
     patience: int = for_training(
         10,
         "Stop after this many epochs with no better val_loss. After a fifth of them, the learning rate is cut.",

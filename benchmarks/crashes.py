@@ -30,7 +30,7 @@ from tools.compare import outcome
 from tools.kills import MOMENTS, Trial, kill_tree
 
 # Each script on its sample, small enough for a start to take seconds.
-TOY = "tests/helpers/toy.py"
+TOY = "tests/programs/toy.py"
 RECIPES = {
     TOY: "--epoch_size 60 --save_every_steps 7 --pause 0.02",
     "train_lenet_ms.py": "--epoch_size 24 --steps_per_call 1 --save_every_steps 25",
@@ -113,7 +113,7 @@ class Run:
             self._run_to_end()
         assert self._results() == results, f"a finished run was changed:\n{self.trial.output}"
         last = self.trial.newest()
-        assert last and last.record.finished and not last.record.inexact
+        assert last and last.record.finished and not last.record.exactness.inexact
         return last
 
     def _run_to_end(self) -> None:

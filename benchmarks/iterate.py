@@ -103,7 +103,7 @@ def late_resume() -> None:
                             run.step_done()
                         finally:
                             if not is_resume:
-                                run.record.sample = run.record.loader["batch"] = int(0.9 * len(loader))
+                                run.record.position.loader["batch"] = int(0.9 * len(loader))
     print(
         f"resuming at 90% of {len(loader)} batches: {data.loaded} samples loaded, first batch after {waited:.2f} s"
     )

@@ -15,7 +15,7 @@ def main() -> None:
     parser.add_argument("--cases", type=int, default=2000)
     parser.add_argument("--first_seed", type=int, default=1000)
     args = parser.parse_args()
-    loops = importlib.import_module("tests.helpers.loops")  # tests have no types to check
+    loops = importlib.import_module("tests.harness.loops")  # tests have no types to check
     with tempfile.TemporaryDirectory() as folder:
         loops.main(Path(folder), args.first_seed, args.cases // STOPS_A_LOOP, STOPS_A_LOOP)
 

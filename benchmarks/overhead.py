@@ -17,8 +17,8 @@ from typing import Any
 
 from benchmarks.measure import DATA
 from benchmarks.peers import long_epoch
-from common.run.saving.boundaries import Boundaries
-from common.run.saving.check import ResumeCheck
+from common.run.boundaries import Boundaries
+from common.run.check.resume import ResumeCheck
 from common.run.saving.saver import Saver
 
 SAVING, CHECK, PLOTS, WATCHING = "saving", "the resume check", "curves and events", "status file and watchdog"

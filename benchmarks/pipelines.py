@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def main() -> None:
-    launch = importlib.import_module("tests.helpers.pipelines.launch")  # tests have no types to check
+    launch = importlib.import_module("tests.harness.pipelines.launch")  # tests have no types to check
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--frameworks", nargs="+", choices=launch.FRAMEWORKS, default=launch.FRAMEWORKS)
     parser.add_argument("--count", type=int, default=300)

@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("--unprotected", action="store_true", help="switch the protection off")
     parser.add_argument("--hasty", action="store_true", help="the manifest does not wait for the shards")
     args = parser.parse_args()
-    schedule = importlib.import_module("tests.helpers.simulation.schedule")  # tests have no types to check
+    schedule = importlib.import_module("tests.harness.simulation.schedule")  # tests have no types to check
 
     events: Counter[str] = Counter()
     violations: Counter[str] = Counter()

@@ -135,14 +135,12 @@ class Settings:
         "The encoding of those label files that are not UTF-8, such as gbk or cp1252.",
         "free",
         group="data and results",
-        earlier="gb18030",
     )
     strict_data: bool = setting(
         True,
-        "Refuse data whose meaning is unclear. It is off in runs from earlier releases, which guessed.",
+        "Refuse data whose meaning is unclear. If it is off, the job warns and takes the likeliest meaning.",
         "free",
         group="data and results",
-        earlier=False,
     )
 
     def __post_init__(self) -> None:
@@ -173,12 +171,6 @@ class Settings:
             if declared and "about" in declared.metadata:
                 return declared.metadata["about"]
         return About()
-
-    @classmethod
-    def earlier_values(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """The values of the settings that did not exist yet when a run was stored."""
-        earlier = {declared.name: cls.about(declared.name).earlier for declared in fields(cls)}
-        return {name: value for name, value in earlier.items() if value is not None and name not in stored}
 
     def of_kind(self, *kinds: Kind) -> dict[str, Any]:
         """The values of these kinds, in the form that JSON stores, and without secrets."""

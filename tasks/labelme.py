@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import io
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,12 +62,6 @@ def read(path: Path, encoding: str) -> Annotation:
         raise UserError(f"{path} has no list of shapes: save it again in LabelMe.")
     shapes = [_shape(each, f"{path}, shape {number}") for number, each in enumerate(content["shapes"], 1)]
     return Annotation(path, shapes, str(content.get("imagePath") or ""), _size(content, path))
-
-
-def refuse_as_before(kinds: Iterable[str], path: Path, scan: Scan) -> None:
-    """A stored run that left a file out for its quadrilaterals must not gain it halfway."""
-    if scan.skip_bad and "quadrilateral" in kinds and scan.keeps_misreading("reads quadrilaterals", path):
-        raise UserError(f"{path} has a quadrilateral.")
 
 
 def pair_with_images(

@@ -59,7 +59,7 @@ def choose(photos: Sequence[Photo], setting: str, scan: Scan) -> dict[Path, int]
                 "tell which way up they were labelled. Give --label_orientation upright if it was as a viewer "
                 "shows them, or --label_orientation stored if not. With either, --mode check draws the labels."
             )
-        chosen = STORED if told == {STORED} else UPRIGHT  # what earlier releases guessed
+        chosen = STORED if told == {STORED} else UPRIGHT
     turns = {photo.path: photo.turn for photo in rotated if (photo.drawn_on or chosen) == STORED}
     if turns:
         log.info(f"The labels of {len(turns)} photos are turned with them, by their EXIF rotation.")

@@ -7,8 +7,16 @@ import textwrap
 import pytest
 
 from common import files
-from tests.helpers import s3_server
-from tests.helpers.support import DOUBLES, ROOT, ForkedMachine, Machine, start_fork_server
+from tests.harness import s3_server
+from tests.harness.support import DOUBLES, ROOT, ForkedMachine, Machine, start_fork_server
+
+IMPORTS = """\
+import json, os, sys, time
+import numpy as np
+from common.run import Run
+from tests.programs.mean import Mean, train
+from tests.programs.toy import Toy, settings, setup
+"""
 
 # Whatever cloud or platform the tests are started on, they must not find it.
 for name in list(os.environ):
@@ -70,11 +78,10 @@ def toy(tmp_path):
 
 @pytest.fixture
 def program(tmp_path):
-    """Makes a machine for a program's text, which may use tests/helpers/mean.py. More texts are its modules."""
+    """Makes a machine for a program's text, which begins with IMPORTS. More texts are its modules."""
 
     def make(text, **modules):
-        head = "import os, sys\nfrom common.run import Run\nfrom tests.helpers.mean import Mean, train\n"
-        for name, code in {"train": head + textwrap.dedent(text), **modules}.items():
+        for name, code in {"train": IMPORTS + textwrap.dedent(text), **modules}.items():
             files.write(tmp_path / "project" / f"{name}.py", code.encode())
         return Machine(tmp_path, tmp_path / "project/train.py")
 

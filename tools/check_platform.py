@@ -34,7 +34,7 @@ from common import files, platforms
 from common.args import parse
 from common.errors import JobError
 from common.redaction import safe_error_text
-from common.run.machine import environment
+from common.run.check import environment
 from common.run.machine.launch import (
     LOOPBACK,
     PER_DEVICE,

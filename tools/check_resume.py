@@ -99,7 +99,8 @@ def check(command: Sequence[str], folder: Path, kills: int = 3, seed: int = 0) -
         print(f"  killed {kill.moment}: continued from step {kill.kept_step}")
     difference = first_difference(straight.checkpoints(), broken.checkpoints())
     if not difference:
-        return f"The job says that it is not exact: {last.record.inexact}." if last.record.inexact else ""
+        reason = last.record.exactness.inexact
+        return reason and f"The job says that it is not exact: {reason}."
 
     print("They differ. Training both once more, to find the step and the cause.", flush=True)
     again = TracedRun(command, folder / "again", with_state=True)

@@ -32,15 +32,18 @@ def outcome(last: Manifest) -> tuple[dict[str, str], list[dict[str, Any]]]:
     names = [name for name in last.files if not name.startswith("best") and not name.endswith(".keras")]
     digests = {name: last.files[name]["sha256"] for name in names}
     digests |= {
-        f"shard {shard.partition('/')[2]}": facts["sha256"] for shard, facts in last.record.shards.items()
+        f"shard {shard.partition('/')[2]}": facts["sha256"]
+        for shard, facts in last.record.commit.shards.items()
     }
     return digests, last.record.history
 
 
 def first_difference(*runs: dict[Path, Manifest]) -> str:
     """Compare two runs, each given as its checkpoints by folder. Empty if they are identical."""
-    ends = [{m.record.epoch: (path, m) for path, m in run.items() if not m.record.sample} for run in runs]
-    lasts = [max(run.items(), key=lambda item: item[1].record.sequence) for run in runs]
+    ends = [
+        {m.record.epoch: (path, m) for path, m in run.items() if not m.record.position.sample} for run in runs
+    ]
+    lasts = [max(run.items(), key=lambda item: item[1].record.commit.sequence) for run in runs]
     rows, other_rows = (manifest.record.history for _, manifest in lasts)
     for end, last in zip(ends, lasts):  # a loop left by `break` ends within an epoch
         end[len(rows) + 1] = last

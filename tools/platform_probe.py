@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import numpy as np
 
 from common.run import Run
-from common.run.machine import environment
+from common.run.check import environment
 from common.run.machine.ranks import idle_devices
 from common.run.state import WEIGHTS
 
@@ -90,10 +90,10 @@ def facts_of(run: Run, state: Any) -> dict[str, Any]:
         "weights": [group.share(own, rank) for rank in range(group.size)],
         "idle": idle_devices(group, run.cfg, *state.count_devices()),
         "has_loss_scale": state.has_loss_scale,
-        "skipped_steps": record.skipped_steps,
+        "skipped_steps": record.scores.skipped_steps,
         "environment": environment.describe(state, group.size),
         "history": record.history,
-        "inexact": record.inexact,
+        "inexact": record.exactness.inexact,
     }
 
 

@@ -22,10 +22,9 @@ from common.storage import Store
 
 FOLDER = ".jobs"
 CLAIM_KEY = re.compile(rf"[^/]+/{re.escape(FOLDER)}/\.(\d{{6,}})-[0-9a-f]{{8}}\.json")
-NO_STEP_LEFT = "the script failed in a resumed epoch that had no step left"  # how such an error begins
 HEARTBEAT_SECONDS = 30
 ALIVE_SECONDS = 4 * HEARTBEAT_SECONDS
-START_KEYS = ("generation", "started_at", "host", "first_step", "step", "state", "error")
+START_KEYS = ("generation", "started_at", "host", "first_step", "step", "state", "error", "had_no_step")
 STARTS_KEPT = 1000
 CLAIMS_KEPT = 5
 
@@ -50,6 +49,7 @@ class Status:
     updated_at: float = 0.0  # by the store's clock, which all machines share
     state: str = "running"  # or "finished", "stopped" or "failed"
     error: str = ""
+    had_no_step: bool = False  # its script failed in a resumed epoch that had no step left
 
     run_id: str = ""
     command: dict[str, Any] = field(default_factory=dict)
@@ -63,6 +63,7 @@ class Status:
     made_again: list[str] = field(default_factory=list)  # the parts of the data that each epoch sets back
     losses: dict[str, dict[str, float]] = field(default_factory=dict)  # by step, for the next job to check
     digests: dict[str, dict[str, str]] = field(default_factory=dict)  # of the state, at some of those steps
+    batches: dict[str, str] = field(default_factory=dict)  # a digest of each of their batches
     earlier_starts: list[dict[str, Any]] = field(default_factory=list)  # those that no checkpoint lists yet
 
     def key(self, run_name: str) -> str:

@@ -42,17 +42,18 @@ def _stem(file: str) -> str:
 def overwritten_files(place: StoredRun, record: Record) -> list[str]:
     """The files of the run that --overwrite replaced, except any that have been written again since."""
     keys = []
-    for key, stamps in record.replaced_files.items():
+    for key, stamps in record.identity.replaced_files.items():
         is_last_weights = "/" not in key and key.startswith(f"{place.run_name}.")
         entry = place.entry(key) if key in place.entries or is_last_weights else None
         if entry and entry.stamp in stamps:
             keys.append(key)
     # Published weights that no longer stand for the run. After an overwrite, a job may have written them late.
-    bests = [f"{place.run_name}/{record.best_copy}{ending}" for ending in record.weights_endings]
+    identity = record.identity
+    bests = [f"{place.run_name}/{identity.best_copy}{ending}" for ending in record.commit.weights_endings]
     stale = [key for key in bests if key in place.entries and not record.has_whole_best]
     stale += [record.last_copy(place.run_name)] if record.weight_shards else []
     for key in stale:
-        is_late = key in bests and (record.replaces or record.rollbacks) and not record.ranking
+        is_late = key in bests and (identity.replaces or identity.rollbacks) and not record.best
         if key not in keys and (is_late or _is_from_a_checkpoint(place, key)):
             keys.append(key)
     return sorted(keys, key=lambda key: key.endswith("/config.yaml"))  # it marks the rest as a run's
@@ -63,7 +64,6 @@ def _is_from_a_checkpoint(place: StoredRun, key: str) -> bool:
         return False
     manifests = place.all_complete()
     known = [facts for each in manifests for facts in each.weights_files.values()]
-    known += [
-        facts for each in manifests for best in each.record.ranking for facts in ranked_files(best).values()
-    ]
+    bests = [best for each in manifests for best in each.record.scores.ranking]
+    known += [facts for best in bests for facts in ranked_files(best).values()]
     return any(place.holds(key, facts) for facts in known)

@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from common.checkpoint.record import Record
+from common.redaction import without_secrets
 from common.storage import Store
 
 CONTENT_FINGERPRINT = re.compile(r"<(content|samples) of (\d+ files, \d+ bytes): [0-9a-f]+>")
-EARLIER_SAVE_SECONDS = 300
 OVERWRITE_LIST = ".leftovers"
 OUTPUT_LIST = ".outputs.json"
 
@@ -24,23 +25,10 @@ def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
         alike = [name for name in row if name not in ("epoch", "step") and row[name] in (score, -score)]
         monitor = stored.get("monitor") or next(iter(alike), "")  # format 1 does not name it
         added |= {"monitor": monitor, "higher_is_better": row.get(monitor) == score}
-    return added | stored
-
-
-def settings_to_inherit(settings: Mapping[str, Any], version: str) -> dict[str, Any]:
-    """Earlier releases stored their default pace as if the user had chosen it."""
-    is_default = not version and settings.get("save_every_seconds") == EARLIER_SAVE_SECONDS
-    return {
-        name: value for name, value in settings.items() if not (is_default and name == "save_every_seconds")
-    }
-
-
-def for_new_data(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Without those that only let a run of release 0.1.0 read its own data as it did."""
-    guesses = (
-        ("strict_data", "text_encoding", "label_orientation") if settings.get("strict_data") is False else ()
-    )
-    return {name: value for name, value in settings.items() if name not in guesses}
+    # Keys were stored among the settings.
+    command = {**stored["command"], "settings": without_secrets(stored["command"]["settings"])}
+    settings = {key: without_secrets(stored[key]) for key in ("settings", "inherited") if key in stored}
+    return added | stored | settings | {"command": command}
 
 
 def is_same_data(then: str, now: str) -> bool:
@@ -51,9 +39,9 @@ def is_same_data(then: str, now: str) -> bool:
     return then in forms
 
 
-def has_wrong_statistics(record: Any) -> bool:
+def has_wrong_statistics(record: Record) -> bool:
     """Whether a run that takes blocks of steps got them from the FastTrainSteps of an earlier release."""
-    return record.weights.endswith(".ckpt") and "the buffers of BatchNorm" in record.digests
+    return record.identity.weights.endswith(".ckpt") and "the buffers of BatchNorm" in record.commit.digests
 
 
 def listed_outputs(store: Store, run_name: str, entries: Mapping[str, object]) -> list[str]:

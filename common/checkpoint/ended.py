@@ -15,7 +15,7 @@ FILE = ".ended"
 def mark(store: Store, run_name: str, record: Record) -> None:
     """A run that an earlier release began gets none."""
     with suppress(StoreError):  # without it, the next start only counts as a restart
-        is_due = record.finished and "seed" in record.seeding and store.stat(f"{run_name}/{RESULT}")
+        is_due = record.finished and "seed" in record.position.seeding and store.stat(f"{run_name}/{RESULT}")
         if is_due and not is_marked(store, run_name, record):
             store.write(f"{run_name}/{FILE}", _text(record))
 
@@ -26,4 +26,4 @@ def is_marked(store: Store, run_name: str, record: Record) -> bool:
 
 
 def _text(record: Record) -> bytes:
-    return f"{record.run_id} {record.step}".encode()
+    return f"{record.identity.run_id} {record.step}".encode()

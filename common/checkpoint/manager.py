@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -26,6 +27,7 @@ from common.checkpoint.manifest import (
     new_name,
     newest_first,
     ranking_facts,
+    sequence_of,
 )
 from common.checkpoint.newest import FoundRun
 from common.checkpoint.publish import OWN_HISTORIES, Publisher
@@ -55,19 +57,21 @@ def write_checkpoint(
             key.removeprefix(f"{folder_key}/"): {"size": entry.size, "sha256": store.digest(key)}
             for key, entry in store.list(folder_key).items()
         }
-        record.weights_endings = list(files_under(listed, record.weights))
-        missing = set() if record.weights_endings else {record.weights}
+        weights = record.identity.weights
+        record.commit.weights_endings = list(files_under(listed, weights))
+        missing = set() if record.commit.weights_endings else {weights}
         if wrong := missing | (listed.keys() & {MANIFEST, HISTORY}):
             raise UserError(
-                f"the State must write {record.weights}, and neither {MANIFEST} nor {HISTORY}: "
+                f"the State must write {weights}, and neither {MANIFEST} nor {HISTORY}: "
                 f"check what it does with {min(wrong)}."
             )
-        for entry in record.ranking:
+        for entry in record.scores.ranking:
             if not entry["checkpoint"]:
                 entry.update(ranking_facts(listed, entry["file"]), checkpoint=name)
-                if entry["file"] == record.weights and record.weight_shards:
+                if entry["file"] == weights and record.weight_shards:
                     entry["shards"] = record.weight_shards
-        history, record.rows_digest = encode_history(record), record.digest_of_rows(record.epoch)
+        history = encode_history(record)
+        record.commit.rows_digest = record.scores.digest_of_rows(record.epoch)
         store.write(f"{folder_key}/{HISTORY}", history)
         content = encode_manifest(listed, facts_of(history), record)
         try:
@@ -104,6 +108,7 @@ class CheckpointManager:
 
         self.shards_to_keep: shards.Retention | None = None
 
+        self._sequence = max(map(sequence_of, found.checkpoints), default=0)
         self._lock = threading.Lock()
         self._published: Published | None = None
         self._uploading: set[str] = set()  # local checkpoints that must outlive the current upload
@@ -111,10 +116,16 @@ class CheckpointManager:
 
     def commit(self, record: Record, write: Writer) -> None:
         """Write a checkpoint, and publish it in the local folder."""
-        record.version = __version__
-        record.generation, record.saved_at = self.claim.status.generation, time.time()
-        record.sequence = max(record.sequence, self.newest.record.sequence if self.newest else 0) + 1
-        name = new_name(record.sequence, is_first=self.newest is None, generation=record.generation)
+        self._sequence = max(self._sequence, record.commit.sequence) + 1
+        generation = self.claim.status.generation
+        record.commit = replace(
+            record.commit,
+            version=__version__,
+            generation=generation,
+            sequence=self._sequence,
+            saved_at=time.time(),
+        )
+        name = new_name(self._sequence, is_first=self.newest is None, generation=generation)
         folder_key = f"{self.found.name}/checkpoints/{name}"
         self.newest = write_checkpoint(self.folder, folder_key, write, record, self.local.check)
         self.local.place.remember_manifest(self.newest)
@@ -131,7 +142,7 @@ class CheckpointManager:
 
     def forget_restored(self, carried: Collection[Path]) -> None:
         """Training has begun, so what was fetched for it can go. The first checkpoint needs the `carried` files."""
-        downloads, ranking = self.found.downloads, self.newest.record.ranking if self.newest else []
+        downloads, ranking = self.found.downloads, self.newest.record.scores.ranking if self.newest else []
         keys = [key for key in downloads.list() if downloads.root / key not in carried]
         wanted = [each for entry in ranking[:1] for each in wanted_best(entry).values()]
         best = {self.local.place.key(each.checkpoint, each.file) for each in wanted}.intersection(keys)
@@ -163,15 +174,15 @@ class CheckpointManager:
             being_sent = newest_first(self._uploading)[:OWN_HISTORIES]
             self.local.share_histories(newest, {*being_sent, *self._spare(self.local, is_ending)})
             usable = self.local.usable(newest)
-            wanted = wanted_checkpoints(usable, newest.record.settings["keep_last"])
+            wanted = wanted_checkpoints(usable, newest.record.identity.settings["keep_last"])
             if not self.remote:
                 self._delete_old_shards(self.local, newest, usable)
             self._published = Published(newest, is_ending, [each for each in usable if each.name in wanted])
 
     def best_weights(self) -> Path | None:
-        if not (self.newest and self.newest.record.ranking):
+        if not (self.newest and self.newest.record.scores.ranking):
             return None
-        best = self.newest.record.ranking[0]
+        best = self.newest.record.best
         path = self.folder.root / self.local.place.key(best["checkpoint"], best["file"])
         sources = {
             ending: self._source(each, may_download=False) for ending, each in wanted_best(best).items()
@@ -210,7 +221,7 @@ class CheckpointManager:
 
         if newest.name in (each.name for each in kept):  # else it came from the destination
             # The manifest points to the best weights, so they must arrive before it.
-            for best in (entry for entry in record.ranking[:1] if entry["checkpoint"] != newest.name):
+            for best in (entry for entry in record.scores.ranking[:1] if entry["checkpoint"] != newest.name):
                 for wanted in wanted_best(best).values():
                     remote.put(place.key(wanted.checkpoint, wanted.file), wanted)
             if not remote.put_data(newest, should_stop=lambda _: self.is_hurried and has_newer()):
@@ -224,7 +235,9 @@ class CheckpointManager:
         self._has_uploaded = True
         remote.delete_overwritten(newest)
         send_outputs()
-        wanted_there = wanted_checkpoints([*kept, *remote.usable(newest)], record.settings["keep_last"])
+        wanted_there = wanted_checkpoints(
+            [*kept, *remote.usable(newest)], record.identity.settings["keep_last"]
+        )
         older = [each for each in kept if each.name in wanted_there and each.name != newest.name]
         # Part of an older checkpoint may have arrived already, and the rest is about to follow.
         spare = self._spare(remote, is_ending) | {each.name for each in older}
@@ -299,7 +312,7 @@ class CheckpointManager:
         unguarded = Publisher(place, lambda: None, self._source)
         while True:  # the successor may save again meanwhile
             complete = place.scan().all_complete()
-            if not complete or complete[0].record.generation <= self.claim.status.generation:
+            if not complete or complete[0].record.commit.generation <= self.claim.status.generation:
                 return
             results = wanted_files(place.run_name, place.with_history(complete[0]), True, True)
             if key not in results or not unguarded.put(key, results[key], may_download=True):

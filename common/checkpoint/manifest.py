@@ -6,18 +6,18 @@ import json
 import re
 import secrets
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from common import files
 from common.checkpoint import earlier_formats
-from common.checkpoint.record import Command, Record
+from common.checkpoint.record import Record
 from common.errors import UserError
 
 FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 HISTORY = "run-history.json"
-HISTORY_KEYS = ("history", "times", "starts", "curve")  # the fields of a Record that lie in that file
+HISTORY_KEYS = ("history", "times", "starts", "curve")  # the keys of a record that lie in that file
 FIRST = "-first"
 # Format 1 has this pattern too, so older scripts see a newer checkpoint and refuse it by its version.
 NAME_PATTERN = rf"\d{{6,}}-[0-9a-f]{{8}}(?:{FIRST})?"
@@ -50,22 +50,22 @@ class Manifest:
 
     @property
     def weights_files(self) -> dict[str, FileFacts]:
-        return files_under(self.files, self.record.weights)
+        return files_under(self.files, self.record.identity.weights)
 
     @property
     def may_share_history(self) -> bool:
         """Whether its history is so large that, once it is old, it is read from a later checkpoint."""
-        if not (self.history_file and self.record.rows_digest):
+        if not (self.history_file and self.record.commit.rows_digest):
             return False
         rest = sum(facts["size"] for facts in self.files.values())
         return bool(self.history_file["size"] > max(SMALL_HISTORY_BYTES, SMALL_HISTORY_SHARE * rest))
 
     def leads_to(self, later: Record) -> bool:
         """Whether this checkpoint belongs to that record's run, and no rollback has left it behind."""
-        own = self.record.rollbacks
-        if self.record.run_id != later.run_id or later.rollbacks[: len(own)] != own:
+        own, rollbacks = self.record.identity.rollbacks, later.identity.rollbacks
+        if self.record.identity.run_id != later.identity.run_id or rollbacks[: len(own)] != own:
             return False
-        return all(age_order(self.name) <= age_order(target) for target in later.rollbacks[len(own) :])
+        return all(age_order(self.name) <= age_order(target) for target in rollbacks[len(own) :])
 
 
 def files_under(listed: Mapping[str, T], name: str) -> dict[str, T]:
@@ -117,26 +117,25 @@ def facts_of(content: bytes) -> FileFacts:
 
 
 def encode_history(record: Record) -> bytes:
-    rows = ",\n".join(record.history_lines())
-    head = "".join(f'"{key}": {json.dumps(getattr(record, key))},\n' for key in HISTORY_KEYS[1:])
+    rows, stored = ",\n".join(record.scores.history_lines()), record.to_json()
+    head = "".join(f'"{key}": {json.dumps(stored[key])},\n' for key in HISTORY_KEYS[1:])
     return f'{{{head}"history": [\n{rows}\n]}}\n'.encode()
 
 
-def decode_history(content: bytes, record: Record) -> None:
+def decode_history(content: bytes, record: Record) -> Record:
     stored = json.loads(content)
-    for key in HISTORY_KEYS:
-        setattr(record, key, stored.get(key, []))
+    return record.with_history(**{key: stored.get(key, []) for key in HISTORY_KEYS})
 
 
 def encode_manifest(listed: dict[str, FileFacts], history_file: FileFacts, record: Record) -> bytes:
     # Earlier scripts can go on reading a checkpoint that needs nothing new.
-    is_plain = not record.shards and not any("/" in file or file.startswith(".") for file in listed)
+    is_plain = not record.commit.shards and not any("/" in file or file.startswith(".") for file in listed)
     content = {
         "format_version": 2 if is_plain else FORMAT_VERSION,
         "files": listed,
         "history_file": history_file,
     }
-    content.update(record_to_json(record))
+    content |= {key: value for key, value in record.to_json().items() if key not in HISTORY_KEYS}
     content["sha256"] = _checksum(content)
     return json.dumps(content).encode()
 
@@ -151,18 +150,16 @@ def decode_manifest(name: str, content: bytes, url: str) -> Manifest:
             )
         if stored.pop("sha256") != _checksum(stored):
             raise DamagedError("its manifest fails its checksum")
-        manifest = Manifest(
-            name, stored["files"], record_from_json(stored), stored.get("history_file"), content
-        )
+        record = Record.from_json(earlier_formats.upgrade(stored))
+        manifest = Manifest(name, stored["files"], record, stored.get("history_file"), content)
     except (ValueError, KeyError, TypeError):
         raise IncompleteError("its manifest is unreadable") from None
     # A run may come from a stranger: nothing that it names may lead out of its folder.
-    record = manifest.record
-    named = [*manifest.files, record.weights, record.best_copy]
-    named += [entry[key] for entry in record.ranking for key in ("checkpoint", "file")]
-    named += [entry["file"] + ending for entry in record.ranking for ending in ranked_files(entry)]
-    named += [*record.shards, *(shard for entry in record.ranking for shard in entry.get("shards", ()))]
-    named += [record.weights + ending for ending in record.weights_endings]
+    named = [*manifest.files, *record.commit.shards, record.identity.weights, record.identity.best_copy]
+    named += [record.identity.weights + ending for ending in record.commit.weights_endings]
+    for entry in record.scores.ranking:
+        named += [entry["checkpoint"], entry["file"], *entry.get("shards", ())]
+        named += [entry["file"] + ending for ending in ranked_files(entry)]
     if outside := [file for file in named if not is_inside(file)]:
         raise DamagedError(f"its manifest names {outside[0]!r}, which is no file inside a checkpoint")
     return manifest
@@ -171,22 +168,6 @@ def decode_manifest(name: str, content: bytes, url: str) -> Manifest:
 def is_inside(key: str) -> bool:
     """Whether a key stays within the folder that it is joined to, on any system."""
     return not re.search(r"^\w:|\0", key) and {"", ".", ".."}.isdisjoint(re.split(r"[/\\]", key))
-
-
-def record_to_json(record: Record) -> dict[str, Any]:
-    """Everything but the history. The names of Record's fields are the stored keys, which a test pins."""
-    stored = {name: value for name, value in vars(record).items() if name not in (*HISTORY_KEYS, "_lines")}
-    return {**stored, "command": vars(record.command)}
-
-
-def record_from_json(stored: dict[str, Any]) -> Record:
-    stored = earlier_formats.upgrade(stored)
-    command = Command(**_known_fields(Command, stored["command"]))
-    return Record(**{**_known_fields(Record, stored), "command": command})
-
-
-def _known_fields(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
-    return {each.name: stored[each.name] for each in fields(kind) if each.name in stored}
 
 
 def _checksum(content: dict[str, Any]) -> str:

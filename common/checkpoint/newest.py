@@ -115,9 +115,9 @@ class FoundRun:
         """A verified copy of the best weights, from their checkpoint or else from the published file."""
         manifest = manifest or self.newest
         assert manifest
-        best = manifest.record.ranking[0]
+        best = manifest.record.best
         own_key = self.places[0].key(best["checkpoint"], best["file"])
-        for key in (own_key, f"{self.name}/{manifest.record.best_copy}"):
+        for key in (own_key, f"{self.name}/{manifest.record.identity.best_copy}"):
             if path := self.download_weights(key, ranked_files(best)):
                 return path
         log.warning(
@@ -141,9 +141,11 @@ class FoundRun:
     def refuse_unrelated(self) -> None:
         if len(self.heads) < 2:
             return
-        one, other = (head.record for _, head in self.heads)
+        one, other = (head.record.identity for _, head in self.heads)
         if one.run_id not in (other.run_id, *other.replaces) and other.run_id not in one.replaces:
-            both = " and ".join(f"{place.url} (run {head.record.run_id})" for place, head in self.heads)
+            both = " and ".join(
+                f"{place.url} (run {head.record.identity.run_id})" for place, head in self.heads
+            )
             raise UserError(
                 f"{both} are unrelated runs under one name: move one away, or choose another name."
             )
@@ -243,11 +245,11 @@ def _candidates(found: FoundRun) -> list[str]:
     if len(found.heads) < 2:
         return names
     (_, here), (destination, there) = found.heads
-    if here.record.run_id == there.record.run_id:
+    if here.record.identity.run_id == there.record.identity.run_id:
         is_ahead = _progress(here) > _progress(there)
-        if not is_ahead and there.name not in here.record.damaged:
+        if not is_ahead and there.name not in here.record.identity.damaged:
             names.sort(key=lambda name: name != there.name)
-    elif here.record.run_id in there.record.replaces:  # the local run has been overwritten
+    elif here.record.identity.run_id in there.record.identity.replaces:  # the local run has been overwritten
         names.sort(key=lambda name: name not in destination.sizes)
     return names
 
@@ -255,13 +257,13 @@ def _candidates(found: FoundRun) -> list[str]:
 def _progress(manifest: Manifest) -> tuple[int, int, int, bool]:
     """A rollback counts first, so that an old disk cannot undo it."""
     record = manifest.record
-    return len(record.rollbacks), record.step, record.epoch, record.finished
+    return len(record.identity.rollbacks), record.step, record.epoch, record.finished
 
 
 def fetch(found: FoundRun, place: StoredRun, name: str) -> Manifest:
     """Download a checkpoint, or raise DamagedError."""
     manifest = place.complete(name)
-    found.holder_of(manifest.record.shards)
+    found.holder_of(manifest.record.commit.shards)
     manifest = place.with_history(manifest)
     add_best_checksums(manifest, found.places)
     wanted = {place.key(name, file): manifest.files[file] for file in found.needed(manifest)}
@@ -272,7 +274,7 @@ def fetch(found: FoundRun, place: StoredRun, name: str) -> Manifest:
 
 def add_best_checksums(manifest: Manifest, places: Sequence[StoredRun]) -> None:
     """In format 1, only a best checkpoint's own manifest has the checksum of its weights."""
-    for entry in manifest.record.ranking:
+    for entry in manifest.record.scores.ranking:
         for place in places if not ranked_files(entry) else ():
             with suppress(DamagedError, KeyError):
                 entry.update(place.manifest(entry["checkpoint"]).files[entry["file"]])

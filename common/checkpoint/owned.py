@@ -74,7 +74,7 @@ def written_in(place: StoredRun) -> WrittenFiles:
     outside = earlier_formats.listed_outputs(place.store, place.run_name, place.entries)
     entries = {name: place.entry(name) for name in filter(is_inside, [*place.other_files, *outside])}
     return {
-        name: Written(head.record.run_id, entry.size, is_certain=name in ours)
+        name: Written(head.record.identity.run_id, entry.size, is_certain=name in ours)
         for name, entry in entries.items()
         if entry and name not in result_keys(place.run_name, head.record)
     }
@@ -89,7 +89,11 @@ def published_keys(run_name: str, record: Record) -> set[str]:
 def files_to_delete_with(place: StoredRun, old: Record | None, new: Record) -> list[str]:
     """What goes when the run in this place is overwritten. Its files outside its own folder stay."""
     listed = written_in(place).items()
-    written = {each.sent_as or name for name, each in listed if each.is_certain and each.run_id != new.run_id}
+    written = {
+        each.sent_as or name
+        for name, each in listed
+        if each.is_certain and each.run_id != new.identity.run_id
+    }
     return sorted(published_keys(place.run_name, old or new) | (written & place.entries.keys()))
 
 
@@ -118,7 +122,7 @@ def _foreign(found: FoundRun, place: StoredRun, record: Record, keys: Iterable[s
         return []
     ours = {each.sent_as or name for name, each in written_in(place).items()}
     if head:
-        ours |= published_keys(found.name, head.record) | head.record.replaced_files.keys()
+        ours |= published_keys(found.name, head.record) | head.record.identity.replaced_files.keys()
     elif place.has_claims or f"{found.name}/{LIST}" in place.entries:  # killed before its first save
         ours |= published_keys(found.name, record) - result_keys(found.name, record)
     return [key for key in keys if key not in ours]

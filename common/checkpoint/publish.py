@@ -45,7 +45,7 @@ class Publisher:
             if self.put(key, wanted, may_download=is_destination or key in place.entries):
                 self.unconfirmed = key
         if usable := self.usable(newest):
-            keep = wanted_checkpoints(usable, record.settings["keep_last"]) | set(spare)
+            keep = wanted_checkpoints(usable, record.identity.settings["keep_last"]) | set(spare)
             delete.delete_old_checkpoints(place, self.store, usable[0], keep)
         if self.unconfirmed:
             self.check()
@@ -55,11 +55,14 @@ class Publisher:
         usable = self.usable(newest)
         if not usable or usable[0].name != newest.name:
             return
-        wanted = wanted_checkpoints(usable, newest.record.settings["keep_last"])
+        wanted = wanted_checkpoints(usable, newest.record.identity.settings["keep_last"])
         kept = [each for each in usable if each.name in wanted]
         for each in kept[OWN_HISTORIES:]:
             may_go = each.may_share_history and each.name not in spare and not self.place.lacks_history(each)
-            if may_go and newest.record.digest_of_rows(each.record.epoch) == each.record.rows_digest:
+            if (
+                may_go
+                and newest.record.scores.digest_of_rows(each.record.epoch) == each.record.commit.rows_digest
+            ):
                 self.store.delete(self.place.key(each.name, HISTORY))
 
     def usable(self, newest: Manifest) -> list[Manifest]:

@@ -29,14 +29,16 @@ def wanted_files(run_name: str, newest: Manifest, is_ending: bool, has_result: b
     record = newest.record
     is_ending = is_ending or record.finished
     # First, since it shows that the weights beside it are this run's, and not someone else's.
-    wanted = {f"{run_name}/{CONFIG}": _text(to_yaml(record.settings))}
-    for ending, best in wanted_best(record.ranking[0]).items() if record.has_whole_best else ():
-        wanted[f"{run_name}/{record.best_copy}{ending}"] = best
+    wanted = {f"{run_name}/{CONFIG}": _text(to_yaml(record.identity.settings))}
+    for ending, best in wanted_best(record.best).items() if record.has_whole_best else ():
+        wanted[f"{run_name}/{record.identity.best_copy}{ending}"] = best
     for ending, facts in newest.weights_files.items() if is_ending and not record.weight_shards else ():
         wanted[record.last_copy(run_name) + ending] = WantedFile(
-            facts, None, newest.name, record.weights + ending
+            facts, None, newest.name, record.identity.weights + ending
         )
-    wanted[f"{run_name}/metrics.jsonl"] = _text("".join(f"{line}\n" for line in record.history_lines()))
+    wanted[f"{run_name}/metrics.jsonl"] = _text(
+        "".join(f"{line}\n" for line in record.scores.history_lines())
+    )
     # Last, since it says that the rest is there. An old one must not say "finished" during more training.
     if is_ending or has_result:
         wanted[f"{run_name}/{RESULT}"] = _text(json.dumps(record.result(), indent=2) + "\n")
@@ -54,8 +56,8 @@ def wanted_best(entry: Mapping[str, Any]) -> dict[str, WantedFile]:
 
 def result_keys(run_name: str, record: Record) -> set[str]:
     """Every key that `wanted_files` can name. For weights that are a folder, that is the folder's key too."""
-    weights = (record.last_copy(run_name), f"{run_name}/{record.best_copy}")
-    keys = {key + ending for key in weights for ending in ("", *record.weights_endings)}
+    weights = (record.last_copy(run_name), f"{run_name}/{record.identity.best_copy}")
+    keys = {key + ending for key in weights for ending in ("", *record.commit.weights_endings)}
     return keys | {f"{run_name}/{file}" for file in (CONFIG, "metrics.jsonl", RESULT)}
 
 
@@ -68,8 +70,8 @@ def wanted_checkpoints(manifests: Iterable[Manifest], keep_last: int) -> set[str
     names = newest_first(records)
     finished = {records[name].step: name for name in reversed(names) if records[name].finished}
     kept = [*names[:keep_last], *finished.values(), *(name for name in names if records[name].is_milestone)]
-    best = [entry["checkpoint"] for name in kept for entry in records[name].ranking]
-    return {*kept, *best, *(retired for name in kept for retired in records[name].retired)}
+    best = [entry["checkpoint"] for name in kept for entry in records[name].scores.ranking]
+    return {*kept, *best, *(retired for name in kept for retired in records[name].scores.retired)}
 
 
 def wanted_until_synced(manifests: Sequence[Manifest], now: float, is_ending: bool) -> set[str]:
@@ -77,7 +79,7 @@ def wanted_until_synced(manifests: Sequence[Manifest], now: float, is_ending: bo
 
     The sync may carry a deletion before the newer checkpoint, so one that has had time to leave stays.
     """
-    recent = [each for each in manifests if now - each.record.saved_at < PLATFORM_SYNC_SECONDS]
+    recent = [each for each in manifests if now - each.record.commit.saved_at < PLATFORM_SYNC_SECONDS]
     settled = [each for each in manifests if each not in recent]
     kept = settled[:1] or recent[-1:]
     if not is_ending:

@@ -55,7 +55,7 @@ def _names_of(target: str, newest: Manifest, kept: Sequence[Manifest]) -> list[s
     if target == LAST:
         return [newest.name]
     if target == BEST:
-        return [newest.record.ranking[0]["checkpoint"]] if newest.record.has_best_checkpoint else []
+        return [newest.record.best["checkpoint"]] if newest.record.has_best_checkpoint else []
     if not (target.isascii() and target.isdigit()):
         raise UserError(f"--resume_from is {target!r}: make it best, last, or the number of a kept step.")
     return [each.name for each in kept if str(each.record.step) == target.lstrip("0")]
@@ -65,7 +65,7 @@ def _why_not(target: str, newest: Manifest) -> str:
     record = newest.record
     if target.strip().lower() != BEST or record.has_best_checkpoint:
         return "no complete checkpoint of it is kept"
-    if record.ranking:
+    if record.scores.ranking:
         return "the best weights came from the run that this one continued, without their optimizer"
     return "no epoch has been ranked as the best"
 
@@ -73,15 +73,15 @@ def _why_not(target: str, newest: Manifest) -> str:
 def _drop_deleted_bests(found: FoundRun, chosen: Manifest) -> None:
     """What was among the best at that checkpoint may have been beaten and deleted since."""
     record = chosen.record
-    for entry in list(record.ranking):
+    for entry in list(record.scores.ranking):
         own_key = found.places[0].key(entry["checkpoint"], entry["file"])
         is_kept = any(files_under(place.entries, own_key) for place in found.places)
-        published = f"{found.name}/{record.best_copy}"  # all that pruning may have left of the best
+        published = f"{found.name}/{record.identity.best_copy}"  # all that pruning may have left of the best
         wanted = ranked_files(entry).items()
         is_published = any(
             all(place.holds(published + ending, facts) for ending, facts in wanted) for place in found.places
         )
         if not (is_kept or (wanted and is_published)):
-            if entry is record.ranking[0]:
+            if entry is record.best:
                 log.warning(f"epoch {entry['row']['epoch']} was the best at that step, but is no longer kept")
-            record.ranking.remove(entry)
+            record.scores.ranking.remove(entry)

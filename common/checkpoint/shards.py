@@ -69,9 +69,9 @@ def fetchers(source: ShardSource, folder: Path, timeout: float = 30) -> dict[str
 
 def retention(newest: Manifest, kept: Iterable[Manifest]) -> Retention:
     """`newest` must be complete at the destination. Later sets may be waiting for their manifest."""
-    ages = [_age(shard) for shard in newest.record.shards]
+    ages = [_age(shard) for shard in newest.record.commit.shards]
     named = {shard.partition("/")[0] for each in (newest, *kept) for shard in _named_by(each)}
-    return Retention(max([(newest.record.generation, 0), *ages]), sorted(named))
+    return Retention(max([(newest.record.commit.generation, 0), *ages]), sorted(named))
 
 
 def unwanted(keys: Iterable[str], keep: Retention) -> list[str]:
@@ -83,8 +83,8 @@ def unwanted(keys: Iterable[str], keep: Retention) -> list[str]:
 
 
 def _named_by(manifest: Manifest) -> Mapping[str, FileFacts]:
-    best = (entry.get("shards", {}) for entry in manifest.record.ranking)
-    return {shard: facts for each in (manifest.record.shards, *best) for shard, facts in each.items()}
+    best = (entry.get("shards", {}) for entry in manifest.record.scores.ranking)
+    return {shard: facts for each in (manifest.record.commit.shards, *best) for shard, facts in each.items()}
 
 
 def _age(shard: str) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import re
 from collections.abc import Iterator
@@ -110,13 +111,12 @@ class StoredRun:
     def with_history(self, manifest: Manifest) -> Manifest:
         if self.lacks_history(manifest):
             return self._with_shared_history(manifest)
-        record = replace(manifest.record, _lines=[])
-        if manifest.history_file:
-            content = self.store.read(self.key(manifest.name, HISTORY))
-            if facts_of(content) != manifest.history_file:
-                raise DamagedError(f"{HISTORY} fails its checksum")
-            decode_history(content, record)
-        return replace(manifest, record=record)
+        if not manifest.history_file:
+            return replace(manifest, record=copy.deepcopy(manifest.record))
+        content = self.store.read(self.key(manifest.name, HISTORY))
+        if facts_of(content) != manifest.history_file:
+            raise DamagedError(f"{HISTORY} fails its checksum")
+        return replace(manifest, record=decode_history(content, manifest.record))
 
     def lacks_history(self, manifest: Manifest) -> bool:
         """Whether a later checkpoint must supply it."""
@@ -127,11 +127,14 @@ class StoredRun:
         for each in self._later_with_history(manifest):
             with suppress(DamagedError):
                 later = self.with_history(each).record
-                if later.digest_of_rows(own.epoch) == own.rows_digest:
-                    record = replace(own, history=later.history[: own.epoch], _lines=[])
-                    record.times = later.times[: own.epoch]
-                    record.curve = [point for point in later.curve if point["step"] <= own.step]
-                    record.starts = [start for start in later.starts if start["generation"] <= own.generation]
+                if later.scores.digest_of_rows(own.epoch) == own.commit.rows_digest:
+                    starts, generation = later.identity.starts, own.commit.generation
+                    record = own.with_history(
+                        history=later.history[: own.epoch],
+                        times=later.scores.times[: own.epoch],
+                        curve=[point for point in later.scores.curve if point["step"] <= own.step],
+                        starts=[start for start in starts if start["generation"] <= generation],
+                    )
                     return replace(manifest, record=record)
         raise DamagedError(f"no later checkpoint has a good {HISTORY} for it")
 
@@ -163,7 +166,7 @@ class StoredRun:
     def usable(self, record: Record) -> list[Manifest]:
         """The complete checkpoints of this record's run, newest first."""
         of_run = [each for each in self.all_complete() if each.leads_to(record)]
-        return [each for each in of_run if each.name not in record.damaged]
+        return [each for each in of_run if each.name not in record.identity.damaged]
 
     def head(self) -> Manifest | None:
         """The newest manifest that can be read, which tells whose run this is."""

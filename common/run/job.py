@@ -17,28 +17,28 @@ from typing import Any, NamedTuple
 from common import __version__, files
 from common.args import check_unused_flags
 from common.checkpoint import ended, owned
-from common.checkpoint.claims import NO_STEP_LEFT
 from common.checkpoint.manifest import DamagedError
 from common.checkpoint.record import Record
 from common.errors import DivergedError, JobError, UserError
 from common.frameworks.generic import in_use
 from common.report import journal, log
 from common.run import afterwards
-from common.run.machine import environment, launch, process
+from common.run.check import environment, known
+from common.run.check.digests import Digests
+from common.run.check.resume import ResumeCheck
+from common.run.machine import launch, process
 from common.run.machine.places import Places
 from common.run.machine.ranks import Group, idle_devices, join_without_setup
 from common.run.machine.stopping import Stopped, Stopper
 from common.run.machine.watchdog import Watchdog
 from common.run.progress import advice
 from common.run.progress.best_epoch import BestEpoch
-from common.run.saving import exactness, exports
-from common.run.saving.check import ResumeCheck
-from common.run.saving.digests import Digests
+from common.run.saving import exports
 from common.run.saving.output_files import OutputFiles
 from common.run.saving.pace import Pace
 from common.run.saving.saver import Saver
 from common.run.saving.shards import ShardSender
-from common.run.start import takeover
+from common.run.start import restoring, takeover
 from common.run.start.inherited import inherited_settings
 from common.run.start.lookup import Lookup
 from common.run.start.plan import Model, Plan, Planner
@@ -111,7 +111,7 @@ class Job:
         )
         self.places.settle(cfg, self.group.from_rank_0(self._look_up))
 
-    def resume(self, state: State, data: str) -> takeover.Restored:
+    def resume(self, state: State, data: str) -> restoring.Restored:
         """Put every rank in the state that rank 0 chooses. To train, also begin saving."""
         cfg, group = self.cfg, self.group
         if self._record:
@@ -125,12 +125,12 @@ class Job:
         model = Model(state.shapes(), state.weights_file, state.best_file, group.size)
         self._weights = sum(map(math.prod, model.shapes.values()))
         settings = cfg.of_kind("training", "model")
-        takeover.check_ranks_agree(group, {"data": data, "model": model.shapes, "settings": settings})
+        restoring.check_ranks_agree(group, {"data": data, "model": model.shapes, "settings": settings})
 
         self._check_devices(state)
         plan, restored = self._restore(state, data, model)
         if cfg.mode != "train":
-            if self._outputs and restored.record.weights:  # a job that trains may be writing these
+            if self._outputs and restored.record.identity.weights:  # a job that trains may be writing these
                 self._outputs.results = owned.published_keys(self.name, restored.record)
             return restored
         record = self._record = restored.record
@@ -138,13 +138,14 @@ class Job:
         self.shards = ShardSender(group, self.places, self.scratch, generation, self.stopper)
         if state.has_shards and not record.finished:
             group.together(self.shards.check_place)
-        is_new_schedule = record.epoch and record.epoch == record.first_epoch and not record.sample
+        is_new_schedule = record.epoch and record.position.is_at_start
         if is_new_schedule:
             state.begin_new_schedule()
-        state.restore_environment(record.environment)
+        then = {} if is_new_schedule else record.exactness.environment  # it has no unbroken run to match
+        state.restore_environment(then)
         now = environment.describe(state, group.size)
         if plan and self.saver and not record.finished:  # in this thread, since it reads the state
-            exactness.check_environment(record, now)
+            known.check_environment(record, then, now)
             digests = Digests(state, self.saver.is_quicker_than, can_write=group.size == 1)
             self.check = ResumeCheck(
                 plan, digests, self.saver.manager.claim.status, self.saver.heartbeat.request
@@ -162,7 +163,7 @@ class Job:
     def load_best(self, state: State) -> None:
         """On rank 0, or on every rank if the model is sharded."""
         path, rest = self.saver.best_weights() if self.saver else (None, None)
-        path = takeover.hand_out(
+        path = restoring.hand_out(
             self.group if state.has_shards else Group(),
             path,
             rest,
@@ -219,10 +220,13 @@ class Job:
                     if self.cfg.mode == "check" and not self.group.rank:
                         self._finish()  # its picture helps most when the data has problems
                     raise error
-                elif had_no_step:
-                    log.error(f"{NO_STEP_LEFT}. Run the same command: it goes on from the checkpoint before.")
-                    self._salvage(f"{NO_STEP_LEFT}: {error!r}")
                 else:
+                    if had_no_step and self.saver:
+                        self.saver.manager.claim.status.had_no_step = True
+                        log.error(
+                            "the script failed in a resumed epoch that had no step left. Run the same command: "
+                            "it goes on from the checkpoint before."
+                        )
                     self._salvage(repr(error))
             except JobError as failure:
                 self._fail(failure)
@@ -259,18 +263,18 @@ class Job:
         if is_training:
             self.cleanup.enter_context(places.lock_local_folder())
         places.check_reachable()
-        self.lookup = lookup = Lookup(cfg, places, self._downloads, self._best_epoch)
+        self.lookup = lookup = Lookup(places, self.script, self._downloads, self._best_epoch)
         lookup.require_source_name()
         inherited = {}
         script = self.script
         if cfg.mode != "check" or cfg.ckpt_load_name:
-            inherited = inherited_settings(lookup, script)
+            inherited = inherited_settings(lookup)
         check_unused_flags(cfg, inherited)
         if "data_url" in cfg.given and not (places.platform or script.mentions("data_url", "data_dir")):
             raise UserError(
                 "this script does not read --data_url: leave it out, or take the data from run.data_dir."
             )
-        self._planner = Planner(lookup, script, inherited)
+        self._planner = Planner(lookup, inherited)
         if is_training:
             newest = lookup.own.newest
             if not (newest and newest.record.finished):
@@ -286,12 +290,12 @@ class Job:
             self.scan_cache = ScanCache(places.stores[-1], list(dict.fromkeys(names)))
         return inherited
 
-    def _restore(self, state: State, data: str, model: Model) -> tuple[Plan | None, takeover.Restored]:
+    def _restore(self, state: State, data: str, model: Model) -> tuple[Plan | None, restoring.Restored]:
         group = self.group
         while True:
             plan = group.together(lambda: None if group.rank else self._plan(data, model))
             try:
-                return plan, takeover.restore_on_all_ranks(
+                return plan, restoring.restore_on_all_ranks(
                     group, plan, state, self._downloads.root, self.places.destination_url
                 )
             except DamagedError as error:
@@ -312,7 +316,7 @@ class Job:
                 self.cfg,
                 self.places.is_synced,
                 self._weights,
-                [] if plan.record.finished else plan.record.starts,
+                [] if plan.record.finished else plan.record.identity.starts,
             )
             self.saver = Saver(manager, plan, self._outputs, self.stopper, pace)
             self.cleanup.callback(self.saver.close)

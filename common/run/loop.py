@@ -27,9 +27,11 @@ from common.checkpoint import earlier_formats
 from common.checkpoint.record import Record
 from common.errors import JobError, UserError
 from common.report import Progress, log, print_metrics
+from common.run.boundaries import Boundaries
+from common.run.check.known import check_running_means
 from common.run.data import batches, loader
+from common.run.data.feed import Feed
 from common.run.data.identity import identify_as_at_first
-from common.run.data.position import Position
 from common.run.data.seeds import Seeds
 from common.run.data.sources import Source
 from common.run.data.splits import choose_split
@@ -37,20 +39,20 @@ from common.run.experiment import Experiment
 from common.run.job import Job
 from common.run.machine.ranks import Group
 from common.run.machine.stopping import Stopped
+from common.run.phases import Phase
 from common.run.progress.best_epoch import BestEpoch
 from common.run.progress.step_values import StepValues
 from common.run.progress.training_log import TrainingLog
-from common.run.saving import parts
-from common.run.saving.boundaries import Boundaries
-from common.run.saving.exactness import check_running_means
 from common.run.start import own_flags
 from common.run.start.script import Script
-from common.run.state import as_state
-from common.settings import Settings
+from common.run.state import as_state, restore_parts
+from common.settings import Kind, Settings
 from common.storage import Store, archives, inputs
 
-# What a script raises if it reads a variable or a total of its loop, although the loop had no batch.
-NEEDS_A_STEP = (NameError, ArithmeticError, LookupError, ValueError, TypeError, AttributeError)
+EXIT_INSIDE = (
+    "sys.exit inside the with block leaves the run unfinished. If training is over, leave that block first. "
+    "To end only this job, call run.wait_until_saved() first, or give --max_minutes."
+)
 
 T = TypeVar("T")
 
@@ -108,9 +110,13 @@ class Run:
         self._job.watchdog.begin_ending()
         if not self._is_resumed:
             return self._job.close(error)
-        boundaries = self._boundaries
+        if isinstance(error, SystemExit) and not error.code:
+            if self.record.finished or self.cfg.mode != "train":
+                error = None
+            else:
+                log.warning(EXIT_INSIDE)
         try:
-            ending = boundaries.leave(error)
+            ending = self._boundaries.leave(error)
             if not ending:
                 self._experiment.refuse_if_in_doubt()
         except JobError as failure:  # a loss that was read only now, or a rank that has died
@@ -118,16 +124,12 @@ class Run:
         except BaseException as bug:
             self._job.close(bug)
             raise
-        had_no_step = self.record.is_after_last_step and not self._has_stepped
-        return self._job.close(ending, had_no_step and isinstance(error, NEEDS_A_STEP))
+        had_no_step = self.record.position.is_after_last_step and not self._has_stepped
+        return self._job.close(ending, had_no_step and isinstance(error, Exception))
 
     @property
     def monitor(self) -> str:
         return self._best_epoch.monitor
-
-    @monitor.setter
-    def monitor(self, name: str) -> None:
-        self._best_epoch.monitor = name
 
     @property
     def group(self) -> Group:
@@ -161,8 +163,7 @@ class Run:
     @property
     def index(self) -> int:
         """The present batch's number in its epoch, from 0. Unlike `enumerate`, it goes on after a restart."""
-        self._position.has_true_index = True
-        return self._boundaries.index
+        return self._feed.epoch.index
 
     @cached_property
     def data_dir(self) -> Path | None:
@@ -213,17 +214,19 @@ class Run:
         restored = self._job.resume(self._state, data)
         self.record = restored.record
         has_own_seed = self._has_seed_keyword or "seed" in self.cfg.given or self.cfg.seed != Settings.seed
-        is_identified = bool(self.record.command.data) or "data_dir" in self.__dict__  # or it is the sample
+        is_identified = (
+            bool(self.record.identity.command.data) or "data_dir" in self.__dict__
+        )  # or it is the sample
         self._experiment = Experiment(self._job, self.record, has_own_seed, is_identified)
         self.seeds = self._experiment.seeds
         if folder:
             self._experiment.note_files(folder)
-        self._position = Position(self.record, self.seeds, state, self._pause)
+        self._feed = Feed(self.record, self.seeds, state, self.show_batch, self.pause)
         self._values = StepValues(self.record, self.group, state)
         self._log = TrainingLog(self.record, state)
-        if self.record.sample and state.restores_in_place:
+        if self.record.position.sample and state.restores_in_place:
             self._checkpoint_to_rejoin = restored.checkpoint
-        self._boundaries = Boundaries(self._job, self.record, state, self._position, self._read_values)
+        self._boundaries = Boundaries(self._job, self.record, state, self._feed, self._read_values)
         self._is_resumed = True
         return restored.has_loaded
 
@@ -243,7 +246,7 @@ class Run:
         with closing(self._boundaries.epochs()) as epochs:
             for epoch in epochs:
                 self._log.epoch_begins()
-                self._position.begin_epoch()
+                self._feed.begin_epoch()
                 yield epoch
                 if self.record.epoch == epoch:
                     raise RuntimeError("end each epoch with run.epoch_done()")
@@ -256,15 +259,15 @@ class Run:
         """
         if self._is_only_evaluating:
             return iter(())
-        self._experiment.see(loader.loader if isinstance(loader, Source) else loader)
-        position, group_size, follow = self._position, accumulate or 1, self._boundaries.follow
-        reader = position.reader_of(loader, is_stream=bool(steps), on_skip=self._stop_if_asked)
-        if position.has_rows_as_sampler(loader):
-            return follow(position.iterate(reader, steps, accumulate, self._rejoin_epoch))
-        self._begin_data(reader.source.samples(), reader.source.batch_size * group_size * self.group.size)
+        self.show_data(loader.loader if isinstance(loader, Source) else loader)
+        feed, follow = self._feed, self._boundaries.follow
+        reader = feed.reader_of(loader, is_stream=bool(steps), on_skip=self.stop_if_asked)
+        if feed.has_rows_as_sampler(loader):
+            return follow(feed.iterate(reader, steps, accumulate, self._rejoin_epoch))
+        self._begin_data(reader.source.samples(), reader.source.samples_per_batch * (accumulate or 1))
         self._log.speed_unit = "samples" if reader.source.batch_size > 1 else "batches"  # 1 if it is unknown
-        items = position.iterate(reader, steps, accumulate, self._rejoin_epoch)
-        self._show_progress(math.ceil(position.size / group_size), done=self.record.sample // group_size)
+        items = feed.iterate(reader, steps, accumulate, self._rejoin_epoch)
+        self._show_progress()
         return follow(items)
 
     def steps(
@@ -281,11 +284,11 @@ class Run:
         """
         record = self.record
         if record.finished:  # no epoch will show it
-            self._experiment.see(loader)
-        self._count_in_steps(total)
+            self.show_data(loader)
+        self.count_in_steps(total)
         for _ in self.epochs():
             began = record.step_after(record.epoch)
-            end = min(began + (every or total), record.last_step)
+            end = min(began + (every or total), record.position.last_step)
             for step, item in enumerate(self.iterate(loader, end - began, accumulate), record.step + 1):
                 yield item
                 if record.step != step:
@@ -314,7 +317,7 @@ class Run:
         """
         size = size or self.cfg.batch_size
         steps = 0 if self._is_only_evaluating else self.count_steps(samples, size, max_steps)
-        return self._rows(samples, size, steps if steps == max_steps else 0)
+        return self.rows(samples, size, steps if steps == max_steps else 0)
 
     def blocks(self, samples: int, steps: int) -> Iterator[np.ndarray]:
         """As `batches`, but up to `steps` rows at a time, for a loop that runs several in one call.
@@ -324,7 +327,7 @@ class Run:
         if steps > 1 and self.seeds.is_earlier and earlier_formats.has_wrong_statistics(self.record):
             self.seeds.correct("gave BatchNorm wrong statistics in each block of steps")
         blocks = self._blocks(np.asarray(self.batches(samples)), steps)
-        return self._boundaries.follow(self._position.hand_out(blocks, len))
+        return self._boundaries.follow(self._feed.hand_out(blocks, len))
 
     def load(
         self, make_sample: loader.MakeSample, samples: int, size: int = 0, workers: int = 0
@@ -332,14 +335,16 @@ class Run:
         """As `batches`, but stacks `make_sample(index, random)` for each index, in worker processes."""
         rows = np.asarray(self.batches(samples, size))
         loaded = loader.load(make_sample, rows, self.seeds, self.record, workers)
-        return self._boundaries.follow(self._position.hand_out(loaded))
+        return self._boundaries.follow(self._feed.hand_out(loaded))
 
     def fraction(self, ahead: int = 0) -> float:
         """How much of the schedule is done before the next step, or the one `ahead` of it: 0 to 1."""
-        record = self.record
-        if record.last_step:
-            return min((record.step + ahead - record.first_step) / (record.last_step - record.first_step), 1)
-        return (record.epoch - record.first_epoch + self._position.share_done(ahead)) / self.cfg.epoch_size
+        record, position = self.record, self.record.position
+        if position.last_step:
+            return min(
+                (record.step + ahead - record.first_step) / (position.last_step - record.first_step), 1
+            )
+        return (record.epoch - position.first_epoch + self._feed.share_done(ahead)) / self.cfg.epoch_size
 
     def random(self, purpose: str) -> np.random.Generator:
         """Random numbers that depend only on the seed, the step and the rank."""
@@ -347,27 +352,28 @@ class Run:
 
     def step_done(self, **values: Any) -> None:
         """Count a finished step, or a block if the values are arrays. May save, or leave the loop."""
-        position = self._position
+        feed, boundaries = self._feed, self._boundaries
         if self._is_only_evaluating:
             raise UserError("--mode eval must not train: take the loop's batches from run.iterate.")
         if not self._has_stepped:
             self._checkpoint_to_rejoin = None
             self._job.forget_source()
             self._experiment.note_code()
-        self._boundaries.go_on()
+        boundaries.go_on()
         steps = self._values.add(values)
-        if not self._has_stepped and 0 < position.items_since_step < steps:
+        if not self._has_stepped and 0 < feed.epoch.items_since_step < steps:
             raise UserError(f"step_done got an array of {steps} numbers for one step: give it their mean.")
-        self.record.step += steps
-        self._log.step_done(is_last=position.steps_left <= steps)
+        feed.count_steps(steps)
+        is_last = self.record.position.is_after_last_step
+        self._log.step_done(is_last)
         if self._job.check:
-            self._job.check.step_done(is_rehearsal=bool(self._boundaries.rehearsal))
+            self._job.check.step_done(is_rehearsal=boundaries.phase is Phase.REHEARSING)
         if self._values.is_due:
             self._read_values()
-        position.count_steps(steps)
+        feed.seed_next_step()
         self._progress.advance(steps, **self._values.means())
-        self._boundaries.step_done(steps)
-        self._job.watchdog.beat(is_step_next=position.steps_left > 0)
+        boundaries.step_done(steps)
+        self._job.watchdog.beat(is_step_next=not is_last)
 
     def watch(self, items: Collection[T], title: str = "evaluating") -> Iterator[T]:
         """Iterate with progress, and let a signal or the time limit interrupt.
@@ -377,14 +383,16 @@ class Run:
         self._progress.close()
         with closing(Progress(title, len(items), "batch")) as progress:
             for item in items:
-                self._stop_if_asked()
+                self.stop_if_asked()
                 yield item
                 progress.advance()
 
     def is_due(self, every: int) -> bool:
         """Whether this epoch is an `every`-th one, or the last."""
         record = self.record
-        is_last = record.is_schedule_done if record.last_step else record.epoch + 1 == record.last_epoch
+        is_last = (
+            record.is_schedule_done if record.position.last_step else record.epoch + 1 == record.last_epoch
+        )
         return (record.epoch + 1) % every == 0 or is_last
 
     def epoch_done(self, is_last: bool = False, /, **metrics: float) -> None:
@@ -392,7 +400,7 @@ class Run:
         record = self.record
         is_last = bool(metrics.pop("is_last", is_last))
         self._progress.close()
-        self._pause()
+        self.pause()
         metrics = self.group.share({name: float(value) for name, value in metrics.items()})
         if self._is_only_evaluating:
             if not metrics:
@@ -401,27 +409,30 @@ class Run:
                 )
             self.report(metrics)
             return
-        self._boundaries.end_rehearsal()
+        self._boundaries.stop_if_rehearsing()
         self._read_values()
-        means = self._values.means()
-        values = means | metrics
-        check_running_means(record, metrics, means, self._position.was_resumed)
+        feed, means = self._feed, self._values.means()
+        if check := self._job.check:
+            check_running_means(record, metrics, means, feed.epoch.was_resumed)
+            if feed.epoch.was_resumed and feed.is_cut_short:
+                check.resumed_epoch_cut_short()
         self._experiment.note_code()
-        is_position_known = self._position.is_known
-        self._position.end_epoch()
-        record.add_epoch(values)
-        record.finished = self.group.share(is_last) or record.is_schedule_done
+        is_position_known = feed.is_known
+        record.scores.add_epoch(record.step, means | metrics, self.cfg.keep_every_epochs)
+        feed.end_epoch()
+        if self.group.share(is_last) or record.is_schedule_done:
+            record.position.finish()
         self._best_epoch.rank(record, metrics)
-        self._log.epoch_done(values)
+        self._log.epoch_done(means | metrics)
         refusal = self._best_epoch.refusal(record, metrics)
         self._boundaries.epoch_done(is_position_known, is_refused=bool(refusal))
         if refusal:
-            self._boundaries.release()
             raise refusal
 
     def load_best(self, state: Any) -> None:
         """After the last epoch, load the best weights into a state with no optimizer: on rank 0, or into each shard."""
         self._experiment.refuse_if_in_doubt()
+        self._boundaries.stop_if_rehearsing()
         self._boundaries.finish_if_left()
         self._boundaries.copy_before_changes()
         if self.cfg.mode == "train":
@@ -429,15 +440,14 @@ class Run:
 
     def wait_until_saved(self) -> None:
         """Wait until the latest checkpoint has reached the destination. Training never needs this."""
-        self._pause()
+        self.pause()
         if self.group.size == 1:
             self._read_values()
-        if self.group.size == 1 and not self._boundaries.rehearsal:
             self._boundaries.finish_if_left()
         if self._job.saver:
             self._boundaries.release()
             self._job.saver.wait()
-        self._job.watchdog.beat(is_step_next=self._has_stepped and self._position.steps_left > 0)
+        self._job.watchdog.beat(is_step_next=self._has_stepped and self._feed.epoch.steps_left > 0)
 
     def choose_split(self, splits: Collection[str], data: str = "") -> str:
         """The split for --mode eval: --split if the data has it, else the one that it has.
@@ -452,15 +462,69 @@ class Run:
         if self.group.rank == 0:
             print_metrics(metrics)
 
-    def _rows(self, samples: int, size: int, steps: int) -> np.ndarray:
+    # The further calls that a trainer's adapter may need.
+
+    def add_to_command(self, values: Mapping[str, Any], kind: Kind = "training") -> None:
+        """Before `resume`: the trainer's own settings, which are stored and compared as the script's are."""
+        self.cfg.own_values |= {name: (kind, own_flags.storable(value)) for name, value in values.items()}
+
+    def rank_by(self, monitor: str, higher_is_better: bool | None = None) -> None:
+        """Before `resume`: the metric that chooses the best epoch, and its direction if the trainer knows it."""
+        self._best_epoch.monitor = monitor
+        if higher_is_better is not None:
+            self._best_epoch.higher_is_better = higher_is_better
+
+    def show_data(self, data: Any) -> None:
+        """The training data. It identifies the data, if the script did not."""
+        self._experiment.see(data)
+
+    def show_batch(self, batch: Any) -> None:
+        """A batch of the next step, so that the check of a resume can tell whether it differs."""
+        if self._job.check:
+            self._job.check.batch_taken(batch)
+
+    def count_in_steps(self, total: int) -> None:
+        """The schedule ends after this many steps, and each `epoch_done` is an evaluation."""
+        record = self.record
+        if record.finished or self.cfg.mode != "train":
+            return
+        done = record.step - record.first_step
+        if total < done + (not record.position.sample):  # the evaluation after the last step may still be due
+            raise UserError(f"this run has already trained {done} steps: make the total larger than that.")
+        record.position.end_at(record.first_step + total)
+
+    def rows(self, samples: int, size: int, steps: int) -> np.ndarray:
+        """As `batches`, for an epoch of `steps` steps. Where the samples run out, a row is filled with -1."""
         if self._is_only_evaluating:
             return np.empty((0, size), np.int64)
         self._begin_data(samples, size * self.group.size)
         self._rejoin_epoch()
-        rows = self._position.rows(samples, size, steps, self._boundaries.follow)
-        done = self._position.rows_done
-        self._show_progress(done + len(rows), done)
+        rows = self._feed.rows(samples, size, steps, self._boundaries.follow)
+        self._show_progress()
         return rows
+
+    def begin_own_batches(self, samples: int, samples_per_step: int) -> None:
+        """A trainer that `keeps_position` has restored itself, and is about to train. It shows its own progress."""
+        self._progress.line_time = math.inf
+        if self._job.check:
+            self._job.check.compare_restored()
+        self._begin_data(samples, samples_per_step)
+
+    def ask_for_save(self) -> None:
+        """At the next `step_done`. Every rank must ask alike."""
+        self._boundaries.ask_for_save()
+
+    def pause(self) -> None:
+        """What follows is no ordinary step, so it may take very long."""
+        self._job.watchdog.beat(is_step_next=False)
+
+    def stop_if_asked(self) -> None:
+        """In long work between two steps, as `watch` does. It also pauses."""
+        self.pause()
+        if self._is_resumed:
+            self._boundaries.stop_if_asked()
+        elif self.group.size == 1 and self._job.poll().should_stop:
+            raise Stopped
 
     def _fingerprint(self, location: Path) -> str:
         paths = files.visible_files(location) if location.is_dir() else [location]
@@ -470,7 +534,7 @@ class Run:
         """The script has run the start of a resumed epoch again, perhaps with a scheduler's step in it."""
         if folder := self._checkpoint_to_rejoin:
             self._checkpoint_to_rejoin = None
-            parts.restore(self._state, folder, self.group.rank)
+            restore_parts(self._state, folder, self.group.rank)
 
     @property
     def _has_stepped(self) -> bool:
@@ -484,46 +548,28 @@ class Run:
                 limit - self._boundaries.steps_here if limit else steps,
             )
             block, rows = np.split(rows, [steps if min(room, len(rows)) >= steps else 1])
-            self._boundaries.index = self._position.rows_done
             yield block
-
-    def _count_in_steps(self, total: int) -> None:
-        record = self.record
-        if record.finished or self.cfg.mode != "train":
-            return
-        done = record.step - record.first_step
-        if total < done + (not record.sample):  # the evaluation after the last step may still be due
-            raise UserError(f"this run has already trained {done} steps: make the total larger than that.")
-        record.last_step = record.first_step + total
 
     def _begin_data(self, samples: int, samples_per_step: int) -> None:
         self._boundaries.go_on()
         if self._job.check:
-            self._job.check.epoch_begins(samples, samples_per_step)
-        self.record.samples_per_step = samples_per_step
+            self._job.check.data.epoch_begins(samples, samples_per_step)
+        self._feed.set_step_size(samples_per_step)
         self._job.watchdog.beat(is_step_next=self._has_stepped)  # a process's first step may compile
 
-    def _show_progress(self, steps: int, done: int) -> None:
-        self._boundaries.index = done
+    def _show_progress(self) -> None:
         self._progress.close()
-        record = self.record
-        if record.last_step:
-            self._progress = Progress("step", record.last_step, "step", record.step)
+        record, epoch = self.record, self._feed.epoch
+        if last_step := record.position.last_step:
+            self._progress = Progress("step", last_step, "step", record.step)
         else:
-            self._progress = Progress(f"epoch {record.epoch + 1}/{record.last_epoch}", steps, "step", done)
+            steps = int(epoch.index + epoch.steps_left) if epoch.samples else 0
+            self._progress = Progress(
+                f"epoch {record.epoch + 1}/{record.last_epoch}", steps, "step", epoch.index
+            )
 
     def _read_values(self) -> None:
         for step, values in self._values.read():
             self._log.values_read(step, values)
             if self._job.check:
                 self._job.check.values_read(step, values)
-
-    def _pause(self) -> None:
-        self._job.watchdog.beat(is_step_next=False)
-
-    def _stop_if_asked(self) -> None:
-        self._pause()
-        if self._is_resumed:
-            self._boundaries.stop_if_asked()
-        elif self.group.size == 1 and self._job.poll().should_stop:
-            raise Stopped

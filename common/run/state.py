@@ -12,6 +12,7 @@ from common.errors import UserError
 from common.report import log
 
 WEIGHTS = "the weights"  # among the names of `digests`
+RANKS_FOLDER, DIFFERING_FOLDER = "ranks", "differing"
 OTHER_OPTIMIZER = "the stored optimizer is not this script's: start from the weights with --pretrained."
 
 Writer = Callable[[Path], None]  # writes a copy that was made earlier into a folder, from another thread
@@ -58,6 +59,11 @@ class State:
     loads_in_threads = False  # steps must not seed the global generators, since those threads use them
     keeps_position = False  # the trainer skips finished batches and restores the generators by itself
     has_shards = False  # some of its parts are shards
+    # What to tell a user whose resume differs, although its batches do not.
+    likely_cause = (
+        "state that was not given to State, such as a scheduler, a counter or a random generator of your own, "
+        "or a count of enumerate in place of run.index"
+    )
 
     def parts(self, rank: int) -> list[Part]:
         """Copy the state now. Every rank is asked at the same boundary, so this may use collectives."""
@@ -122,6 +128,15 @@ def write_parts(parts: Iterable[Part], root: Path) -> None:
     for part in parts:
         (root / part.folder).mkdir(parents=True, exist_ok=True)
         part.write(root / part.folder)
+
+
+def restore_parts(state: State, folder: Path, rank: int) -> None:
+    state.restore(folder)
+    own = folder / RANKS_FOLDER / str(rank)
+    if (own / DIFFERING_FOLDER).is_dir():
+        state.restore_differing(own / DIFFERING_FOLDER)
+    elif own.is_dir():
+        state.restore_rank(own)
 
 
 def as_state(given: Any) -> State:

@@ -37,7 +37,6 @@ class Scan:
         self._remember = remember
         self._unreported: list[str] = []
         self._problem_count = 0
-        self._said: set[str] = set()
 
     def data_files(self, folder: Path) -> list[Path]:
         """The files under a folder, without the runs and pictures that our own jobs have written there."""
@@ -61,28 +60,10 @@ class Scan:
         self._unreported.append(text)
 
     def doubt(self, text: str) -> None:
-        """The data's meaning is unclear, so refuse it. A run that began with a guess goes on with that guess."""
+        """The data's meaning is unclear, so refuse it. Without --strict_data, the caller takes the likeliest."""
         if self.is_strict:
             raise UserError(text)
-        log.warning(f"this run goes on reading its data as it began, but {text}")
-
-    def keeps_misreading(self, correction: str, example: object) -> bool:
-        """Whether this run began before a reader was corrected. It then keeps its samples, and says so once."""
-        if not self.is_strict and correction not in self._said:
-            self._said.add(correction)
-            self.doubt(f"a new run {correction}, as in {example}. For that, give --strict_data true.")
-        return not self.is_strict
-
-    def has_extra_band(self, path: Path, facts: dict[str, Any]) -> bool:
-        """Whether earlier releases read other pixels from this image. The data's fingerprint must then differ."""
-        has_band = bool(facts.get("has_extra_band"))
-        if has_band and not self.is_strict and "band" not in self._said:
-            self._said.add("band")
-            log.warning(
-                f"the last band of images such as {path} is no longer taken for transparency. If this run "
-                "began with them, its data has changed: train again, or continue it with --ckpt_load_name."
-            )
-        return has_band
+        log.warning(f"this run goes on, since --strict_data is off, but {text}")
 
     def is_too_dark(self, path: Path, facts: dict[str, Any]) -> bool:
         """Note the problem if the network would get this image almost black. `facts` are `images.inspect`'s."""
@@ -144,7 +125,6 @@ class Scan:
         for path, facts in self.examine(paths, images.inspect, paths):
             if self._has_pixel_range or not self.is_too_dark(path, facts):
                 found[path] = facts
-                self.has_extra_band(path, facts)
         return found
 
     def images_at(self, location: Path) -> dict[str, Path]:

@@ -57,7 +57,7 @@ def load(folder: Path, chosen: str = "", val_share: float = 0.1, scan: Scan | No
     for path, facts in readable.items():
         photo = found[owners[path]][path]
         photo.digest = files.digest(path)
-        if scan.has_extra_band(path, facts):  # features that an earlier release cached are of other pixels
+        if facts.get("has_extra_band"):  # the features are those of the other bands
             photo.digest = files.digest(f"{photo.digest} without its extra band".encode())
         splits[owners[path]].append(photo)
     splits = with_validation(splits, val_share, lambda photo: photo.path.name, scan.mode)
@@ -89,7 +89,7 @@ def _choose(folder: Path, paths: list[Path], chosen: str, scan: Scan) -> list[Pa
     """The files of one set: those whose names differ only in the split, and perhaps in a date."""
     names = {path: path.relative_to(folder).as_posix() for path in paths}
     candidates = [path for path in paths if formats.has_captions(path) and ".lemma." not in path.name]
-    if not scan.is_strict:  # a stored run chose among the formats of its release
+    if not scan.is_strict:  # rather than ask which set is meant
         candidates = [path for path in candidates if not formats.is_karpathy(path)] or candidates
     named = [path for path in paths if chosen in (names[path], path.name)]
     if chosen and not named and files.at(chosen).is_file():

@@ -147,7 +147,7 @@ def load(
     order = settled.names if labels.draw or is_renumbered else []
     reading = _reading(folder, labels, table, order, used if is_named else []) + of_labels
     eight_bit = [pair for pair in facts if not (pixel_range and "range" in facts[pair])]
-    if any(scan.has_extra_band(pair.image, facts[pair]) for pair in eight_bit):
+    if any(facts[pair].get("has_extra_band") for pair in eight_bit):
         reading += " without extra bands"
     return Data(found, table, *settled, pixels, pixel_range, read_values, turns, reading)
 

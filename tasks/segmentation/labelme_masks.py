@@ -22,11 +22,7 @@ from tasks.segmentation.pairs import Labels, Pair, class_number
 def find(folder: Path, pictures: list[Path], label_files: list[Path], scan: Scan) -> Labels | None:
     if not (found := labelme.find_files(label_files, pictures)):
         return None
-    used = {}
-    for path, facts in scan.examine(found, partial(_inspect, scan.encoding), found):
-        with scan.noting_problems():
-            labelme.refuse_as_before(facts["kinds"], path, scan)
-            used[path] = facts
+    used = dict(scan.examine(found, partial(_inspect, scan.encoding), found))
     misplaced = [path for path, facts in used.items() for _ in range(facts["misplaced"])]
     outlines.doubt_if_most(misplaced, sum(facts["shapes"] for facts in used.values()), scan)
     listed = list(class_list.find(label_files, scan.encoding).values())
@@ -47,7 +43,6 @@ def _inspect(encoding: str, path: Path) -> dict[str, Any]:
         raise UserError(f"{path}, shape {labels.index('') + 1} has an empty label: give it its class's name.")
     return {
         "labels": sorted(set(labels)),
-        "kinds": sorted({shape.kind for shape in annotation.shapes}),
         "shapes": len(labels),
         "misplaced": sum(outlines.is_misplaced(shape.points, annotation.size) for shape in annotation.shapes),
     }

@@ -113,9 +113,7 @@ def _checked(found: dict[str, list[Labelled]], setting: str, scan: Scan) -> dict
             sizes = "{}x{}, but it was labelled at {}x{}".format(*size, *each.size)
             scan.problem(f"{each.image} is {sizes}: restore the image, or label it again.")
             continue
-        item = LabelledImage(
-            each.image, _turned(each.regions, turn, size), scan.has_extra_band(each.image, facts)
-        )
+        item = LabelledImage(each.image, _turned(each.regions, turn, size), bool(facts.get("has_extra_band")))
         splits.setdefault(split, []).append(item)
         count = facts["unusable"] if turn == 1 else _count_unusable(item.regions, size)
         unusable[split] += [item.image] * count

@@ -5,15 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from common.errors import UserError
-from common.tasks.scan import Scan
 from tasks import labelme
 from tasks.text.labels import MAX_POINTS, UNREADABLE, Region
 
 POLYGONS = ("polygon", "oriented_rectangle", "rotation", "quadrilateral")
 
 
-def regions_of(annotation: labelme.Annotation, scan: Scan) -> list[Region]:
-    labelme.refuse_as_before((shape.kind for shape in annotation.shapes), annotation.path, scan)
+def regions_of(annotation: labelme.Annotation) -> list[Region]:
     regions = []
     for number, shape in enumerate(annotation.shapes, 1):
         points = shape.points
@@ -25,9 +23,7 @@ def regions_of(annotation: labelme.Annotation, scan: Scan) -> list[Region]:
                 f"{annotation.path}, shape {number} is a {shape.kind} of {len(points)} points: "
                 f"draw text as a rectangle, or as a polygon of up to {MAX_POINTS} points."
             )
-        text = UNREADABLE[0] if shape.label == "__ignore__" else shape.label
-        if text not in UNREADABLE and (shape.is_difficult or shape.description in UNREADABLE):
-            correction = "ignores shapes that are difficult, or whose description is ###"
-            text = text if scan.keeps_misreading(correction, annotation.path) else UNREADABLE[0]
+        is_ignored = shape.label == "__ignore__" or shape.is_difficult or shape.description in UNREADABLE
+        text = UNREADABLE[0] if is_ignored and shape.label not in UNREADABLE else shape.label
         regions.append(Region(points.astype(np.float32), text))
     return regions

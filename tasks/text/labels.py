@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from shapely.geometry import Polygon
@@ -57,7 +57,6 @@ def parse_icdar(path: Path, text: str, scan: Scan) -> list[Region]:
         Region(_leading_points(fields, count, where), _transcript(fields[count:]))
         for (where, fields), count in zip(rows, counts)
     ]
-    _refuse_triangles_as_before(regions, str(path), scan)
     return regions
 
 
@@ -77,8 +76,8 @@ def is_paddle(path: Path) -> bool:
         return bool(re.search(rb'\.\w{3,4}"?\s+"?\[\s*[{\]]', file.read(4096).replace(b"\0", b"")))
 
 
-def parse_paddle_row(where: str, line: str, scan: Scan) -> tuple[str, list[Region]]:
-    """An image's path, a tab, and a JSON list."""
+def parse_paddle_row(where: str, line: str) -> tuple[str, list[Region]]:
+    """An image's path, a tab, and a JSON list. Words marked "difficult" are legible, and PaddleOCR trains on them."""
     name, *rest = re.split(r"\t|(?:(?<=\.\w{3})|(?<=\.\w{4})) +(?=\[)", line, maxsplit=1)
     try:
         is_quoted = rest[0].startswith('"')  # by a spreadsheet
@@ -88,7 +87,7 @@ def parse_paddle_row(where: str, line: str, scan: Scan) -> tuple[str, list[Regio
         regions = [
             Region(
                 to_points([str(value) for point in item["points"] for value in point], where),
-                _paddle_transcript(item, where, scan),
+                str(item["transcription"]),
             )
             for item in items
         ]
@@ -96,7 +95,6 @@ def parse_paddle_row(where: str, line: str, scan: Scan) -> tuple[str, list[Regio
         raise UserError(
             f'{where} is malformed: write an image, a tab, and a JSON list of {{"transcription", "points"}}.'
         ) from None
-    _refuse_triangles_as_before(regions, where, scan)
     return name.strip(' "').replace("\\", "/"), regions
 
 
@@ -125,21 +123,6 @@ def to_points(fields: list[str], where: str) -> np.ndarray:
             f"{where} has a coordinate that is no number up to {MAX_COORDINATE:,}: give them in pixels."
         )
     return np.array(values, np.float32).reshape(-1, 2)
-
-
-def _paddle_transcript(item: dict[str, Any], where: str, scan: Scan) -> str:
-    """PPOCRLabel marks legible words as "difficult", and PaddleOCR's own detector trains on them."""
-    is_affected = item.get("difficult") and item.get("transcription") not in UNREADABLE
-    if is_affected and scan.keeps_misreading('trains on words that are marked "difficult"', where):
-        return UNREADABLE[0]
-    return str(item["transcription"])
-
-
-def _refuse_triangles_as_before(regions: list[Region], where: str, scan: Scan) -> None:
-    """A stored run that left an image out for its triangle must not gain it halfway."""
-    has_triangle = any(len(region.points) == 3 for region in regions)
-    if scan.skip_bad and has_triangle and scan.keeps_misreading("reads triangles", where):
-        raise UserError(f"{where} has a triangle.")
 
 
 def _fields(line: str) -> list[str]:
@@ -198,9 +181,7 @@ def _corners_or_text(where: str, fields: list[str], count: int, scan: Scan) -> i
             f'"{rest}" or as {",".join(fields[8:count])},"{text}".'
         )
         return 8
-    return (
-        8 if scan.keeps_misreading("reads all corners of a polygon that begins like a box", where) else count
-    )
+    return count
 
 
 def _may_be_four_corners(fields: list[str]) -> bool:

@@ -135,7 +135,7 @@ def _from_paddle(path: Path, album: Album, scan: Scan) -> list[Labelled]:
     found = []
     for where, line in labels.lines_of(path, files.read_text(path, labels.PADDLE_LIMIT_MB, scan.encoding)):
         with scan.noting_problems():
-            name, regions = labels.parse_paddle_row(where, line, scan)
+            name, regions = labels.parse_paddle_row(where, line)
             found.append(Labelled(album.find_one(name, path, where), regions))
     return found
 
@@ -146,5 +146,5 @@ def _from_labelme(folder: Path, pictures: list[Path], paths: list[Path], scan: S
         for image, path in sorted(labelme.pair_with_images(label_files, pictures, folder, scan)):
             with scan.noting_problems():
                 annotation = labelme.read(path, scan.encoding)
-                found.append(Labelled(image, labelme_regions.regions_of(annotation, scan), annotation.size))
+                found.append(Labelled(image, labelme_regions.regions_of(annotation), annotation.size))
     return found

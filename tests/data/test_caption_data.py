@@ -9,7 +9,7 @@ from common.settings import Settings
 from common.tasks.scan import Scan
 from tasks.captions import data, scores, words
 from tasks.captions.data import Photo
-from tests.helpers.support import real_data
+from tests.harness.support import real_data
 
 A, B = 'A dog, "Rex", runs.', "一只狗在草地上跑。"
 EXPECTED = {"a.jpg": [["a", "dog", "rex", "runs"]], "b c.png": [["一只", "狗", "在", "草地", "上", "跑"]]}

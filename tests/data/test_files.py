@@ -10,7 +10,7 @@ from common.settings import Settings
 from common.storage import inputs
 from common.tasks.scan import Scan
 from tasks.captions import data as captions
-from tests.helpers.data_sets import MASK, lay_out, put, read, stored_scan, write_labelme
+from tests.harness.data_sets import MASK, lay_out, put, read, stored_scan, write_labelme
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from common.tasks.scan import Scan
 from config import SegmentationConfig
 from tasks import orientation
 from tasks.text import data as text_data
-from tests.helpers.data_sets import pairs_of, put, read, stored_scan, write_labelme
+from tests.harness.data_sets import pairs_of, put, read, stored_scan, write_labelme
 
 WORD = np.array([[4, 6], [27, 6], [27, 17], [4, 17]])
 

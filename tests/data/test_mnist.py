@@ -7,7 +7,7 @@ import pytest
 
 from common.errors import UserError
 from common.tasks import mnist
-from tests.helpers.data_sets import unpack_sample
+from tests.harness.data_sets import unpack_sample
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 

@@ -15,7 +15,7 @@ from common.tasks.scan import Scan
 from tasks.captions import data as caption_data
 from tasks.text import data as text_data
 from tasks.text import labels
-from tests.helpers.data_sets import (
+from tests.harness.data_sets import (
     MASK,
     SIZE,
     lay_out,
@@ -26,7 +26,7 @@ from tests.helpers.data_sets import (
     write_json,
     write_labelme,
 )
-from tests.helpers.support import ROOT
+from tests.harness.support import ROOT
 
 QUAD = "10,10,90,10,90,40,10,40"
 BOX = [[10, 10], [40, 10], [40, 30], [10, 30]]
@@ -62,7 +62,6 @@ def test_paddles_difficult_words_are_trained_on(tmp_path, capsys):
         put(tmp_path, f"{name}.png", Image.new("RGB", SIZE))
     (tmp_path / "Label.txt").write_text("".join(f"{name}.png\t{json.dumps(words)}\n" for name in "ab"))
     assert [region.is_ignored for region in regions(tmp_path)] == [False, False, False, True]
-    assert [region.is_ignored for region in regions(tmp_path, stored_scan())] == [True, True, False, True]
     assert capsys.readouterr().err.count('marked "difficult"') == 1
 
 
@@ -104,7 +103,6 @@ def test_a_polygon_that_begins_like_a_box_keeps_its_corners(tmp_path, capsys):
     put_rows(tmp_path, f"{QUAD},stop", BEND, f"{QUAD},50,5,go", f"{QUAD},1,2,3,go")
     found = [(len(region.points), region.text) for region in regions(tmp_path)]
     assert found == [(4, "stop"), (8, "BEND"), (4, "50,5,go"), (4, "1,2,3,go")]
-    assert [len(region.points) for region in regions(tmp_path, stored_scan())] == [4] * 4
     assert "a new run reads all corners" in capsys.readouterr().err
 
 
@@ -120,7 +118,7 @@ def test_triangles_are_read_everywhere(tmp_path):
     put_rows(tmp_path, f"{QUAD},stop", TRIANGLE)
     assert [len(region.points) for region in regions(tmp_path)] == [4, 3]
     row = "a.png\t" + json.dumps([{"transcription": "a", "points": BOX[:3]}])
-    assert labels.parse_paddle_row("", row, Scan())[1][0].points.tolist() == BOX[:3]
+    assert labels.parse_paddle_row("", row)[1][0].points.tolist() == BOX[:3]
     (tmp_path / "res.txt").write_text("70,70,90,70,80,90\n70,70,90,70,80,90,0.9")
     assert [len(points) for points in labels.read_detections(tmp_path / "res.txt")] == [3, 3]
 
@@ -143,7 +141,6 @@ def test_result_files_are_scored_around_a_triangle_and_without_a_bad_file(tmp_pa
 def test_x_anylabelings_marks_of_unreadable_words(tmp_path):
     put_shapes(tmp_path, {"difficult": "false"}, {"difficult": True}, {"description": "###"})
     assert [region.is_ignored for region in regions(tmp_path)] == [False, True, True]
-    assert not any(region.is_ignored for region in regions(tmp_path, stored_scan()))
 
 
 def test_x_anylabelings_quadrilateral(tmp_path):
@@ -151,11 +148,6 @@ def test_x_anylabelings_quadrilateral(tmp_path):
     assert regions(tmp_path)[0].points.tolist() == BOX
     data = read(tmp_path)
     assert data.read(pairs_of(data)[0])[1].sum() == 31 * 21
-
-    put_shapes(tmp_path, {}, names="cd")
-    stored = Scan(Settings(strict_data=False, skip_bad=True))
-    assert [pair.image.stem for pair in pairs_of(read(tmp_path, stored))] == ["c", "d"]
-    assert sum(map(len, load_text(tmp_path, stored).values())) == 2
 
 
 def put_bands(path, fourth, is_geotiff=False):
@@ -182,12 +174,11 @@ def test_infrared_is_not_transparency(tmp_path, name, fourth, is_geotiff, expect
         assert image.getpixel((0, 0)) == expected
 
 
-def test_a_stored_run_learns_that_its_infrared_images_have_changed(tmp_path, capsys):
+def test_a_stored_run_learns_that_its_infrared_images_have_changed(tmp_path):
     for name in "ab":
         put_bands(tmp_path / f"images/{name}.tif", 30)
         put(tmp_path, f"masks/{name}.png", MASK)
     assert read(tmp_path, stored_scan()).reading == " without extra bands"
-    assert capsys.readouterr().err.count("no longer taken for transparency") == 1
 
 
 @pytest.mark.parametrize("name", ["Total", "合计"])

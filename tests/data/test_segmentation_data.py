@@ -5,8 +5,8 @@ from PIL import Image
 from common.errors import UserError
 from tasks.segmentation import augment, masks, scores
 from tasks.segmentation.data import load
-from tests.helpers.data_sets import COLORS, LABELS, lay_out, put
-from tests.helpers.support import real_data
+from tests.harness.data_sets import COLORS, LABELS, lay_out, put
+from tests.harness.support import real_data
 
 
 def read(folder, num_classes=0, ignore_index=-1):

@@ -18,7 +18,7 @@ from common.tasks.scan import Scan
 from config import SegmentationConfig
 from tasks.segmentation import color_table, masks
 from tasks.segmentation.data import Options, load
-from tests.helpers.data_sets import (
+from tests.harness.data_sets import (
     COLORS,
     LABELS,
     MASK,
@@ -32,7 +32,7 @@ from tests.helpers.data_sets import (
     write_json,
     write_labelme,
 )
-from tests.helpers.support import ROOT
+from tests.harness.support import ROOT
 
 
 def mask_of(data, index=0):

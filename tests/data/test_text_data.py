@@ -12,8 +12,8 @@ from config import DBNetConfig
 from tasks.album import Album
 from tasks.text import augment, boxes, data, labels, maps, scores, thresholds
 from tasks.text.labels import Region
-from tests.helpers.data_sets import write_labelme
-from tests.helpers.support import ROOT, real_data
+from tests.harness.data_sets import write_labelme
+from tests.harness.support import ROOT, real_data
 
 QUAD = "10,10,90,10,90,40,10,40"
 BOX = np.array([[10, 10], [90, 10], [90, 40], [10, 40]], np.float32)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers.support import ROOT, Machine, assert_resumes_exactly
+from tests.harness.support import ROOT, Machine, assert_resumes_exactly
 
 pytestmark = pytest.mark.long
 
@@ -10,7 +10,7 @@ pytestmark = pytest.mark.long
 @pytest.fixture
 def machine(tmp_path):
     def make(framework, habit, name="machine"):
-        return Machine(tmp_path / name, ROOT / f"tests/helpers/{framework}_habits.py", ["--habit", habit])
+        return Machine(tmp_path / name, ROOT / f"tests/programs/{framework}_habits.py", ["--habit", habit])
 
     return make
 

@@ -5,13 +5,13 @@ import sys
 
 import pytest
 
-from tests.helpers.launchers import run_two
-from tests.helpers.support import ROOT, ForkedMachine, Machine, runs, start_fork_server
+from tests.harness.launchers import run_two
+from tests.harness.support import ROOT, ForkedMachine, Machine, runs, start_fork_server
 from tools.check_resume import check
 
 pytestmark = pytest.mark.xdist_group("huggingface")
 
-SCRIPT = ROOT / "tests/helpers/trainer_user.py"
+SCRIPT = ROOT / "tests/programs/trainer_user.py"
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from common.frameworks import keras as backend
 from common.run import Run
 from common.settings import Settings
 from common.storage.threads import in_background
-from tests.helpers.support import Machine
+from tests.harness.support import Machine
 
 pytestmark = pytest.mark.xdist_group("keras")
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from common.frameworks import keras as backend
 from common.run import Run
 from common.settings import Settings
-from tests.helpers.support import Machine
+from tests.harness.support import Machine
 
 pytestmark = pytest.mark.xdist_group("keras")
 

@@ -15,8 +15,8 @@ import torch
 from common.errors import StoreError, UserError
 from common.frameworks.lightning import SaveCheckpoint
 from common.frameworks.lightning.callback import PACKAGES
-from tests.helpers.lightning_user import train
-from tests.helpers.support import ROOT, flip_a_bit, free_port, snapshot
+from tests.harness.support import ROOT, flip_a_bit, free_port, snapshot
+from tests.programs.lightning_user import train
 
 pytestmark = [pytest.mark.xdist_group("lightning"), pytest.mark.filterwarnings("ignore")]
 TOP = ["epoch=1-step=16.ckpt", "epoch=3-step=32.ckpt", "epoch=6-step=56.ckpt"]
@@ -197,7 +197,7 @@ def test_two_ranks(tmp_path):
         }
         command = [
             sys.executable,
-            ROOT / "tests/helpers/lightning_user.py",
+            ROOT / "tests/programs/lightning_user.py",
             tmp_path / disk,
             tmp_path / store,
             str(epochs),

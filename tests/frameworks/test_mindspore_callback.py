@@ -9,7 +9,7 @@ from mindspore import nn
 from common.frameworks.mindspore import Resumable, State, setup
 from common.run import Run
 from common.settings import Settings
-from tests.helpers.support import ROOT, Machine, assert_survives_kills
+from tests.harness.support import ROOT, Machine, assert_survives_kills
 
 pytestmark = pytest.mark.xdist_group("mindspore-callback")
 

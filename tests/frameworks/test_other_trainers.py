@@ -2,12 +2,12 @@
 
 import pytest
 
-from tests.helpers.launchers import run_two
-from tests.helpers.support import ROOT, Machine
+from tests.harness.launchers import run_two
+from tests.harness.support import ROOT, Machine
 
 pytestmark = pytest.mark.xdist_group("forked")
 
-ACCELERATE = ROOT / "tests/helpers/accelerate_user.py"
+ACCELERATE = ROOT / "tests/programs/accelerate_user.py"
 
 
 @pytest.mark.parametrize("kind", ["plain", "stateful", "seedable", "stream"])

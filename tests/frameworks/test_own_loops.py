@@ -9,12 +9,12 @@ from torch.utils.data import DataLoader, DistributedSampler
 from common.run.data.seeds import Seeds
 from common.run.data.sources import source_of
 from common.run.machine.ranks import Group
-from tests.helpers.launchers import run_two
-from tests.helpers.support import ROOT, Machine
+from tests.harness.launchers import run_two
+from tests.harness.support import ROOT, Machine
 
 pytestmark = pytest.mark.xdist_group("forked")
 
-SCRIPT = ROOT / "tests/helpers/own_loops.py"
+SCRIPT = ROOT / "tests/programs/own_loops.py"
 
 
 @pytest.fixture
@@ -44,6 +44,9 @@ def kill_at(machine, *steps, flags=()):
     "program",
     [
         "own_generator_and_persistent_workers",
+        "wrapped_persistent_workers",
+        "one_iterator_for_all_epochs",
+        "one_iterator_for_all_epochs --variant",
         "rows_as_sampler --variant",
         "stream",
         "stream --variant",
@@ -124,14 +127,16 @@ def test_nothing_is_saved_while_gradients_are_half_summed(forked):
     assert [each.record.step for each in machine.trial().checkpoints()] == [6, 3]
 
 
-@pytest.mark.parametrize(
-    ("program", "reason"),
-    [("own_generator", "first batch is not the one"), ("accumulate_by_hand --variant", "no step followed")],
-)
-def test_what_cannot_be_exact_says_so_even_after_a_clean_stop(forked, program, reason):
-    machine = forked("machine", SCRIPT, ["--program", *program.split()])
+def test_data_that_cannot_be_repeated_says_so_even_after_a_clean_stop(forked):
+    machine = forked("machine", SCRIPT, ["--program", "own_generator"])
     machine.run("--stop_after_steps", 3)
-    assert reason in machine.run() and machine.result()["exact"] is False
+    assert "first batch is not the one" in machine.run() and machine.result()["exact"] is False
+
+
+def test_a_last_group_that_a_count_has_missed_is_not_called_checked(forked):
+    machine = forked("machine", SCRIPT, ["--program", "accumulate_by_hand", "--variant"])
+    machine.run(env={"TERMINATE_AT": "2"}, status=143)
+    assert "use run.index" in machine.run() and machine.result()["resumes"] == {"checked": 0, "unchecked": 1}
 
 
 @pytest.mark.long

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from common.storage import open_store
-from tests.helpers import sharded
-from tests.helpers.launchers import with_two_ranks
-from tests.helpers.support import DOUBLES, ROOT, Machine, assert_survives_kills, flip_a_bit, runs
+from tests.harness.launchers import with_two_ranks
+from tests.harness.support import DOUBLES, ROOT, Machine, assert_survives_kills, flip_a_bit, runs
+from tests.programs import sharded
 from tools.compare import outcome
 
 pytestmark = pytest.mark.xdist_group("forked")
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.xdist_group("forked")
 @pytest.fixture
 def cluster(forked):
     def make(name, sharding="fsdp"):
-        machine = forked(name, ROOT / "tests/helpers/sharded.py")
+        machine = forked(name, ROOT / "tests/programs/sharded.py")
         machine.places[1] = machine.local / "{rank}"
         machine.env["SHARDING"] = sharding
         return machine
@@ -126,7 +126,7 @@ def test_in_a_bucket_each_rank_fetches_only_its_own(cluster, expected, bucket):
 
 @pytest.mark.long
 def test_through_moxing(cluster, expected, moxing, tmp_path):
-    machine = Machine(tmp_path / "machine", ROOT / "tests/helpers/sharded.py")
+    machine = Machine(tmp_path / "machine", ROOT / "tests/programs/sharded.py")
     machine.places = ["--output_dir", machine.local / "{rank}", "--train_url", "obs://bucket/job"]
     machine.env |= {"SHARDING": "fsdp", "PYTHONPATH": f"{ROOT}:{DOUBLES}", "OMP_NUM_THREADS": "1"}
     machine.store = moxing / "bucket/job"

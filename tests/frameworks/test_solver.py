@@ -12,7 +12,7 @@ from common.errors import NonFiniteError, UserError
 from common.frameworks import torch as backend
 from common.solver import Solver, cutmix
 from common.storage import open_store
-from tests.helpers.support import ROOT
+from tests.harness.support import ROOT
 
 CROSS_ENTROPY = nn.CrossEntropyLoss()
 

@@ -7,12 +7,12 @@ import torch
 
 from common import files
 from common.frameworks.torch.digests import digests_of
-from tests.helpers.launchers import run_two
-from tests.helpers.support import ROOT, Machine, assert_resumes_exactly
+from tests.harness.launchers import run_two
+from tests.harness.support import ROOT, Machine, assert_resumes_exactly
 
 pytestmark = pytest.mark.xdist_group("forked")
 
-SCRIPT = ROOT / "tests/helpers/torch_habits.py"
+SCRIPT = ROOT / "tests/programs/torch_habits.py"
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_a_wrapper_delays_no_stop_and_its_state_is_stored_once(machine):
 @pytest.mark.parametrize("habit", ["quantization_aware", "changing_buffers"])
 def test_buffers_that_grew_are_loaded_for_evaluation(machine, habit):
     trained = machine(habit)
-    trained.edit("self.run.epoch_done()", "self.run.epoch_done(error=self.net.eval()(X).sum().item())")
+    trained.env["EVALUATE"] = "1"
     trained.run()
     assert '{"error": ' in trained.run("--mode", "eval", "--ckpt_load_name", "checkpoint")
 

@@ -19,10 +19,10 @@ from common.run import Run
 from common.run.machine import launch
 from common.settings import Settings
 from common.solver import Solver
-from tests.helpers.cards.plug_in import NpuScaler
-from tests.helpers.launchers import run_two
-from tests.helpers.platforms import on_qizhi
-from tests.helpers.support import ROOT, Machine, free_port
+from tests.doubles.cards.plug_in import NpuScaler
+from tests.harness.launchers import run_two
+from tests.harness.platforms import on_qizhi
+from tests.harness.support import ROOT, Machine, free_port
 
 pytestmark = pytest.mark.xdist_group("cards")
 needs_cpu_scaler = pytest.mark.skipif(
@@ -36,7 +36,7 @@ from common.frameworks.torch import devices
 from common.run import Run
 from common.settings import Settings
 from common.solver import Solver
-from tests.helpers.cards import plug_in
+from tests.doubles.cards import plug_in
 """
 
 
@@ -74,7 +74,7 @@ def train(folder, state, step, steps, leaves=False, **settings):
 
 def test_ranks_agree_about_an_overflow_that_only_one_card_sees(tmp_path):
     machine = Machine(tmp_path, ROOT / "tools/platform_probe.py")
-    machine.launcher = [sys.executable, ROOT / "tests/helpers/cards/ascend_910a.py"]
+    machine.launcher = [sys.executable, ROOT / "tests/doubles/cards/ascend_910a.py"]
     task = {"framework": "mindspore", "is_killed": False, "facts": str(tmp_path / "facts")}
     machine.env |= {"PROBE": json.dumps(task), "RANK_SIZE": "2", "MASTER_PORT": str(free_port())}
     said = [machine.end(rank) for rank in [machine.start(env={"RANK_ID": rank}) for rank in "01"]]
@@ -287,8 +287,14 @@ def test_pytorch_counts_the_cards_that_hold_the_model(monkeypatch):
     assert torch_devices.count(torch.nn.Linear(1, 1)) == (0, 0)
 
 
-def test_the_ranks_of_a_machine_count_their_cards_together(toy):
-    toy.edit("    def shapes(", "    def count_devices(self):\n        return 1, 2\n\n    def shapes(")
+def test_the_ranks_of_a_machine_count_their_cards_together(program):
+    toy = program("""
+    with Run(settings(), setup) as run:
+        toy = Toy(run)
+        toy.count_devices = lambda: (1, 2)
+        run.resume(toy)
+        toy.train()
+    """)
     toy.flags = ["--epoch_size", 1]
     assert "idle" not in "".join(run_two(toy))
     toy.env["MA_NUM_GPUS"] = "8"

@@ -18,7 +18,7 @@ from common.run import Run
 from common.settings import Settings
 from common.solver import Solver
 from tasks.segmentation import sample as segmentation_sample
-from tests.helpers.support import Machine
+from tests.harness.support import Machine
 
 pytestmark = pytest.mark.xdist_group("devices")
 
@@ -139,7 +139,7 @@ def small_run(folder, inputs, **settings):
                 run.step_done(loss=loss)
             run.epoch_done()
     scale = solver.scaler and solver.scaler.get_scale()
-    return run.record.history, net.weight.item(), scale, run.record.skipped_steps
+    return run.record.history, net.weight.item(), scale, run.record.scores.skipped_steps
 
 
 @pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="this PyTorch scales losses only on a GPU")

@@ -14,7 +14,7 @@ from common.run.machine import launch, network
 from common.run.machine.launch import Launch, find_launch
 from common.settings import Settings
 from common.storage.threads import in_background
-from tests.helpers.support import Machine, free_port, wait_until
+from tests.harness.support import Machine, free_port, wait_until
 
 MPI = {"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_LOCAL_RANK": "1"}
 PER_DEVICE = {"RANK_ID": "9", "RANK_SIZE": "16", "ASCEND_DEVICE_ID": "1"}

@@ -9,13 +9,13 @@ import sys
 import pytest
 
 from common.frameworks.mindspore import cpu
-from common.run.machine import environment
-from tests.helpers.support import ROOT
+from common.run.check import environment
+from tests.harness.support import ROOT
 
 # It caps at AVX, which every x86 machine has, so that the cap shows on one without AVX-512.
 CONVOLVE = """
 import importlib, os, pathlib, sys, numpy as np, mindspore as ms, torch
-from common.run.machine import environment
+from common.run.check import environment
 environment.CPU_INFO = pathlib.Path(os.devnull)
 from common.frameworks.mindspore import cpu, state
 environment.CPU_INFO, cpu.AVX2 = pathlib.Path(sys.argv[1]), 0x3

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers.platforms import on_qizhi
-from tests.helpers.support import DOUBLES, ROOT, Machine, assert_survives_kills
+from tests.harness.platforms import on_qizhi
+from tests.harness.support import DOUBLES, ROOT, Machine, assert_survives_kills
 
 MODES = pytest.mark.parametrize("mode", ["MOUNT", "MOXING"])
 

@@ -1,10 +1,11 @@
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from common.checkpoint.owned import EVENTS
-from common.checkpoint.record import Command, Record
 from common.run.progress import plots
+from tests.harness.support import empty_record
 
-RECORD = Record(Command("", "", {}, "", False), history=[{"epoch": 1, "step": 5, "loss": 0.5}], times=[1.0])
+RECORD = empty_record()
+RECORD.scores.add_epoch(5, {"loss": 0.5}, keep_every=0)
 
 
 def test_the_platforms_folder_gets_the_events(tmp_path, monkeypatch):

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from tests.helpers.launchers import run_two, with_two_ranks
-from tests.helpers.platforms import on_qizhi
-from tests.helpers.support import Machine, free_port
+from tests.harness.launchers import run_two, with_two_ranks
+from tests.harness.platforms import on_qizhi
+from tests.harness.support import Machine, free_port
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from common.errors import UserError
 from common.frameworks.generic import in_use
 from common.run import Run
 from common.settings import Settings
-from tests.helpers.pipelines.running import NoModel
+from tests.harness.pipelines.running import NoModel
 
 RATES = [0.1, 0.05, 0.02, 0.07]
 IMAGES = np.random.default_rng(0).random((4, 6, 1, 7, 7), np.float32)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers.pipelines.launch import compare
+from tests.harness.pipelines.launch import compare
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from common.frameworks.lightning import SaveCheckpoint
 from common.frameworks.torch import State
 from common.run import Run
 from common.settings import Settings
-from tests.helpers.pipelines.running import NoModel
+from tests.harness.pipelines.running import NoModel
 
 DATA = torch.linspace(-1, 1, 64).reshape(16, 4)
 

@@ -5,7 +5,7 @@ import graphlib
 
 from common import files
 from common.checkpoint.earlier_scripts import SHIPPED_TEXTS
-from tests.helpers.support import ROOT
+from tests.harness.support import ROOT
 
 LAYERS = (
     "common.run",
@@ -15,6 +15,29 @@ LAYERS = (
     "common.files",
     "common.errors",
 )
+# Each of these imports only those after it.
+OF_RUN = [
+    "loop",
+    "boundaries",
+    "phases",
+    "experiment",
+    "job",
+    "afterwards",
+    "saving",
+    "check",
+    "start",
+    "data",
+    "progress",
+    "machine",
+    "state",
+]
+OWNERS = {
+    "identity": ("common.run.start",),
+    "position": ("common.run.data",),
+    "scores": ("common.run.progress",),
+    "exactness": ("common.run.check",),
+    "commit": ("common.run.saving", "common.checkpoint.manager"),
+}
 FRAMEWORKS = {"mindspore", "torch", "keras", "tensorflow", "lightning", "pytorch_lightning"}
 SOURCES = [*ROOT.glob("*.py"), *ROOT.glob("common/**/*.py"), *ROOT.glob("tasks/**/*.py")]
 PATHS = [path for path in SOURCES if "serving" not in path.parts]
@@ -64,6 +87,43 @@ def test_imports_point_one_way():
     for name, used in GRAPH.items():
         if depth(name) is not None:
             assert all(depth(each) is None or depth(each) >= depth(name) for each in used), name
+
+
+def test_imports_inside_a_run_point_one_way():
+    def depth(name):
+        return OF_RUN.index(name.split(".")[2])
+
+    for name in (name for name in GRAPH if name.startswith("common.run.")):
+        used = [each for each in GRAPH[name] if each.startswith("common.run.")]
+        assert [each for each in used if depth(each) < depth(name)] == [], name
+
+
+def attributes(path):
+    return [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)]
+
+
+def holder(attribute):
+    """The name before its dot."""
+    return getattr(attribute.value, "attr", getattr(attribute.value, "id", ""))
+
+
+def test_only_its_owner_assigns_a_part_of_the_record():
+    for name, path in MODULES.items():
+        for each in attributes(path):
+            if isinstance(each.ctx, ast.Store) and holder(each) in OWNERS:
+                assert name.startswith(OWNERS[holder(each)]), f"{path}, line {each.lineno}"
+
+
+def test_adapters_and_examples_use_only_public_names_of_a_run():
+    for path in (
+        *ROOT.glob("common/frameworks/**/*.py"),
+        *ROOT.glob("examples/*.py"),
+        *ROOT.glob("train_*.py"),
+    ):
+        private = [
+            each.attr for each in attributes(path) if holder(each) == "run" and each.attr.startswith("_")
+        ]
+        assert private == [], path
 
 
 def test_each_shipped_script_is_listed_with_its_present_text():

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.helpers.support import ROOT, TOY, Machine, snapshot
+from tests.harness.support import ROOT, TOY, Machine, snapshot
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 COMMANDS = {

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from common.run import Run
-from tests.helpers.launchers import with_two_ranks
-from tests.helpers.support import ROOT, Machine, runs
+from tests.harness.launchers import with_two_ranks
+from tests.harness.support import ROOT, Machine, runs
 
 PAGES = [ROOT / "CHANGELOG.md", *ROOT.glob("README*.md"), *ROOT.glob("docs/**/*.md")]
 CHINESE = sorted(path.relative_to(ROOT).as_posix() for path in PAGES if ".zh-CN" in path.name)

@@ -15,7 +15,7 @@ import tarfile
 import zipfile
 from pathlib import Path
 
-from tests.helpers.support import Machine
+from tests.harness.support import Machine
 from tests.release import frozen, latest
 
 # Pictures and events are made again, and no test reads the stored ones.

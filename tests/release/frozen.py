@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 
-from tests.helpers.support import ROOT, Machine
+from tests.harness.support import ROOT, Machine
 
 STORED = ROOT / "tests" / "stored" / "e16f598"  # as plain folders
 EARLIER = "08a2f58"

@@ -5,8 +5,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.helpers.launchers import run_two
-from tests.helpers.support import ROOT, Machine
+from tests.harness.launchers import run_two
+from tests.harness.support import ROOT, Machine
 
 RELEASE = "1052d07"
 ARCHIVES = ROOT / "tests" / "stored" / RELEASE

@@ -7,7 +7,7 @@ import sys
 import pytest
 import yaml
 
-from tests.helpers.support import ROOT
+from tests.harness.support import ROOT
 from tests.release import frozen
 from tests.release.frozen import assert_finishes, assert_holds, assert_stays_finished
 

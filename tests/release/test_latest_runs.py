@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.helpers.support import ROOT, Machine
+from tests.harness.support import ROOT, Machine
 from tests.release import frozen, latest
 from tests.release.frozen import assert_finishes, assert_stays_finished
 from tests.release.latest import RECIPES, unpack_run

@@ -11,7 +11,7 @@ import yaml
 from common.args import parse
 from common.checkpoint.earlier_scripts import digest_of, is_same_script
 from config import CaptionConfig, DBNetConfig, LeNetConfig, SegmentationConfig
-from tests.helpers.support import ROOT, Machine
+from tests.harness.support import ROOT, Machine
 from tests.release import frozen
 from tests.release.frozen import assert_finishes, assert_stays_finished, unpack_run
 

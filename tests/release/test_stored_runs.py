@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.helpers.support import ROOT
+from tests.harness.support import ROOT
 from tests.release import frozen
 from tests.release.frozen import assert_finishes, assert_holds, assert_stays_finished, unpack_run
 
@@ -48,6 +48,11 @@ def test_a_finished_run_predicts_exports_and_trains_further(folder, name):
     *inherited, new = machine.rows("further")
     assert_holds(inherited, EXPECTED[name]["rows"])
     assert new["step"] == inherited[-1]["step"] + inherited[0]["step"]  # an epoch is as long as it was
+
+
+def test_a_run_of_the_first_release_hears_of_the_corrected_readers(folder):
+    said = unpack_run("segmentation-finished", folder, ROOT).run()
+    assert "Version 0.1.0 misread LabelMe quadrilaterals" in said
 
 
 def test_an_own_loop_finishes_its_stored_run(folder, scripts):

@@ -7,10 +7,18 @@ import pytest
 from common import files
 from common.checkpoint import manifest
 from common.run.progress.best_epoch import known_direction
-from tests.helpers.support import snapshot
+from tests.harness.support import snapshot
 
-REPORT = "run.epoch_done(val_loss=np.inf if epoch + 1 == cfg.infinite_after else val_loss)"
-RUN = '"CPU"))'
+# METRIC names what it reports. RANKING has Run's arguments as JSON.
+REPORTS = """
+with Run(settings(), setup, **json.loads(os.environ.get("RANKING", "{}"))) as run:
+    run.resume(toy := Toy(run), data=run.data_dir or "")
+    for epoch in run.epochs():
+        for indices in run.batches(40):
+            run.step_done(loss=toy.step(indices))
+        run.epoch_done(**{os.environ.get("METRIC", "val_loss"): toy.evaluate()})
+    run.load_best(toy)
+"""
 LOWER = ["hd95", "ece", "bpc", "crossentropy", "l1", "RMSLE", "cost", "val_losses", "valLoss", "top1_err"]
 
 
@@ -24,46 +32,54 @@ def test_directions_come_from_two_lists():
     assert {known_direction(name) for name in ("score", "chamfer", "neg_mean_error", "mapping")} == {None}
 
 
-def test_an_unknown_direction_is_refused_with_the_epoch_saved(toy):
-    toy.flags = ["--val_losses", "1,3,2"]
-    toy.edit(REPORT, "run.epoch_done(chamfer=val_loss)")
+def test_an_unknown_direction_is_refused_with_the_epoch_saved(program):
+    machine = program(REPORTS)
+    machine.flags, machine.env["METRIC"] = ["--val_losses", "1,3,2"], "chamfer"
     for _ in range(2):
-        assert "higher_is_better=False" in toy.run(status=2)
-        toy.wipe()
-    toy.edit(RUN, '"CPU"), higher_is_better=False)')
-    assert "from step 10" in toy.run()
-    assert toy.result()["best"]["epoch"] == 3  # after an edit, only the new epochs are ranked
+        assert "higher_is_better=False" in machine.run(status=2)
+        machine.wipe()
+    assert "from step 10" in machine.run(env={"RANKING": '{"higher_is_better": false}'})
+    assert machine.result()["best"]["epoch"] == 1
 
 
-def test_a_mistyped_monitor_is_refused_and_loses_no_epoch(toy):
-    toy.flags = ["--val_losses", "1,3,2"]
-    toy.edit(RUN, '"CPU"), "val_los")')
-    assert "one of val_loss" in toy.run(status=2)
-    toy.edit('"val_los"', '"val_loss"')
-    assert "from step 10" in toy.run()
-    assert toy.result()["best"]["epoch"] == 3
+def test_a_mistyped_monitor_is_refused_and_loses_no_epoch(program):
+    machine = program(REPORTS)
+    machine.flags = ["--val_losses", "1,3,2"]
+    assert "one of val_loss" in machine.run(env={"RANKING": '{"monitor": "val_los"}'}, status=2)
+    assert "from step 10" in machine.run(env={"RANKING": '{"monitor": "val_loss"}'})
+    assert machine.result()["best"]["epoch"] == 3
 
 
-def test_the_default_monitor_is_chosen_once(toy):
-    toy.edit(REPORT, 'run.epoch_done(**({"val_loss": val_loss} if epoch % 2 else {}), seconds=100 - epoch)')
-    toy.run("--epoch_size", 5, "--val_losses", "9,2,9,1,9")
-    assert toy.result()["best"]["epoch"] == 4
+def test_the_default_monitor_is_chosen_once(program):
+    machine = program("""
+    with Run(epoch_size=5) as run:
+        run.resume(Mean())
+        for epoch in run.epochs():
+            scores = {"val_loss": 5 - epoch} if epoch % 2 else {}
+            run.epoch_done(**scores, seconds=100 - epoch)
+    """)
+    machine.run()
+    assert machine.result()["best"]["epoch"] == 4
 
 
-def test_a_metric_may_be_named_epoch_or_step(toy):
-    toy.edit(REPORT, "run.epoch_done(val_loss=val_loss, epoch=epoch, step=7)")
-    toy.run()
-    assert [(row["epoch"], row["step"], row["logged_step"]) for row in toy.rows()][-1] == (3, 30, 7)
+def test_a_metric_may_be_named_epoch_or_step(program):
+    machine = program("""
+    with Run(epoch_size=2) as run:
+        train(run, val_loss=[2, 1], epoch=[0, 1], step=[7, 7])
+    """)
+    machine.run()
+    assert [(row["epoch"], row["step"], row["logged_step"]) for row in machine.rows()][-1] == (2, 8, 7)
 
 
 @pytest.mark.parametrize("save_name", ["tuned", "checkpoint"])
 @pytest.mark.parametrize("change", ["data", "setting", "monitor"])
-def test_scores_that_mean_something_else_are_not_ranked(toy, tmp_path, change, save_name):
+def test_scores_that_mean_something_else_are_not_ranked(program, tmp_path, change, save_name):
+    toy = program(REPORTS)
     files.write(tmp_path / "new/seed", b"5")
     toy.run("--val_losses", "3,1,2")
     old = best_weights(toy)
     if change == "monitor":
-        toy.edit(REPORT, "run.epoch_done(val_error=val_loss)")
+        toy.env |= {"METRIC": "val_error", "RANKING": '{"monitor": "val_error"}'}
     flags = {"data": ["--data_url", "new"], "setting": ["--noise", 0.5], "monitor": []}[change]
     toy.wipe()
     toy.run("--ckpt_load_name=checkpoint", "--ckpt_save_name", save_name, "--val_losses=0,0,0,9,7,8", *flags)
@@ -77,9 +93,10 @@ def test_more_epochs_on_the_same_data_keep_the_best(toy):
 
 
 @pytest.mark.parametrize("steps", [0, 25])
-def test_a_stored_wrong_guess_is_corrected(toy, steps):
+def test_a_stored_wrong_guess_is_corrected(program, steps):
+    toy = program(REPORTS)
     toy.flags = ["--val_losses", "3,1,2", "--keep_last", 5]
-    toy.edit(REPORT, "run.epoch_done(hd95=val_loss)")
+    toy.env["METRIC"] = "hd95"
     toy.run("--stop_after_steps", steps)
     right = best_weights(toy)
     second, first = toy.checkpoints()[1], toy.checkpoints()[0]
@@ -108,9 +125,9 @@ def test_training_on_in_place_keeps_the_finished_runs_checkpoints(toy):
     assert finished.items() < snapshot(toy.store / "checkpoint/checkpoints").items()
 
 
-def test_lost_best_weights_are_never_replaced_by_the_last(toy):
+def test_lost_best_weights_are_never_replaced_by_the_last(program):
+    toy = program(REPORTS)
     toy.flags = ["--val_losses", "1,3,2"]
-    toy.edit(REPORT, f"{REPORT}\n        run.load_best(model)")
     toy.run()
     toy.wipe()
     (toy.checkpoints()[0] / "weights.ckpt").unlink()

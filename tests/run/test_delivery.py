@@ -12,12 +12,11 @@ import pytest
 
 from common import files
 from common.checkpoint.manifest import Manifest
-from common.checkpoint.record import Command, Record
 from common.checkpoint.results import wanted_until_synced
 from common.errors import UserError
 from common.storage import inputs, open_store
 from common.uploader import upload
-from tests.helpers.support import ROOT, flip_a_bit, snapshot
+from tests.harness.support import ROOT, empty_record, flip_a_bit, snapshot
 
 GBK_NAME = os.fsdecode("结果.txt".encode("gbk"))
 
@@ -123,23 +122,37 @@ def test_a_file_that_grows_loses_no_row(toy, name):
     ("opening", "expected"),
     [
         ("", "0\n1\n2\n"),
-        ("epoch\\n", "epoch\n0\n1\n2\n"),
-        ("{cfg.stop_after_steps}!\\n", "20!\n0\n1\n0!\n2\n"),
+        ("epoch\n", "epoch\n0\n1\n2\n"),
+        ("{limit}!\n", "20!\n0\n1\n0!\n2\n"),
     ],
 )
-def test_a_file_that_was_opened_before_the_resume_grows_on(toy, opening, expected):
-    opened = 'os.makedirs(cfg.output_dir); rows = open(cfg.output_dir + "/rows.csv", "a", buffering=1)'
-    toy.edit("with Run(", f"{opened}\n    with Run(")
-    toy.edit("run.resume(model)", f'rows.write(f"{opening}"); run.resume(model)')
-    toy.edit("time.sleep(cfg.evaluation_pause)", "print(epoch, file=rows)")
+def test_a_file_that_was_opened_before_the_resume_grows_on(program, opening, expected):
+    toy = program("""
+    cfg = settings()
+    os.makedirs(cfg.output_dir)
+    rows = open(cfg.output_dir + "/rows.csv", "a", buffering=1)
+    with Run(cfg, setup) as run:
+        rows.write(os.environ["OPENING"].format(limit=cfg.stop_after_steps))
+        run.resume(toy := Toy(run))
+        for epoch in run.epochs():
+            for indices in run.batches(40):
+                run.step_done(loss=toy.step(indices))
+            print(epoch, file=rows)
+            run.epoch_done()
+    """)
+    toy.env["OPENING"] = opening
     toy.run("--stop_after_steps", 20)
     toy.wipe()
     toy.run()
     assert (toy.store / "rows.csv").read_text() == expected
 
 
-def test_a_file_that_each_start_writes_anew_is_not_fetched_back(toy):
-    toy.edit("run.resume(model)", '(run.output_dir / "args.json").write_text(str(cfg.lr)); run.resume(model)')
+def test_a_file_that_each_start_writes_anew_is_not_fetched_back(program):
+    toy = program("""
+    with Run() as run:
+        (run.output_dir / "args.json").write_text(str(run.cfg.lr))
+        train(run)
+    """)
     toy.run("--ckpt_save_name", "prev")
     toy.wipe()
     toy.run("--ckpt_load_name", "prev", "--lr", 0.02)
@@ -237,11 +250,12 @@ def test_a_synced_folder_is_pruned_when_the_job_ends(toy, tmp_path):
 def test_a_synced_folder_always_keeps_a_checkpoint_that_has_had_time_to_leave():
     held = []
     for second in range(2000):
-        record = Record(Command("", "", {}, "", False), saved_at=second)
+        record = empty_record()
+        record.commit.saved_at = second
         held.insert(0, Manifest(f"{second:06d}-00000000", {}, record))
         wanted = wanted_until_synced(held, second, is_ending=False)
         held = [each for each in held if each.name in wanted]
-        age = second - held[-1].record.saved_at
+        age = second - held[-1].record.commit.saved_at
         assert len(held) <= 8 and min(second, 300) <= age <= 600
 
 

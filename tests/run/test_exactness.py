@@ -5,14 +5,14 @@ import re
 
 import pytest
 
-from tests.helpers.support import ROOT, Machine
+from tests.harness.support import ROOT, Machine, runs
 
 pytestmark = pytest.mark.xdist_group("forked")
 
 
 @pytest.fixture
 def forgetful(forked):
-    return forked("machine", ROOT / "tests/helpers/forgetful.py")
+    return forked("machine", ROOT / "tests/programs/forgetful.py")
 
 
 def resume_after_a_kill(machine, **env):
@@ -43,34 +43,86 @@ def test_a_job_that_was_itself_resumed_there_is_no_evidence(toy):
     assert "Resume unchecked" in toy.run()
 
 
-def test_state_that_no_loss_depends_on_is_named(toy):
-    toy.edit("model.seen += indices.tolist()", "model.seen += [len(forgotten)]; forgotten.append(0)")
-    toy.edit("run.resume(model)", "run.resume(model); forgotten = []")
-    toy.run("--signal_at", 14, status=143)
-    assert "the state differs in the file rest.json" in toy.run()
-    assert toy.result()["exact"] is False
+def test_state_that_no_loss_depends_on_is_named_and_listed(program):
+    machine = program("""
+    with Run(settings(), setup) as run:
+        run.resume(toy := Toy(run))
+        forgotten = 0
+        for epoch in run.epochs():
+            for indices in run.batches(40):
+                toy.seen.append(forgotten := forgotten + 1)
+                run.step_done(loss=toy.step(indices))
+            run.epoch_done()
+    """)
+    machine.run("--signal_at", 14, status=143)
+    reason = "the state differs in the file rest.json, although the batch and the losses matched"
+    assert reason in machine.run() and reason in runs("list", machine.store)
+    assert machine.result()["exact"] is False
 
 
-def test_a_logged_value_alone_is_no_difference(toy, unbroken):
-    toy.edit("run.resume(model)", "run.resume(model); smooth = 0")
-    toy.edit("run.step_done(loss=", "run.step_done(smooth_loss=(smooth := smooth + 1), loss=")
-    toy.run("--signal_at", 14, status=143)
-    assert "Only the logged smooth_loss differed" in toy.run()
-    assert toy.result()["exact"] is True and toy.outcome()[0] == unbroken[0]
+def test_a_batch_that_differs_is_named_before_the_state(program):
+    machine = program("""
+    made = 0
+
+    def augmented():
+        global made
+        for number in range(10):
+            made += 1
+            yield np.array(number + made if number > 5 else number)
+
+    with Run(epoch_size=2) as run:
+        run.resume(mean := Mean())
+        for epoch in run.epochs():
+            for number in run.iterate(augmented):
+                run.step_done(loss=mean.step(run, number))
+            run.epoch_done()
+    """)
+    machine.run(env={"TERMINATE_AT": "13"}, status=143)
+    said = machine.run()
+    assert "at step 17, the batch is not the one from before the restart" in said
+    assert "data that keeps state from earlier epochs" in said and "given to State" not in said
 
 
-def test_a_date_in_a_states_file_is_no_difference(toy):
-    toy.edit('"seen": list(self.seen)', '"seen": list(self.seen), "date": time.time()')
-    toy.run("--signal_at", 14, status=143)
-    assert "Resume checked" in toy.run() and toy.result()["exact"] is True
+def test_a_logged_value_alone_is_no_difference(program, unbroken):
+    machine = program("""
+    with Run(settings(), setup) as run:
+        run.resume(toy := Toy(run))
+        smooth = 0
+        for epoch in run.epochs():
+            for indices in run.batches(40):
+                loss = toy.step(indices)
+                smooth = 0.9 * smooth + 0.1 * loss
+                run.step_done(smooth_loss=smooth, loss=loss)
+            run.epoch_done()
+    """)
+    machine.run("--signal_at", 14, status=143)
+    assert "Only the logged smooth_loss differed" in machine.run()
+    assert machine.result()["exact"] is True and machine.outcome()[0] == unbroken[0]
 
 
-def test_two_remembered_values_stay_apart(toy):
-    toy.edit(
-        "run.resume(model)", "print([run.remember([], 0, lambda: n) for n in (1, 2)]); run.resume(model)"
-    )
-    assert "[1, 2]" in toy.run("--stop_after_steps", 1)
-    assert "[1, 2]" in toy.run()
+def test_a_date_in_a_states_file_is_no_difference(program):
+    machine = program("""
+    class Dated(Toy):
+        def capture(self):
+            write = super().capture()
+            return lambda folder: (write(folder), (folder / "date").write_text(str(time.time())))
+
+    with Run(settings(), setup) as run:
+        run.resume(toy := Dated(run))
+        toy.train()
+    """)
+    machine.run("--signal_at", 14, status=143)
+    assert "Resume checked" in machine.run() and machine.result()["exact"] is True
+
+
+def test_two_remembered_values_stay_apart(program):
+    machine = program("""
+    with Run() as run:
+        print([run.remember([], 0, lambda: number) for number in (1, 2)])
+        train(run)
+    """)
+    assert "[1, 2]" in machine.run("--stop_after_steps", 1)
+    assert "[1, 2]" in machine.run()
 
 
 @pytest.mark.parametrize("keep_best", [1, 3])
@@ -118,6 +170,7 @@ def test_forgotten_state_is_caught(forgetful, forgotten, step):
     said = resume_after_a_kill(forgetful, FORGET=forgotten)
     warning = re.search(rf"warning: .* at step {step}, loss is (\S+), but it was (\S+) before", said)
     assert warning and float(warning[1]) != float(warning[2]) and "not given to State" in said
+    assert "although the batch matched" in said
     result = forgetful.result()
     assert (result["status"], result["exact"]) == ("finished", False)
     assert f"at step {step}" in result["inexact_reason"]
@@ -150,7 +203,7 @@ def test_another_core_count_is_named(tmp_path, all_cores):
     said = lenet.run(**on_cores(1))
     assert "warning: this run is no longer exact: at step 1, threads was 2 and is now 1" in said
     assert lenet.result()["exact"] is False
-    environment = lenet.trial().newest().record.environment
+    environment = lenet.trial().newest().record.exactness.environment
     assert environment.keys() >= {"python", "mindspore", "numpy", "device", "processor", "threads", "ranks"}
 
 
@@ -185,10 +238,14 @@ def test_a_script_may_change_its_sample_count_between_epochs(toy):
     assert toy.result()["step"] == 23 and toy.result()["exact"] is True
 
 
-def test_a_script_may_change_its_step_and_its_fingerprinted_data_at_the_very_resume(toy, tmp_path):
-    (tmp_path / "data").mkdir()
-    (tmp_path / "data/seed").write_text("1")
-    (tmp_path / "mine.py").write_text(toy.script.read_text().replace("else len(x))", "else 0, 4 + epoch)"))
-    toy.script, toy.flags = tmp_path / "mine.py", ["--samples", "40,32,24", "--data_url", "data"]
-    toy.run("--stop_after_steps", 10)
-    assert "warning" not in toy.run() and toy.result()["exact"] is True
+def test_a_script_may_change_its_step_and_its_fingerprinted_data_at_the_very_resume(program):
+    machine = program("""
+    with Run(settings(), setup) as run:
+        run.resume(toy := Toy(run), data="forty points")
+        for epoch in run.epochs():
+            for indices in run.batches(40 - 8 * epoch, size=4 + epoch):
+                run.step_done(loss=toy.step(indices))
+            run.epoch_done()
+    """)
+    machine.run("--stop_after_steps", 10)
+    assert "warning" not in machine.run() and machine.result()["exact"] is True

@@ -6,7 +6,7 @@ from contextlib import suppress
 from common.checkpoint.stored import StoredRun
 from common.errors import StoreError
 from common.storage import FolderStore, open_store
-from tests.helpers.support import Machine, flip_a_bit, runs, wait_until
+from tests.harness.support import Machine, flip_a_bit, runs, wait_until
 
 EVERY_EPOCH = ["--keep_every_epochs", 1, "--batch_size", 20, "--epoch_size", 8]
 
@@ -77,13 +77,16 @@ def test_a_changed_interval_and_a_fork_lose_nothing(toy):
     assert runs("verify", toy.store).count("intact") == 2
 
 
-def test_a_long_run_grows_in_line_with_its_epochs_and_can_go_back(toy, tmp_path):
+def test_a_long_run_grows_in_line_with_its_epochs_and_can_go_back(program, tmp_path):
     def size(machine):
         return sum(entry.size for entry in FolderStore(machine.store).list().values())
 
-    toy.edit("model.seen += indices.tolist()", "")  # or the toy's own state would grow
+    toy = program("""
+    with Run() as run:
+        train(run, numbers=[1], val_loss=np.linspace(1, 2, 300))
+    """)
     short = Machine(tmp_path / "short", toy.script)
-    toy.flags = short.flags = ["--batch_size", 40, "--keep_every_epochs", 10, "--keep_best", 0]
+    toy.flags = short.flags = ["--keep_every_epochs", 10, "--keep_best", 0]
     short.run("--epoch_size", 100)
     toy.run("--epoch_size", 300)
     assert size(toy) < 3 * size(short)

@@ -7,10 +7,9 @@ import time
 import pytest
 from PIL import Image
 
-from common.checkpoint.record import Command, Record
 from common.run.progress.training_log import TrainingLog
 from common.run.state import State
-from tests.helpers.support import ROOT, Machine
+from tests.harness.support import ROOT, Machine, empty_record
 
 
 def test_each_epochs_line(toy):
@@ -46,12 +45,12 @@ def test_tensorboard_has_each_step_once_and_the_curves_mark_restarts(toy, tmp_pa
 
 
 def test_the_curve_of_a_long_run_stays_small():
-    record = Record(Command("", "", {}, "", False))
+    record = empty_record()
     log = TrainingLog(record, State())
-    for record.step in range(1, 200_001):
+    for record.position.step in range(1, 200_001):
         log.step_done(is_last=False)
         log.values_read(record.step, {"loss": 1.0})
-    assert 1000 < len(record.curve) < 2500 and record.curve[-1]["step"] > 199_000
+    assert 1000 < len(record.scores.curve) < 2500 and record.scores.curve[-1]["step"] > 199_000
 
 
 @pytest.mark.parametrize("script", ["train_lenet_ms.py", "train_keras.py", "train_torch_seg.py"])

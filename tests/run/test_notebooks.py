@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.helpers.support import ROOT
+from tests.harness.support import ROOT
 
 KERNEL = """
 import sys, zlib

@@ -24,9 +24,9 @@ from common.frameworks.generic import plain
 from common.run import Run
 from common.settings import Settings
 from common.solver import Solver
-from tests.helpers import toy as toy_script
-from tests.helpers.launchers import run_two
-from tests.helpers.support import ROOT
+from tests.harness.launchers import run_two
+from tests.harness.support import ROOT
+from tests.programs.toy import Toy, ToyConfig
 from tools import copy_common
 
 Point = collections.namedtuple("Point", "x y")
@@ -116,7 +116,7 @@ def test_a_layer_named_module_keeps_its_name(tmp_path, prefix):
 def train(tmp_path, rows, cfg=None, **options):
     cfg = cfg or Settings(output_dir=str(tmp_path), epoch_size=3)
     with Run(cfg, **options) as run:
-        run.resume(toy_script.Model(toy_script.ToyConfig()))
+        run.resume(Toy(run, ToyConfig()))
         for epoch in run.epochs():
             run.epoch_done(**rows[epoch])
     return run
@@ -153,7 +153,7 @@ def test_is_last_by_name_finishes_the_run(tmp_path):
 def test_a_setting_that_the_script_assigns_stays(tmp_path):
     cfg = parse(Settings, [f"--output_dir={tmp_path}", "--epoch_size=1"])
     cfg.lr = 0.5
-    assert train(tmp_path, [{}], cfg).record.settings["lr"] == cfg.lr == 0.5
+    assert train(tmp_path, [{}], cfg).record.identity.settings["lr"] == cfg.lr == 0.5
 
 
 def test_a_namespace_keeps_its_own_meanings_and_its_secrets(tmp_path, monkeypatch):
@@ -165,22 +165,42 @@ def test_a_namespace_keeps_its_own_meanings_and_its_secrets(tmp_path, monkeypatc
     assert (run.cfg.weights, run.cfg.seed, run.cfg.epoch_size) == ("best", 7, 1)
     stored = (tmp_path / "checkpoint/config.yaml").read_text()
     assert 'args.weights: "a.pt"' in stored and 'root: "data"' in stored and "hush" not in stored
-    assert run.record.command.settings.keys() == {"epoch_size", "batch_size", "lr", "seed", "args.weights"}
+    assert run.record.identity.command.settings.keys() == {
+        "epoch_size",
+        "batch_size",
+        "lr",
+        "seed",
+        "args.weights",
+    }
 
 
-def test_every_rank_knows_the_best_epoch(toy):
-    ending = "\n\nif __name__ =="
-    text = toy.script.read_text().replace(ending, f'        print("best", run.best["epoch"])\n{ending}')
-    toy.script, toy.flags = toy.folder / "mine.py", ["--val_losses", "3,1,2"]
-    toy.script.write_text(text)
-    assert all("best 2" in said for said in run_two(toy))
+def test_every_rank_knows_the_best_epoch(program):
+    machine = program("""
+    with Run(settings(), setup) as run:
+        run.resume(toy := Toy(run))
+        toy.train()
+        print("best", run.best["epoch"])
+    """)
+    machine.flags = ["--val_losses", "3,1,2"]
+    assert all("best 2" in said for said in run_two(machine))
+
+
+WITH_ITS_OWN_COMMON = """
+import common
+from mean import train
+from resumable.run import Run
+
+assert common.NAME == "mine"
+with Run(epoch_size=2) as run:
+    train(run)
+"""
 
 
 def test_a_project_with_a_common_of_its_own(tmp_path):
     copy_common.main([str(tmp_path / "resumable")])
     (tmp_path / "common.py").write_text("NAME = 'mine'\n")
-    text = (ROOT / "tests/helpers/toy.py").read_text().replace("from common", "from resumable")
-    (tmp_path / "mine.py").write_text(text + "import common\nassert common.NAME == 'mine'\n")
+    shutil.copy(ROOT / "tests/programs/mean.py", tmp_path)
+    (tmp_path / "mine.py").write_text(WITH_ITS_OWN_COMMON)
     command = [sys.executable, "-m", "tools.check_resume", tmp_path / "mine.py"]
     assert "Identical" in subprocess.check_output(command, cwd=ROOT, text=True)
     shutil.rmtree(tmp_path / "resumable")
@@ -189,5 +209,5 @@ def test_a_project_with_a_common_of_its_own(tmp_path):
 def test_names_that_only_look_like_ours_or_like_secrets(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["mine.py", "--train_url", str(tmp_path), "--epoch_size", "1"])
     args = argparse.Namespace(rank=8, world_size=-1, token="char", secret_size=4, seed=-1)
-    stored = train(tmp_path, [{}], args).record.command.settings
+    stored = train(tmp_path, [{}], args).record.identity.command.settings
     assert [stored[name] for name in ("rank", "token", "secret_size", "args.seed")] == [8, "char", 4, -1]

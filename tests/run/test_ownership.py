@@ -10,7 +10,7 @@ import pytest
 
 from common.checkpoint import claims
 from common.storage import FolderStore, open_store
-from tests.helpers.support import DOUBLES, ROOT, outcome, runs, snapshot, wait_until
+from tests.harness.support import DOUBLES, ROOT, outcome, runs, snapshot, wait_until
 
 RESULTS = ("checkpoint.ckpt", "checkpoint/best.ckpt", "checkpoint/result.json", "checkpoint/metrics.jsonl")
 
@@ -96,7 +96,7 @@ def test_of_two_commands_at_once_one_finishes_and_the_other_names_it(toy, store)
     assert (jobs[winner].returncode, jobs[loser].returncode) == (0, 2), said
     assert f"lr was {winner} and is now {loser}" in said[loser]
     kept = toy.trial(store).checkpoints()
-    assert kept[0].record.finished and {each.record.settings["lr"] for each in kept} == {winner}
+    assert kept[0].record.finished and {each.record.identity.settings["lr"] for each in kept} == {winner}
     assert f"lr: {winner}\n" in store.read("checkpoint/config.yaml").decode()
 
 
@@ -111,19 +111,10 @@ def test_another_command_takes_over_a_live_run_only_with_overwrite(toy):
     assert toy.result()["step"] == 30
 
 
-def with_clock(machine, seconds):
-    """The machine's clock is so far ahead, and no other machine sees its processes."""
-    machine.edit(
-        "cfg = parse(",
-        f"import socket; socket.gethostname = lambda: 'far{seconds}'; true_time = time.time; "
-        f"time.time = lambda: true_time() + {seconds}; cfg = parse(",
-    )
-
-
 def test_a_wrong_clock_does_not_make_a_live_job_look_dead(toy, store):
     second = toy.other_disk("second")
-    with_clock(toy, -180)
-    with_clock(second, 8 * 3600)
+    toy.make_odd(CLOCK_ERROR=-180)
+    second.make_odd(CLOCK_ERROR=8 * 3600)
     job = toy.start("--hang_at", 12)
     try:
         wait_until(lambda: has_saved(store))
@@ -137,8 +128,8 @@ def test_a_wrong_clock_does_not_make_a_live_job_look_dead(toy, store):
 
 def test_a_dead_job_with_a_fast_clock_blocks_nothing_even_in_a_new_copy(toy):
     second = toy.other_disk("second")
-    with_clock(toy, 8 * 3600)
-    with_clock(second, 0)
+    toy.make_odd(CLOCK_ERROR=8 * 3600)
+    second.make_odd(CLOCK_ERROR=0)
     toy.run("--die_at", 12, status=-9)
     path = next(toy.store.glob("checkpoint/.jobs/.*.json"))
     status = json.loads(path.read_text())

@@ -4,7 +4,7 @@ import pytest
 
 from common.run.saving.pace import SHORTEST_SECONDS, SLOW_SECONDS, Pace
 from common.settings import Settings
-from tests.helpers.support import DOUBLES, snapshot, wait_until
+from tests.harness.support import DOUBLES, snapshot, wait_until
 
 
 def interval(pace):
@@ -46,32 +46,43 @@ def test_jobs_that_die_before_their_first_save_save_sooner_and_say_so(toy, unbro
     assert "getting nowhere: its last 7 jobs" in toy.run("--die_at", 3, status=-9)
     toy.wipe()
     assert "Continuing" in toy.run() and toy.outcome() == unbroken
-    assert len(toy.trial().newest().record.starts) == 9
+    assert len(toy.trial().newest().record.identity.starts) == 9
 
 
-def test_no_checkpoint_is_ahead_of_the_files_and_a_restart_has_them_all(toy, bucket):
+def test_no_checkpoint_is_ahead_of_the_files_and_a_restart_has_them_all(program, bucket):
+    toy = program("""
+    with Run(settings(), setup) as run:
+        run.resume(toy := Toy(run))
+        print("pictures", len(list(run.output_dir.glob("[0-9]*.png"))))
+        for number in range(0 if run.record.step else 100):
+            (run.output_dir / f"{number}.png").write_text(str(number))
+        toy.train()
+    """)
     toy.places[-1] = bucket.url
-    write = "[(run.output_dir / f'{n}.png').write_text(str(n)) for n in range(100) if not run.record.step]"
-    toy.edit("run.resume(model)", f"run.resume(model); {write}")
     toy.run("--stop_after_steps", 5, "--note", "rows.csv")
     sent = bucket.paths("PUT")
     before_manifest = sent[: next(n for n, path in enumerate(sent) if path.endswith("manifest.json"))]
     assert sum(path.endswith(".png") for path in before_manifest) == 100
 
     toy.wipe()
-    toy.edit("model.seen += indices.tolist()", "print('pictures', len(list(run.output_dir.glob('*.png'))))")
-    counts = [int(line.split()[1]) for line in toy.run().splitlines() if line.startswith("pictures")]
-    assert counts[0] == 100 and snapshot(toy.local)["99.png"] == b"99"
+    assert "pictures 100" in toy.run() and snapshot(toy.local)["99.png"] == b"99"
 
 
-def test_a_file_that_grows_while_it_is_sent_arrives(toy, moxing):
+def test_a_file_that_grows_while_it_is_sent_arrives(program, moxing):
+    toy = program("""
+    import threading
+
+    def grow(rows):
+        while True:
+            print("#" * 999, file=rows, flush=True)
+            time.sleep(0.0005)
+
+    with Run(settings(), setup) as run:
+        run.resume(toy := Toy(run))
+        threading.Thread(target=grow, args=[(run.output_dir / "rows.csv").open("a")], daemon=True).start()
+        toy.train()
+    """)
     toy.places[-1] = "obs://bucket/job"
     toy.env["PYTHONPATH"] += f":{DOUBLES}"
-    grow = "lambda: [(rows.write('#' * 999), rows.flush(), time.sleep(0.0005)) for _ in iter(int, 1)]"
-    opened = "rows = (run.output_dir / 'rows.csv').open('a')"
-    toy.edit(
-        "run.resume(model)",
-        f"run.resume(model); {opened}; __import__('threading').Thread(target={grow}, daemon=True).start()",
-    )
     assert "upload failed" not in toy.run("--pause", 0.03)
     assert (moxing / "bucket/job/rows.csv").stat().st_size

@@ -5,13 +5,13 @@ import sys
 
 import pytest
 
-from tests.helpers.support import ROOT
+from tests.harness.support import ROOT
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("scenario", ["fresh", "continue", "overwrite"])
 def test_a_fault_at_every_file_operation(tmp_path, scenario):
-    command = [sys.executable, "-m", "tests.helpers.faults", tmp_path, scenario, "0"]
+    command = [sys.executable, "-m", "tests.harness.faults", tmp_path, scenario, "0"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert int(done.stdout) > 80  # operations
@@ -19,7 +19,7 @@ def test_a_fault_at_every_file_operation(tmp_path, scenario):
 
 def test_parsers_read_or_refuse_any_file(tmp_path):
     command, env = (
-        [sys.executable, "-m", "tests.helpers.fuzz", tmp_path, "200", "0"],
+        [sys.executable, "-m", "tests.harness.fuzz", tmp_path, "200", "0"],
         {"OPENBLAS_NUM_THREADS": "1"},
     )
     done = subprocess.run(command, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
@@ -29,7 +29,7 @@ def test_parsers_read_or_refuse_any_file(tmp_path):
 
 @pytest.mark.long
 def test_a_generated_loop_is_identical_or_says_that_it_may_not_be(tmp_path):
-    command = [sys.executable, "-m", "tests.helpers.loops", tmp_path, "0", "10", "4"]
+    command = [sys.executable, "-m", "tests.harness.loops", tmp_path, "0", "10", "4"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     verdicts = json.loads(done.stdout)

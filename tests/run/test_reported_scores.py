@@ -9,13 +9,14 @@ with Run(epoch_size=3) as run:
         for number in run.iterate([1, 2, 3, 4]):
             mean.step(run, number)
             run.step_done(acc=[0.75, 1, 1][epoch])
-        run.epoch_done(val_acc=[FIRST, 0.70, 0.90][epoch])
+        run.epoch_done(val_acc=[float(os.environ["FIRST"]), 0.70, 0.90][epoch])
 """
 
 
 @pytest.mark.parametrize(("first", "is_exact"), [("0.75", False), ("0.5", True)])
 def test_a_score_that_once_equalled_a_mean_is_not_replaced(program, first, is_exact):
-    machine = program(SCORES.replace("FIRST", first))
+    machine = program(SCORES)
+    machine.env["FIRST"] = first
     machine.run("--save_every_steps", 1, env={"DIE_AT": "7"}, status=-9)
     machine.wipe()
     machine.run()

@@ -6,14 +6,31 @@ import pytest
 
 from common import files, platforms
 from common.storage import open_store, s3
-from tests.helpers.support import wait_until
+from tests.harness.support import wait_until
 
 BALLAST = ["--ballast_kb", 1024]
-# Prints the bytes in scratch space and in the local folder, before the first step and before the second.
-MEASURE = (
-    "print('disk', *(sum(path.lstat().st_size for path in folder.rglob('[!.]*')) "
-    "for folder in (run.scratch, run.output_dir)))"
-)
+# Before each step, it prints the bytes in scratch space and in the local folder.
+MEASURES = """
+class Measuring(Toy):
+    def step(self, indices):
+        folders = run.scratch, run.output_dir
+        print("disk", *(sum(path.lstat().st_size for path in each.rglob("[!.]*")) for each in folders))
+        return super().step(indices)
+
+    def capture(self):
+        write_plainly = super().capture()
+
+        def write(folder):
+            write_plainly(folder)
+            with (folder / "weights.ckpt").open("a") as weights:
+                weights.write(" " * len(self.ballast))
+
+        return write
+
+with Run(settings(), setup) as run:
+    run.resume(toy := Measuring(run))
+    toy.train()
+"""
 
 
 def disk_use(toy, *flags):
@@ -25,33 +42,32 @@ def disk_use(toy, *flags):
     ]
 
 
-def test_a_download_is_the_only_copy_and_goes_with_the_first_step(toy, bucket):
+def test_a_download_is_the_only_copy_and_goes_with_the_first_step(program, bucket):
+    toy = program(MEASURES)
     toy.places[-1], toy.flags = bucket.url, BALLAST
-    toy.edit("time.sleep(cfg.pause)", MEASURE)
-    toy.edit("json.dumps(weights))", "json.dumps(weights) + ' ' * len(self.ballast))")
     toy.run("--stop_after_steps", 10)  # it is the best too
     toy.wipe()
     assert disk_use(toy) == [[2, 0], [0, 1]]  # the published best weights stay
 
 
 @pytest.mark.parametrize("is_wiped", [False, True])
-def test_a_checkpoint_in_a_folder_is_read_where_it_lies(toy, is_wiped):
+def test_a_checkpoint_in_a_folder_is_read_where_it_lies(program, is_wiped):
+    toy = program(MEASURES)
     toy.flags = BALLAST
-    toy.edit("time.sleep(cfg.pause)", MEASURE)
     toy.run("--stop_after_steps", 5)
     if is_wiped:
         toy.wipe()
     assert disk_use(toy)[0][0] == 0
 
 
-def test_a_live_jobs_checkpoint_is_copied_since_it_may_go(toy):
+def test_a_live_jobs_checkpoint_is_copied_since_it_may_go(program):
+    toy = program(MEASURES)
     toy.flags = BALLAST
-    toy.edit("time.sleep(cfg.pause)", MEASURE)
     job = toy.start("--hang_at", 12)
     try:
         wait_until((toy.store / "checkpoint/metrics.jsonl").exists)
         fork = ["--ckpt_load_name", "checkpoint", "--ckpt_save_name", "fork"]
-        assert disk_use(toy.other_disk("second"), *fork)[0][0] == 1
+        assert disk_use(toy.other_disk("second"), *fork)[0][0] == 2
     finally:
         job.kill()
         job.communicate()

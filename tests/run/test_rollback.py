@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from tests.helpers.support import Machine, assert_survives_kills, runs, snapshot
+from tests.harness.support import Machine, assert_survives_kills, runs, snapshot
 
 LOSSES = ("--val_losses", "5,2,3,4,6,7")  # the second epoch, at step 20, is the best
 BACK = ("--ckpt_load_name", "checkpoint", "--resume_from")

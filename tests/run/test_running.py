@@ -9,7 +9,7 @@ import subprocess
 import pytest
 from PIL import Image
 
-from tests.helpers.support import snapshot, wait_until
+from tests.harness.support import snapshot, wait_until
 
 
 def has_saved(toy):

@@ -6,21 +6,19 @@ import numpy as np
 import pytest
 
 from common import files
-from common.checkpoint.record import Command, Record
 from common.errors import UserError
 from common.run.data.identity import identify
 from common.run.data.splits import choose_split
 from common.settings import Settings
 from common.storage import inputs
 from common.uploader import upload
-from tests.helpers.support import runs
+from tests.harness.support import empty_record, runs
 
 FOLDS = """
 for fold in range(3):
-    with Run(epoch_size=2, ckpt_save_name=NAME) as run:
+    with Run(epoch_size=2, ckpt_save_name="one" if "ONE_NAME" in os.environ else f"fold-{fold}") as run:
         print("fold", fold, train(run, [10 * fold + 1, 10 * fold + 2]))
 """
-NAMED_FOLDS = FOLDS.replace("NAME", 'f"fold-{fold}"')
 ON_ITS_DATA = """
 numbers = [int(os.environ.get("FIRST", 1)), 2, 3, 4]
 with Run(epoch_size=2) as run:
@@ -35,12 +33,12 @@ def values(said):
 
 
 def test_folds_under_one_name_are_refused(program):
-    said = program(FOLDS.replace("NAME", '"checkpoint"')).run(status=2)
+    said = program(FOLDS).run(env={"ONE_NAME": "1"}, status=2)
     assert "give each fold or stage a name of its own" in said and len(values(said)) == 1
 
 
 def test_folds_with_their_own_names_survive_a_kill_and_a_stop(program):
-    machine = program(NAMED_FOLDS)
+    machine = program(FOLDS)
     expected = values(machine.run("--train_url=", "--output_dir", "unbroken"))
     assert len({line.split()[2] for line in expected}) == 3
     said = machine.run("--stop_after_steps", 3)
@@ -176,8 +174,9 @@ def test_eval_refuses_unsplit_data_that_overlaps_the_training_data(tmp_path):
     for folder, numbers in {"trained": range(20), "copy": range(19), "other": range(50, 70)}.items():
         for number in numbers:
             files.write(tmp_path / folder / f"{number % 50}.png", bytes([number]))
-    record = Record(Command("", "", {}, "", False, data="trained"), settings={"data_url": "trained"})
-    record.data_sketch = inputs.sketch(tmp_path / "trained", 64)
+    record = empty_record(data="trained")
+    record.identity.settings = {"data_url": "trained"}
+    record.exactness.data_sketch = inputs.sketch(tmp_path / "trained", 64)
 
     def split(folder, **settings):
         return choose_split(

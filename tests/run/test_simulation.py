@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tests.helpers.simulation.schedule import ViolationError, simulate, without_protection
+from tests.harness.simulation.schedule import ViolationError, simulate, without_protection
 
 SCHEDULES = 300
 

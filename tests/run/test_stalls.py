@@ -8,7 +8,6 @@ import numpy as np
 import psutil
 import pytest
 
-from common.checkpoint.record import Command, Record
 from common.errors import JobError, UserError
 from common.run.data import loader
 from common.run.data.seeds import Seeds
@@ -16,11 +15,12 @@ from common.run.machine import watchdog
 from common.run.machine.ranks import Group
 from common.run.machine.stopping import Stopper
 from common.settings import Settings
-from tests.helpers.launchers import run_two
-from tests.helpers.support import wait_until
+from tests.harness.launchers import run_two
+from tests.harness.support import empty_record, wait_until
 
 ROWS = np.arange(40).reshape(20, 2)
-RECORD = Record(Command("script", "", {}, "", overwrite=False), seeds_generators=True)
+RECORD = empty_record()
+RECORD.position.seeds_generators = True
 
 
 def test_a_step_that_never_returns(toy, unbroken):
@@ -62,18 +62,9 @@ def test_a_long_evaluation_and_a_frozen_machine_are_no_stall(toy):
     assert toy.result()["status"] == "finished"
 
 
-def with_limits(toy, **limits):
-    changed = f"from common.run.machine import watchdog; vars(watchdog).update({limits})"
-    toy.edit("cfg = parse(", f"{changed}; cfg = parse(")
-
-
 @pytest.mark.parametrize(("seconds", "epochs"), [(2, 1), (3600, 0)])
 def test_a_signal_in_an_evaluation_that_waits_stops_the_job_with_its_steps(toy, unbroken, seconds, epochs):
-    with_limits(toy, IDLE_STOP_SECONDS=0.5, BUSY_STOP_SECONDS=60 if epochs else 2)
-    toy.edit(
-        "time.sleep(cfg.evaluation_pause)",
-        "print('evaluating', flush=True); time.sleep(cfg.evaluation_pause)",
-    )
+    toy.make_odd(WATCHDOG={"IDLE_STOP_SECONDS": 0.5, "BUSY_STOP_SECONDS": 60 if epochs else 2})
     job = toy.start("--evaluation_pause", seconds)
     assert "evaluating\n" in job.stdout
     job.terminate()
@@ -86,13 +77,21 @@ def test_a_signal_in_an_evaluation_that_waits_stops_the_job_with_its_steps(toy, 
 
 
 @pytest.mark.parametrize("is_signalled", [False, True])
-def test_a_mount_that_stops_answering_does_not_hold_the_job(toy, unbroken, is_signalled):
-    with_limits(toy, IDLE_STOP_SECONDS=1)
-    hang_mount = (
-        "sys.addaudithook(lambda event, args: event in ('open', 'os.scandir') and cfg.train_url in str(args[0]) "
-        "and cfg.hang_at and os.path.exists(cfg.output_dir + '/checkpoint/result.json') and hang('native code'))"
-    )
-    toy.edit("run.resume(model)", f"run.resume(model); {hang_mount}")
+def test_a_mount_that_stops_answering_does_not_hold_the_job(program, unbroken, is_signalled):
+    toy = program("""
+    from tests.programs.toy import hang
+
+    def hang_at_the_end(event, arguments):
+        is_the_mount = event in ("open", "os.scandir") and run.cfg.train_url in str(arguments[0])
+        if is_the_mount and run.cfg.hang_at and (run.output_dir / "checkpoint/result.json").exists():
+            hang("native code")
+
+    with Run(settings(), setup) as run:
+        run.resume(toy := Toy(run), data="forty points")
+        sys.addaudithook(hang_at_the_end)
+        toy.train()
+    """)
+    toy.make_odd(WATCHDOG={"IDLE_STOP_SECONDS": 1})
     patience = 3600 if is_signalled else 1
     job = toy.start("--hang_at", 99, "--store_timeout_seconds", 1, "--upload_wait_seconds", patience)
     if is_signalled:

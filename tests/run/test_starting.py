@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.helpers.support import ROOT, TOY, Machine, assert_survives_kills, flip_a_bit, snapshot
+from tests.harness.support import ROOT, TOY, Machine, assert_survives_kills, flip_a_bit, snapshot
 
 
 def test_killed_at_step_13_sees_the_same_samples_and_ends_the_same(toy, unbroken):
@@ -367,7 +367,6 @@ def test_data_is_told_from_results_in_a_shared_folder(toy, tmp_path, results):
 
 
 def test_another_mode_takes_a_training_flag_only_with_the_runs_own_value(toy):
-    toy.edit("noise: float = 0.1", 'noise: float = setting(0.1, "noise", modes=("train",))')
     toy.run("--noise", 0.5)
     toy.flags = ["--mode", "eval", "--ckpt_load_name", "checkpoint"]
     assert "val_loss" in toy.run("--noise", 0.5).splitlines()[-1]

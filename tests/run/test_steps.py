@@ -6,12 +6,12 @@ import sys
 
 import pytest
 
-from tests.helpers.support import ROOT, runs
+from tests.harness.support import ROOT, runs
 from tools.check_resume import check
 
 pytestmark = pytest.mark.xdist_group("forked")
 
-SCRIPT = ROOT / "tests/helpers/by_steps.py"
+SCRIPT = ROOT / "tests/programs/by_steps.py"
 
 
 def test_kills_and_stops_change_nothing_and_all_speaks_of_steps(forked):

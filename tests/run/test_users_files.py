@@ -8,16 +8,9 @@ import pytest
 
 from common import files
 from common.storage import open_store
-from tests.helpers.support import Machine, runs, snapshot
+from tests.harness.support import Machine, runs, snapshot
 
 PUBLISHED = ("config.yaml", "result.json", "metrics.jsonl", "train.log", "curves.png", "predictions.png")
-EXPORT = """if cfg.mode == "export":
-            files.write(run.output_dir / f"{run.name}.onnx", model.w.tobytes())
-            return
-        if cfg.mode == "predict":
-            files.write(run.output_dir / f"{run.name}-predictions/a.png", model.w.tobytes())
-            return
-        if cfg.mode == "eval":"""
 
 
 def link(path, target):
@@ -38,16 +31,17 @@ def test_an_earlier_releases_list_never_replaces_a_local_file(toy):
     assert (toy.store / "rows.csv").read_text() == "0\n1\n2\n"
 
 
-def test_keys_and_linked_data_stay_on_this_machine(toy, tmp_path, bucket):
+def test_keys_and_linked_data_stay_on_this_machine(program, tmp_path, bucket):
+    toy = program("""
+    with Run() as run:
+        (run.output_dir / "made").symlink_to(os.path.abspath(".ssh/id"))  # no way out either
+        train(run)
+    """)
     toy.places[-1] = bucket.url
     for path in (tmp_path / ".ssh/id", tmp_path / "big/0.jpg", toy.local / "key.pem", toy.local / "keys.csv"):
         files.write(path, b"private")
     link(toy.local / "id", tmp_path / ".ssh/id")
     link(toy.local / "checkpoint/data", tmp_path / "big")
-    # A link that the script itself makes is no way out either.
-    toy.edit(
-        "run.resume(model)", f"(run.output_dir / 'made').symlink_to('{tmp_path}/.ssh/id'); run.resume(model)"
-    )
     toy.run()
     store = open_store(bucket.url)
     assert "checkpoint.ckpt" in store.list()
@@ -105,9 +99,19 @@ def test_an_output_folder_that_is_a_link_and_holds_the_last_result(toy, tmp_path
         (["--mode=predict", "--input=."], "checkpoint-predictions/a.png"),
     ],
 )
-def test_exports_replace_only_earlier_exports(toy, flags, name, place):
-    toy.edit('if cfg.mode == "eval":', EXPORT)
-    toy.edit("from common.args", "from common import files\nfrom common.args")
+def test_exports_replace_only_earlier_exports(program, flags, name, place):
+    toy = program("""
+    from common import files
+
+    with Run(settings(), setup) as run:
+        run.resume(toy := Toy(run))
+        if run.cfg.mode == "export":
+            files.write(run.output_dir / f"{run.name}.onnx", toy.w.tobytes())
+        elif run.cfg.mode == "predict":
+            files.write(run.output_dir / f"{run.name}-predictions/a.png", toy.w.tobytes())
+        else:
+            toy.train()
+    """)
     toy.run()
     toy.flags = [*flags, "--ckpt_load_name", "checkpoint"]
     path = getattr(toy, place) / name

@@ -5,21 +5,39 @@ import json
 import pytest
 
 from common.storage import open_store
-from tests.helpers.support import runs, snapshot
-
-WRITE = """(folder / "model").mkdir()
-            (folder / "model/tokenizer").write_bytes(bytes(50_000))
-            (folder / "model/w.json").write_text"""
+from tests.harness.support import runs, snapshot
 
 
 @pytest.fixture
-def toy(toy):
-    toy.edit('"weights.ckpt"\n    best_file = "best.ckpt"', '"model"\n    best_file = "best"')
-    toy.edit('(folder / "weights.ckpt").write_text', WRITE)
-    toy.edit('folder / "weights.ckpt", partial', 'folder / "model", partial')
-    toy.edit("path.read_text()", '(path / "w.json").read_text()')
-    toy.flags = ["--val_losses", "3,1,2,4,4,4"]
-    return toy
+def toy(program):
+    machine = program("""
+    class InAFolder(Toy):
+        weights_file, best_file = "model", "best"
+
+        def capture(self):
+            write_plainly = super().capture()
+
+            def write(folder):
+                write_plainly(folder)
+                (folder / "model").mkdir()
+                (folder / "model/tokenizer").write_bytes(bytes(50_000))
+                (folder / "weights.ckpt").rename(folder / "model/w.json")
+
+            return write
+
+        def load_weights(self, path, partial):
+            folder = path if path.is_dir() else path.with_name("model")
+            super().load_weights(folder / "w.json", partial)
+
+    with Run(settings(), setup) as run:
+        run.resume(toy := InAFolder(run))
+        if run.cfg.mode == "eval":
+            run.report({"val_loss": toy.error()})
+        else:
+            toy.train()
+    """)
+    machine.flags = ["--val_losses", "3,1,2,4,4,4"]
+    return machine
 
 
 def test_the_folders_are_published_evaluated_forked_and_pulled(toy, tmp_path):

@@ -14,8 +14,8 @@ from PIL import Image
 from common.args import parse
 from config import CaptionConfig, DBNetConfig, LeNetConfig, SegmentationConfig
 from tasks.segmentation import sample
-from tests.helpers.serving import SERVE
-from tests.helpers.support import ROOT
+from tests.harness.serving import SERVE
+from tests.harness.support import ROOT
 
 RECIPE = "--epoch_size 1 --batch_size 2 --crop_size 64 --decoder_channels 8 --imagenet false --num_workers 0"
 

@@ -15,8 +15,8 @@ from common.frameworks import mindspore as backend
 from common.frameworks.mindspore.layers import DeformableConv2d
 from config import DBNetConfig
 from tasks.text import labels, sample, scores
-from tests.helpers.launchers import with_two_ranks
-from tests.helpers.support import ROOT, Machine, assert_survives_kills, outcome
+from tests.harness.launchers import with_two_ranks
+from tests.harness.support import ROOT, Machine, assert_survives_kills, outcome
 
 SCRIPT = ROOT / "train_dbnet_ms.py"
 TINY = (

@@ -21,7 +21,7 @@ from common.errors import UserError
 from common.frameworks import imagenet
 from config import CaptionConfig
 from tasks.captions import sample, words
-from tests.helpers.support import ROOT, Machine, assert_survives_kills, flip_a_bit, real_data
+from tests.harness.support import ROOT, Machine, assert_survives_kills, flip_a_bit, real_data
 
 SCRIPT = ROOT / "train_keras.py"
 SMALL = "--encoder resnet18 --imagenet false --image_size 32 --embedding_size 32 --hidden_size 32"

@@ -12,10 +12,10 @@ from PIL import Image, ImageDraw, ImageOps
 from common.frameworks import mindspore as backend
 from common.storage import open_store
 from common.tasks import mnist
-from tests.helpers.data_sets import unpack_sample
-from tests.helpers.launchers import BIN, with_two_ranks
-from tests.helpers.platforms import on_qizhi
-from tests.helpers.support import ROOT, Machine, assert_survives_kills, free_port, outcome, wait_until
+from tests.harness.data_sets import unpack_sample
+from tests.harness.launchers import BIN, with_two_ranks
+from tests.harness.platforms import on_qizhi
+from tests.harness.support import ROOT, Machine, assert_survives_kills, free_port, outcome, wait_until
 
 LENET = ROOT / "train_lenet_ms.py"
 # One step in a call compiles fastest, and must give the same bits as the default ten.

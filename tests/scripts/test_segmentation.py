@@ -18,9 +18,9 @@ from common.errors import UserError
 from common.frameworks import imagenet
 from config import SegmentationConfig
 from tasks.segmentation import sample
-from tests.helpers.launchers import with_two_ranks
-from tests.helpers.serving import SERVE
-from tests.helpers.support import ROOT, Machine, assert_survives_kills, free_port, outcome, wait_until
+from tests.harness.launchers import with_two_ranks
+from tests.harness.serving import SERVE
+from tests.harness.support import ROOT, Machine, assert_survives_kills, free_port, outcome, wait_until
 
 SCRIPT = ROOT / "train_torch_seg.py"
 RECIPE = "--epoch_size 2 --batch_size 2 --accumulate 2 --cutmix 0.5 --dice 0.5 --clip_norm 5 --crop_size 64"

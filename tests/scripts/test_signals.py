@@ -7,7 +7,7 @@ import pytest
 from tasks.captions import sample as captions
 from tasks.segmentation import sample as masks
 from tasks.text import sample as pages
-from tests.helpers.support import ROOT, Machine
+from tests.harness.support import ROOT, Machine
 
 SCRIPTS = {
     "train_lenet_ms.py": ("", None),
@@ -33,7 +33,7 @@ def test_the_resume_is_checked(tmp_path, script):
     data = ["--data_url", write_data(tmp_path / "data")] if write_data else []
     machine = Machine(tmp_path, ROOT / script, ["--epoch_size", 1, *data, *flags.split()])
     machine.env["OMP_NUM_THREADS"] = "1"
-    machine.launcher.append(ROOT / "tests/helpers/terminated.py")
+    machine.launcher.append(ROOT / "tests/harness/terminated.py")
     machine.run(status=143)
     machine.launcher.pop()
     machine.wipe()

@@ -8,7 +8,7 @@ import yaml
 from common.args import parse, to_yaml, with_defaults
 from common.settings import Settings, setting
 from config import SegmentationConfig
-from tests.helpers.support import snapshot
+from tests.harness.support import snapshot
 
 
 @dataclass

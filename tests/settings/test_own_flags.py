@@ -8,7 +8,7 @@ import pytest
 
 from common.redaction import is_secret, safe_error_text
 from common.run.start.own_flags import settings_from
-from tests.helpers.support import TOY, snapshot
+from tests.harness.support import snapshot
 
 
 def settings(monkeypatch, flags, is_parser_given=True):
@@ -158,20 +158,29 @@ def test_errors_are_redacted_by_the_same_test(monkeypatch):
     assert "hush" not in safe_error_text(text) and safe_error_text(text).startswith("false: ")
 
 
-def with_keys(toy, prelude=""):
-    """Give the toy an argparse of its own. Returns a function that runs it with a set of keys."""
-    start = f"""import argparse
-    {prelude}
-    parser = argparse.ArgumentParser()
-    for name in ("ak", "sk", "token", "db", "pad-token"):
-        parser.add_argument("--" + name)
-    args = parser.parse_known_args()[0]
-    args.logger = argparse.Namespace(auth=dict(passwd=args.sk))
-    cfg = ToyConfig(noise=0.2)
-    with Run(args, epoch_size=3, batch_size=4) as run:"""
-    before, _, rest = TOY.read_text().partition("cfg = parse(ToyConfig, argv)")
-    toy.script = toy.folder / "mine.py"
-    toy.script.write_text(before + start + rest.partition("as run:")[2])
+# With LEAK, it stores its keys, as an earlier release did.
+WITH_KEYS = """
+import argparse
+from common import redaction
+from common.run.start import own_flags
+from tests.programs.toy import ToyConfig
+
+if "LEAK" in os.environ:
+    redaction.is_secret = own_flags.is_secret = lambda *_: False
+    redaction.without_url_keys = str
+parser = argparse.ArgumentParser()
+for name in ("ak", "sk", "token", "db", "pad-token"):
+    parser.add_argument("--" + name)
+args = parser.parse_known_args()[0]
+args.logger = argparse.Namespace(auth=dict(passwd=args.sk))
+with Run(args, epoch_size=3, batch_size=4) as run:
+    run.resume(toy := Toy(run, ToyConfig(noise=0.2)), data="forty points")
+    toy.train()
+"""
+
+
+def with_keys(toy):
+    """A function that runs it with a set of keys."""
 
     def run(key, *flags, **options):
         keys = f"--ak {key}1 --sk={key}2 --token {key}3 --db pg://me:{key}4@host/a"
@@ -180,7 +189,8 @@ def with_keys(toy, prelude=""):
     return run
 
 
-def test_keys_are_neither_printed_nor_stored_and_may_change(toy, unbroken):
+def test_keys_are_neither_printed_nor_stored_and_may_change(program, unbroken):
+    toy = program(WITH_KEYS)
     run = with_keys(toy)
     said = run("hush", "--pad-token", "a", "--stop_after_steps", 1) + run("hushed", "--pad-token", "a")
     said += run("hush", "--pad-token", "b", status=2)
@@ -188,10 +198,9 @@ def test_keys_are_neither_printed_nor_stored_and_may_change(toy, unbroken):
     assert not [name for name, content in snapshot(toy.store).items() if b"hush" in content]
 
 
-def test_a_run_that_was_stored_with_keys_goes_on_without_them(toy, unbroken):
-    leak = "import common.redaction as r; r.is_secret, r.without_url_keys = lambda *_: False, str"
-    leak += "; sys.modules['common.run.start.own_flags'].is_secret = r.is_secret"
-    with_keys(toy, leak)("hush", "--stop_after_steps", 1)
+def test_a_run_that_was_stored_with_keys_goes_on_without_them(program, unbroken):
+    toy = program(WITH_KEYS)
+    with_keys(toy)("hush", "--stop_after_steps", 1, env={"LEAK": "1"})
     assert "hush4" in (toy.store / "checkpoint/config.yaml").read_text()
     toy.wipe()
     assert "hush" not in with_keys(toy)("hush")

@@ -8,7 +8,7 @@ import pytest
 from common.errors import UserError
 from common.storage import inputs, open_store
 from common.storage.threads import in_parallel
-from tests.helpers.support import snapshot
+from tests.harness.support import snapshot
 
 
 def make_zip(path, members):
@@ -72,9 +72,6 @@ def test_a_job_trains_on_the_training_archive_and_resumes_on_an_empty_machine(to
     archives = {"train/images.zip": {"seed": b"0"}, "val/images.zip": {"seed": b"1"}}
     folder = packed_folder(tmp_path / "in", archives)
     (folder / "classes.txt").write_text("cat")
-    text = toy.script.read_text().replace('rglob("seed")', 'glob("train/images/seed")')
-    toy.script = tmp_path / "mine.py"
-    toy.script.write_text(text)
     toy.flags = ["--data_url", folder, "--noise", 0.2]
     toy.run("--stop_after_steps", 13)
     toy.wipe()

@@ -14,7 +14,7 @@ from common import files
 from common.errors import StoreError, UserError
 from common.storage import mox, open_store, s3
 from common.storage.threads import in_parallel
-from tests.helpers.s3_server import SECRET
+from tests.harness.s3_server import SECRET
 
 
 @pytest.fixture(autouse=True)

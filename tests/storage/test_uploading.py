@@ -3,8 +3,8 @@
 import pytest
 
 from common.storage import open_store
-from tests.helpers.s3_server import SECRET
-from tests.helpers.support import assert_survives_kills, free_port, outcome, wait_until
+from tests.harness.s3_server import SECRET
+from tests.harness.support import assert_survives_kills, free_port, outcome, wait_until
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from common.storage import open_store
-from tests.helpers.launchers import with_two_ranks
-from tests.helpers.platforms import on_qizhi
-from tests.helpers.s3_server import SECRET
-from tests.helpers.support import ROOT, Machine, free_port
+from tests.harness.launchers import with_two_ranks
+from tests.harness.platforms import on_qizhi
+from tests.harness.s3_server import SECRET
+from tests.harness.support import ROOT, Machine, free_port
 
 
 @pytest.fixture
@@ -96,7 +96,7 @@ def test_it_catches_ranks_that_part_at_an_overflow(job, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, sys\n"
         "if 'PROBE' in os.environ and sys.argv != ['-c']:\n"
-        "    from tests.helpers.cards import ascend_910a as card\n"
+        "    from tests.doubles.cards import ascend_910a as card\n"
         "    card.install()\n"
         "    card.backend.devices.ops = type(os)('ops')\n"
         "    vars(card.backend.devices.ops).update(vars(card.ops), AllReduce=card.nn.Identity)\n"

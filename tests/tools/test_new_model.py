@@ -10,7 +10,7 @@ import zipfile
 
 import pytest
 
-from tests.helpers.support import ROOT, Machine, assert_survives_kills
+from tests.harness.support import ROOT, Machine, assert_survives_kills
 from tools import check_resume
 
 PAGE = (ROOT / "docs/own-model.md").read_text()
@@ -35,43 +35,50 @@ def test_ten_lines_add_the_promise(tmp_path, capsys, framework):
     assert status == 0 and "continued from step" in said and "Identical" in said
 
 
+FORGETS_ITS_OPTIMIZER = """
+import torch
+from common.frameworks.torch import State
+from common.run import Run
+
+torch.manual_seed(1)
+loader = torch.utils.data.DataLoader(torch.randn(128, 8), 16, shuffle=True)
+net = torch.nn.Linear(8, 1)
+optimizer = torch.optim.Adam(net.parameters())
+with Run(epoch_size=3) as run:
+    run.resume(State(net))
+    for epoch in run.epochs():
+        for batch in run.iterate(loader):
+            loss = net(batch).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            run.step_done(loss=loss)
+        run.epoch_done()
+"""
+
+
 @pytest.mark.long
 def test_the_checker_catches_a_forgotten_optimizer(tmp_path, capsys):
-    status, said = check(tmp_path, capsys, CODE["PyTorch"].replace("net, optimizer, scheduler))", "net))"))
-    assert status == 1 and "first differ in epoch 2." in said and "at step 33, in the weights" in said
-    assert "weights.pth/0.weight, by up to" in said and "a restart loses something" in said
+    status, said = check(tmp_path, capsys, FORGETS_ITS_OPTIMIZER)
+    assert status == 1 and "first differ in epoch 2." in said and "at step 9, in the weights" in said
+    assert "weights.pth/weight, by up to" in said and "a restart loses something" in said
 
 
-TOYS_BATCHES = "run.batches(cfg.samples[epoch] if cfg.samples else len(x))"
-OWN_GENERATOR = ("model = Model(cfg)", "model, own = Model(cfg), np.random.default_rng(1)")
-BROKEN_TOYS = {
-    "at step 11, in the data order": [
-        OWN_GENERATOR,
-        (
-            TOYS_BATCHES,
-            "run.iterate(own.permutation(40).reshape(10, 4))",
-        ),
+BROKEN_TOY = (ROOT / "tests/programs/broken_toy.py").read_text()
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict"),
+    [
+        ("own order", "at step 11, in the data order"),
+        ("own noise", "at step 11, in the random numbers"),
+        ("lost momentum", "at step 11, in the optimizer"),
+        ("decay inside an epoch", "at step 15, in the weights"),  # only a stop inside an epoch shows it
     ],
-    "at step 11, in the random numbers": [OWN_GENERATOR, ('run.random("noise")', "own")],
-    "at step 11, in the optimizer": [('np.array(rest["velocity"])', "self.velocity")],
-    # Only a stop inside an epoch shows this one.
-    "at step 15, in the weights": [
-        ("(1 - run.fraction())", "(decay := 0.9 * decay)"),
-        (
-            "        for epoch in run.epochs():\n",
-            "        for epoch in run.epochs():\n            decay = 1\n",
-        ),
-    ],
-}
-
-
-@pytest.mark.parametrize("verdict", BROKEN_TOYS)
-def test_the_checker_names_the_step_and_the_part(tmp_path, capsys, verdict):
-    code = (ROOT / "tests/helpers/toy.py").read_text()
-    for old, new in BROKEN_TOYS[verdict]:
-        assert old in code
-        code = code.replace(old, new)
-    status, said = check(tmp_path, capsys, code, kills=1)
+)
+def test_the_checker_names_the_step_and_the_part(tmp_path, capsys, monkeypatch, fault, verdict):
+    monkeypatch.setenv("FAULT", fault)
+    status, said = check(tmp_path, capsys, BROKEN_TOY, kills=1)
     assert status == 1 and verdict in said and "a restart loses something" in said
     assert "killed at the end of epoch 1" in said and "killed inside epoch 2" in said
 
@@ -79,7 +86,7 @@ def test_the_checker_names_the_step_and_the_part(tmp_path, capsys, verdict):
 def test_the_checker_takes_a_command_that_names_no_script(capsys, monkeypatch):
     monkeypatch.chdir(ROOT)
     with pytest.raises(SystemExit, match="0"):
-        check_resume.main([sys.executable, "-m", "tests.helpers.toy"])
+        check_resume.main([sys.executable, "-m", "tests.programs.toy"])
     assert "killed inside epoch 2: continued from step 15" in capsys.readouterr().out
 
 
@@ -96,10 +103,9 @@ def test_an_example_passes_the_checker(tmp_path, capsys, example):
     assert check(tmp_path, capsys, (ROOT / "examples" / example).read_text(), kills=3)[0] == 0
 
 
-def test_the_checker_catches_an_unseeded_shuffle(tmp_path, capsys):
-    code = (ROOT / "tests/helpers/toy.py").read_text()
-    code = code.replace("time.sleep(cfg.pause)", "indices = np.random.default_rng().permutation(40)[:4]")
-    status, said = check(tmp_path, capsys, code, kills=3)
+def test_the_checker_catches_an_unseeded_shuffle(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("FAULT", "unseeded order")
+    status, said = check(tmp_path, capsys, BROKEN_TOY, kills=3)
     assert status == 1 and "first differ in epoch 1." in said and "weights.ckpt/w/0" in said
     assert "Even two unbroken runs differ" in said
 

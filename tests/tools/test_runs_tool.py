@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from common.storage import FolderStore, open_store, s3
-from tests.helpers.support import Machine, flip_a_bit, runs, snapshot, wait_until
+from tests.harness.support import Machine, flip_a_bit, runs, snapshot, wait_until
 from tests.release import frozen
 from tools.runs import main
 

@@ -34,7 +34,7 @@ def compare(place: str, names: list[str], picture: str) -> None:
     settings = _side_by_side([_settings(record) for record in records.values()])
     differing = [row for row in settings if len(set(row[1:])) > 1]
     _print_section("SETTINGS THAT DIFFER", records, differing or [("none", *[""] * len(records))])
-    unit = "STEP" if all(record.last_step for record in records.values()) else "EPOCH"
+    unit = "STEP" if all(record.position.last_step for record in records.values()) else "EPOCH"
     for title, key in ((f"BEST {unit}", "best"), (f"LAST {unit}", "metrics")):
         _print_section(title, records, _side_by_side([_scores(record, key) for record in records.values()]))
 
@@ -71,9 +71,13 @@ def _is_ours(path: Path) -> bool:
 
 
 def _settings(record: Record) -> dict[str, str]:
-    command = record.command
+    command = record.identity.command
     summary = command.summary()
-    facts = {"script": command.script, "the script's text": command.script_digest[:12], **record.settings}
+    facts = {
+        "script": command.script,
+        "the script's text": command.script_digest[:12],
+        **record.identity.settings,
+    }
     facts |= {name: value for name, value in summary.items() if name not in facts}
     return {name: spelled(value) for name, value in facts.items()}
 

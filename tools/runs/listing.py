@@ -34,13 +34,14 @@ def show(place: str, name: str) -> None:
     if record := run.record:
         _print_section("Results", _results(run, record))
         command = {
-            "script": record.command.script,
-            **{k: v for k, v in record.command.start_flags().items() if v},
+            "script": record.identity.command.script,
+            **{k: v for k, v in record.identity.command.start_flags().items() if v},
         }
         _print_section(
-            "Settings", [(name, spelled(value)) for name, value in (command | record.settings).items()]
+            "Settings",
+            [(name, spelled(value)) for name, value in (command | record.identity.settings).items()],
         )
-    environment = record.environment if record and record.generation else {}
+    environment = record.exactness.environment if record and record.commit.generation else {}
     if not record and run.jobs:
         environment = run.jobs[0].environment
     _print_section("Environment", [(name, spelled(value)) for name, value in environment.items()])
@@ -66,13 +67,13 @@ def _as_object(run: RunSummary) -> dict[str, Any]:
         "status": status,
         "reason": reason,
         "epoch": record.epoch if record else 0,
-        "epochs": record.last_epoch if record and not record.last_step else None,
+        "epochs": record.last_epoch if record and not record.position.last_step else None,
         "step": record.step if record else 0,
-        "steps": record.last_step if record and record.last_step else None,
+        "steps": record.position.last_step if record and record.position.last_step else None,
         "best": dict(zip(("metric", "value", "epoch"), run.best_score)) if run.best_score else None,
         "exact": run.is_exact,
         "inexact_reason": run.inexact_reason,
-        "resumes": record.resumes if record else {},
+        "resumes": record.exactness.resumes if record else {},
         "last_seen": run.last_seen,
         "bytes": run.size(),
     }
@@ -89,7 +90,7 @@ def _as_row(run: RunSummary) -> tuple[object, ...]:
         "unchecked" if run.is_exact and facts["resumes"].get("unchecked") else EXACT[run.is_exact],
         text.ago(run.last_seen),
         text.size(facts["bytes"]),
-        facts["reason"].partition("\n")[0],
+        facts["reason"].partition("\n")[0] or facts["inexact_reason"],
     )
 
 
@@ -101,18 +102,20 @@ def _print_section(title: str, rows: list[Any]) -> None:
 
 def _results(run: RunSummary, record: Record) -> list[tuple[str, str]]:
     result = record.result()
-    best_file = f"{run.place.url}/{record.best_copy}" if record.has_whole_best else ""
+    best_file = f"{run.place.url}/{record.identity.best_copy}" if record.has_whole_best else ""
     best = describe(record.shown(result["best"]))
     rows = {"last": describe(result["metrics"]), "best": best, "best weights": best_file}
-    rows["resumes"] = describe(record.resumes) if any(record.resumes.values()) else ""
+    rows["resumes"] = describe(record.exactness.resumes) if any(record.exactness.resumes.values()) else ""
     rows["not exact"] = run.inexact_reason
-    rows["saved by"] = record.version and f"resumable-training {record.version}"
+    rows["saved by"] = record.commit.version and f"resumable-training {record.commit.version}"
     return [(title, value) for title, value in rows.items() if value]
 
 
 def _checkpoints(run: RunSummary, newest: Manifest) -> list[tuple[object, ...]]:
     ranked = [
-        entry["checkpoint"] for entry in newest.record.ranking if entry["file"] == newest.record.weights
+        entry["checkpoint"]
+        for entry in newest.record.scores.ranking
+        if entry["file"] == newest.record.identity.weights
     ]
     rows: list[tuple[object, ...]] = [("STEP", "EPOCH", "SAVED", "SIZE", "FOLDER", "NOTE")]
     for each in kept_checkpoints([run.place], newest):
@@ -122,10 +125,12 @@ def _checkpoints(run: RunSummary, newest: Manifest) -> list[tuple[object, ...]]:
             notes.append("best" if each.name == ranked[0] else "among the best")
         if record.is_milestone:
             notes.append("kept by --keep_every_epochs")
-        epoch = f"within {record.epoch + 1}" if record.sample else record.epoch
-        epoch = "-" if record.last_step else epoch
+        epoch = f"within {record.epoch + 1}" if record.position.sample else record.epoch
+        epoch = "-" if record.position.last_step else epoch
         size = text.size(sum(run.place.sizes[each.name].values()))
-        rows.append((record.step, epoch, text.date(record.saved_at), size, each.name, ", ".join(notes)))
+        rows.append(
+            (record.step, epoch, text.date(record.commit.saved_at), size, each.name, ", ".join(notes))
+        )
     return rows
 
 

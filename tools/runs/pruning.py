@@ -20,8 +20,8 @@ def prune(place: str, name: str, is_confirmed: bool, only_newest: bool) -> None:
     newest, stored = _newest_if_finished(run), run.place
     keep = {newest.name}
     # Format 1 keeps the best weights' checksum in their checkpoint, and sharded ones are not published.
-    if not (only_newest and newest.record.generation and newest.record.has_whole_best):
-        keep |= {entry["checkpoint"] for entry in newest.record.ranking[:1]}
+    if not (only_newest and newest.record.commit.generation and newest.record.has_whole_best):
+        keep |= {entry["checkpoint"] for entry in newest.record.scores.ranking[:1]}
     older = [each for each in newest_first(stored.sizes) if age_order(each) < age_order(newest.name)]
     own_files = {each: delete.files_of(stored, each, newest) for each in older if each not in keep}
     sizes = {
@@ -49,11 +49,11 @@ def prune(place: str, name: str, is_confirmed: bool, only_newest: bool) -> None:
 
     _check_what_stays(run, newest, keep)
     # As a job does, look for a later claim before each deletion.
-    generation = max([newest.record.generation, *claim_generations(stored.entries).values()])
+    generation = max([newest.record.commit.generation, *claim_generations(stored.entries).values()])
     store = stored.store.guarded(Claim(stored.store, stored.run_name, Status(generation)).check)
     try:
-        if newest.record.milestones:  # so that they are not taken for lost
-            pruned = {newest.record.run_id: newest.record.epoch}
+        if newest.record.scores.milestones:  # so that they are not taken for lost
+            pruned = {newest.record.identity.run_id: newest.record.epoch}
             store.write(f"{stored.run_name}/{PRUNED}", json.dumps(pruned).encode())
         delete.delete_old_checkpoints(stored, store, newest, keep)
         for key in old_shards:
@@ -81,10 +81,12 @@ def _check_what_stays(run: RunSummary, newest: Manifest, keep: set[str]) -> None
     """The older checkpoints are the way out of damage, so they stay if there is any."""
     place, record = run.place, newest.record
     problems = list(checkpoint_problems(place, newest))
-    for best in record.ranking[:1]:
+    for best in record.scores.ranking[:1]:
         is_kept = best["checkpoint"] in keep and best["checkpoint"] in place.sizes
         key = (
-            place.key(best["checkpoint"], best["file"]) if is_kept else f"{place.run_name}/{record.best_copy}"
+            place.key(best["checkpoint"], best["file"])
+            if is_kept
+            else f"{place.run_name}/{record.identity.best_copy}"
         )
         wanted = ranked_files(best).items()
         if not (wanted and all(is_intact(place, key + ending, facts) for ending, facts in wanted)):

@@ -29,25 +29,31 @@ def pull(place: str, name: str, folder: str, which: str, overwrite: bool) -> Non
         raise UserError(
             f"{target} holds a run named {own_name!r}, which would be loaded instead: choose another folder."
         )
-    weights_path = target / (own_name + Path(record.weights).suffix)
+    weights_path = target / (own_name + Path(record.identity.weights).suffix)
     settings_path = target / f"{own_name}.yaml"
 
-    is_best = which == "best" and bool(record.ranking)
+    is_best = which == "best" and bool(record.scores.ranking)
     with files.scratch_folder() as scratch:
         weights = _download(run, newest, is_best, FolderStore(scratch))
         if not embedded.read(weights):  # from checkpoint format 1
-            embedded.add(weights, {key: value for key, value in record.settings.items() if key != "data_url"})
+            embedded.add(
+                weights, {key: value for key, value in record.identity.settings.items() if key != "data_url"}
+            )
         # With any that validation chose for these weights.
-        settings = record.settings | embedded.read(weights)
+        settings = record.identity.settings | embedded.read(weights)
         files.write(scratch / "settings", to_yaml(settings).encode(errors="backslashreplace"))
         sources = {weights_path / path.relative_to(weights): path for path in (weights, *weights.rglob("*"))}
         sources = {path: source for path, source in sources.items() if source.is_file()}
         _copy_all({**sources, settings_path: scratch / "settings"}, overwrite)
 
-    title = (
-        f"best weights ({describe(record.shown(record.ranking[0]['row']))})" if is_best else "last weights"
-    )
-    command = ["python", record.command.script, "--output_dir", str(target), f"--ckpt_load_name={own_name}"]
+    title = f"best weights ({describe(record.shown(record.best['row']))})" if is_best else "last weights"
+    command = [
+        "python",
+        record.identity.command.script,
+        "--output_dir",
+        str(target),
+        f"--ckpt_load_name={own_name}",
+    ]
     print(
         text.printable(
             f"The {title} are in {weights_path}, and all of the run's settings in {settings_path}."
@@ -65,12 +71,12 @@ def _download(run: RunSummary, newest: Manifest, is_best: bool, scratch: FolderS
     if is_best:
         path = found.best_weights()
     else:
-        path = found.download_weights(place.key(newest.name, record.weights), newest.weights_files)
+        path = found.download_weights(place.key(newest.name, record.identity.weights), newest.weights_files)
     if not path:
         raise JobError(
             f"the weights of {place.url} are damaged or missing: see what the command verify says."
         )
-    wanted = record.ranking[0].get("shards") if is_best else record.weight_shards
+    wanted = record.best.get("shards") if is_best else record.weight_shards
     return _joined(path, found.source_of(wanted), scratch.root) if wanted else path
 
 

@@ -53,7 +53,7 @@ class RunSummary:
         is_published = record and self.result.get("step") == record.step
         # A start that only completes a finished run's upload writes no status file.
         is_from_last_job = record and not (
-            job and job.generation > record.generation and job.state != "stopped"
+            job and job.generation > record.commit.generation and job.state != "stopped"
         )
         if record and record.finished and is_from_last_job and self.result.get("status") == "finished":
             return "finished", record.warning or (job.error if job else "")
@@ -68,56 +68,60 @@ class RunSummary:
     @property
     def is_exact(self) -> bool | None:
         """None if that is unknown, as in checkpoint format 1."""
-        return not self.inexact_reason if self.record and self.record.generation else None
+        return not self.inexact_reason if self.record and self.record.commit.generation else None
 
     @property
     def inexact_reason(self) -> str:
-        return (self.record.inexact if self.record else "") or (
+        return (self.record.exactness.inexact if self.record else "") or (
             self.live_job.inexact if self.live_job else ""
         )
 
     @property
     def best_score(self) -> tuple[str, float, int] | None:
         """The metric that ranks the epochs, its best value, and the epoch of that."""
-        if not (self.record and self.record.ranking):
+        if not (self.record and self.record.scores.ranking):
             return None
-        best, name = self.record.ranking[0], self.record.monitor or "score"
+        best, name = self.record.best, self.record.scores.monitor or "score"
         return name, best["row"].get(name, best["score"]), best["row"]["epoch"]
 
     @property
     def last_seen(self) -> float:
         if self.jobs:
             return max(job.updated_at for job in self.jobs)
-        return max([self.record.saved_at, *self.record.times[-1:]]) if self.record else 0.0
+        return max([self.record.commit.saved_at, *self.record.scores.times[-1:]]) if self.record else 0.0
 
     def size(self) -> int:
         """In bytes, with the last weights, which lie beside the run's folder."""
         total = sum(entry.size for entry in self.place.entries.values())
-        if self.record and not self.record.is_last_inside:
+        if self.record and not self.record.identity.is_last_inside:
             last = self.place.entry(self.record.last_copy(self.place.run_name))
             total += last.size if last else 0
         return total
 
     def starts(self) -> list[dict[str, Any]]:
         """Each job that has trained the run, the earliest first."""
-        run_id = self.record.run_id if self.record else self.jobs[0].run_id if self.jobs else ""
+        run_id = self.record.identity.run_id if self.record else self.jobs[0].run_id if self.jobs else ""
         of_run = [job for job in self.jobs if job.run_id == run_id]
-        return with_starts(self.record.starts if self.record else [], of_run)
+        return with_starts(self.record.identity.starts if self.record else [], of_run)
 
     def lost_epochs(self) -> list[int]:
         """The epochs that --keep_every_epochs kept, and whose checkpoints are neither here nor pruned."""
         record, place = self.record, self.place
-        if not (record and record.milestones) or self.live_job:  # a live job may yet send them
+        if not (record and record.scores.milestones) or self.live_job:  # a live job may yet send them
             return []
         pruned = {}
         if (key := f"{place.run_name}/{PRUNED}") in place.entries:
             with suppress(ValueError, TypeError):
                 pruned = dict(json.loads(place.store.read(key)))
-        kept = {each.record.epoch for each in place.usable(record) if not each.record.sample}
+        kept = {each.record.epoch for each in place.usable(record) if not each.record.position.sample}
         wanted = (
-            epoch for first, last, every in record.milestones for epoch in range(first, last + 1, every)
+            epoch
+            for first, last, every in record.scores.milestones
+            for epoch in range(first, last + 1, every)
         )
-        return [epoch for epoch in wanted if epoch not in kept and epoch > pruned.get(record.run_id, 0)]
+        return [
+            epoch for epoch in wanted if epoch not in kept and epoch > pruned.get(record.identity.run_id, 0)
+        ]
 
     def need_checkpoint(self) -> Manifest:
         if not self.newest:

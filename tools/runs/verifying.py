@@ -58,8 +58,8 @@ def checkpoint_problems(place: StoredRun, manifest: Manifest) -> Iterator[str]:
         key = place.key(manifest.name, file)
         if not is_intact(place, key, facts):
             yield f"{key} {_fault(place, key)}"
-    best = manifest.record.ranking[0].get("shards", {}) if manifest.record.ranking else {}
-    yield from _shard_problems(place, manifest.record.shards | best)
+    best = manifest.record.best.get("shards", {}) if manifest.record.scores.ranking else {}
+    yield from _shard_problems(place, manifest.record.commit.shards | best)
 
 
 def _shard_problems(place: StoredRun, wanted: shards.Shards) -> Iterator[str]:
@@ -89,7 +89,7 @@ def _problems(run: RunSummary) -> Iterator[str]:
 def _best_problems(run: RunSummary, newest: Manifest) -> Iterator[str]:
     """A best checkpoint that has no manifest. After a kill, its weights alone may have arrived."""
     place = run.place
-    for wanted in (each for best in newest.record.ranking for each in wanted_best(best).values()):
+    for wanted in (each for best in newest.record.scores.ranking for each in wanted_best(best).values()):
         key = place.key(wanted.checkpoint, wanted.file)
         is_alone = key in place.entries and MANIFEST not in place.sizes[wanted.checkpoint]
         if is_alone and not is_intact(place, key, wanted.facts):
@@ -105,9 +105,11 @@ def _result_problems(run: RunSummary, newest: Manifest) -> Iterator[str]:
                 yield f"{key} {_fault(place, key, 'does not match the newest checkpoint')}"
         return
     # After a kill the results may be a save behind, which the next start repairs.
-    ranked = [ranked_files(entry) for each in place.all_complete() for entry in each.record.ranking]
+    ranked = [ranked_files(entry) for each in place.all_complete() for entry in each.record.scores.ranking]
     known = {facts["sha256"] for found in ranked for facts in found.values()}
-    for key in (f"{place.run_name}/{record.best_copy}{ending}" for ending in record.weights_endings):
+    for key in (
+        f"{place.run_name}/{record.identity.best_copy}{ending}" for ending in record.commit.weights_endings
+    ):
         if key in place.entries and ranked and all(ranked) and _digest(place, key) not in known:
             yield f"{key} fails its checksum"
 

@@ -61,6 +61,10 @@ def adapter_of(loader: Any) -> ModuleType | None:
     return next((importlib.import_module(ADAPTERS[name]) for name in packages if name in ADAPTERS), None)
 
 
+def adapter_in_use(framework: str) -> ModuleType | None:
+    return importlib.import_module(ADAPTERS[framework]) if framework in sys.modules else None
+
+
 def global_generators() -> list[Any]:
     torch = sys.modules.get("torch")
     return [

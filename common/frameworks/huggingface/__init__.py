@@ -48,7 +48,7 @@ class Resumable(TrainerCallback):
             raise UserError("the same command resumes by itself: leave resume_from_checkpoint out.")
         arguments.add_to_command(run, trainer, state.base_model)
         run.resume(state, self.data)
-        run._experiment.see(trainer.train_dataset)
+        run.show_data(trainer.train_dataset)
         self._epochs = run.epochs()
         is_training = next(self._epochs, None) is not None
         if run.cfg.mode == "eval":
@@ -67,24 +67,21 @@ class Resumable(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         run = self.run
-        run._count_in_steps(state.max_steps)
-        run._progress.line_time = math.inf  # Trainer shows its own progress
+        run.count_in_steps(state.max_steps)
         state.compute_steps(args, state.max_steps)  # a resumed Trainer would keep the stored intervals
         self.state.begin(objects["train_dataloader"])
-        if self.state.stored and run._job.check:
-            run._job.check.compare_restored()
         samples_per_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-        run._begin_data(self.state.position.samples, samples_per_step)
+        run.begin_own_batches(self.state.position.samples, samples_per_step)
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
         self.state.position.epoch_begins()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self._has_stepped, self._evaluations = True, []
-        self.run._pause()
+        self.run.pause()
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
-        self.run._stop_if_asked()
+        self.run.stop_if_asked()
 
     def on_evaluate(self, *_: Any, metrics: dict[str, Any], **__: Any) -> None:
         self._evaluations.append(metrics)  # a later callback may add to them
@@ -105,7 +102,7 @@ class Resumable(TrainerCallback):
             "_load_from_checkpoint": self.state.load_model,
             "_load_optimizer_and_scheduler": self.state.load_optimizer,
             "_load_rng_state": lambda *_: None,  # the position does that, at the right moment
-            "_save_checkpoint": lambda *_, **__: self.run._boundaries.ask_for_save(),
+            "_save_checkpoint": lambda *_, **__: self.run.ask_for_save(),
         }
         for name, wrapper in wrappers.items():
             undo.callback(setattr, trainer, name, getattr(trainer, name))
@@ -122,7 +119,10 @@ class Resumable(TrainerCallback):
     def _get_batch_samples(self, fetch: Callable[..., Any], batches: Iterator[Any], *more: Any) -> Any:
         if self._has_stepped and not self.state.position.is_used_up:
             self._end_step()
-        return fetch(self.state.position.next_group(batches), *more)
+        fetched = fetch(self.state.position.next_group(batches), *more)
+        for batch in fetched[0]:
+            self.run.show_batch(batch)
+        return fetched
 
     def _training_step(self, step: Callable[..., torch.Tensor], *args: Any, **options: Any) -> torch.Tensor:
         loss = step(*args, **options)
@@ -142,7 +142,7 @@ class Resumable(TrainerCallback):
 
     def _load_best(self) -> None:
         run = self.run
-        if not (self.trainer.args.load_best_model_at_end and run.record.ranking):
+        if not (self.trainer.args.load_best_model_at_end and run.best):
             return
         run.load_best(self.state)
         self.trainer.state.best_model_checkpoint = str(run.output_dir / run.name / self.state.best_file)
@@ -151,7 +151,7 @@ class Resumable(TrainerCallback):
 
     def _mean_loss(self) -> float:
         record = self.run.record
-        rows = record.history[record.first_epoch :]
+        rows = record.history[record.position.first_epoch :]
         sums = [(row.get("loss") or 0) * (row["step"] - record.step_after(row["epoch"] - 1)) for row in rows]
         return math.fsum(sums) / max(record.step - record.first_step, 1)
 

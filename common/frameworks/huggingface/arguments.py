@@ -10,7 +10,6 @@ from transformers import Trainer
 from common.args import command_line
 from common.errors import UserError
 from common.run import Run
-from common.run.start.own_flags import storable
 
 # These cannot change the result.
 FREE = re.compile(
@@ -54,10 +53,8 @@ def add_to_command(run: Run, trainer: Trainer, base_model: str) -> None:
     values = {name: value for name, value in args.to_dict().items() if not FREE.match(name)}
     for adapter, config in getattr(trainer.model, "peft_config", {}).items():
         values |= {f"{adapter}.{k}": v for k, v in config.to_dict().items() if k not in FREE_IN_ADAPTER}
-    for name, value in values.items():
-        run.cfg.own_values[f"trainer.{name}"] = "training", storable(value)
+    run.add_to_command({f"trainer.{name}": value for name, value in values.items()})
     if base_model:
-        run.cfg.own_values["trainer.base_model"] = "model", base_model
+        run.add_to_command({"trainer.base_model": base_model}, "model")
     if name := args.metric_for_best_model:
-        run.monitor = name if name.startswith("eval_") else f"eval_{name}"
-        run._best_epoch.higher_is_better = args.greater_is_better
+        run.rank_by(name if name.startswith("eval_") else f"eval_{name}", args.greater_is_better)

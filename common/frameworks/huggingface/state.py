@@ -38,6 +38,10 @@ class State(state.State):
     best_file = "best"
     keeps_position = True
     has_loss_scale = True  # Trainer goes on after a NaN loss too, such as that of a batch with no labels
+    likely_cause = (
+        "something that Trainer does not save, such as a second model, the samples that a subclass keeps for "
+        "several steps, or a callback that is no ExportableState"
+    )
 
     def __init__(self, trainer: Trainer, scratch: Path) -> None:
         self.trainer, self.scratch = trainer, scratch

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, count, islice
 from pathlib import Path
@@ -100,14 +101,18 @@ def export(
 
 
 def dataset(make_batch: MakeBatch, rows: Callable[[], Sequence[np.ndarray]], steps: int) -> tf.data.Dataset:
-    """`make_batch` of each row of indices. Rows of integers, such as words, may vary in length."""
+    """`make_batch` of each row of indices."""
+    return _prefetched(lambda: map(make_batch, rows()), _signature_of(make_batch(rows()[0])), steps)
+
+
+def _signature_of(batch: Any) -> Any:
+    """Rows of integers, such as words, may vary in length."""
 
     def describe(example: np.ndarray) -> tf.TensorSpec:
         is_sequence = example.ndim == 2 and example.dtype.kind == "i"
         return tf.TensorSpec([None, *([None] if is_sequence else example.shape[1:])], example.dtype)
 
-    signature = tf.nest.map_structure(describe, make_batch(rows()[0]))
-    return _prefetched(lambda: map(make_batch, rows()), signature, steps)
+    return tf.nest.map_structure(describe, batch)
 
 
 def _prefetched(batches: Callable[[], Iterator[Any]], signature: Any, steps: int) -> tf.data.Dataset:
@@ -144,7 +149,7 @@ class Resumable(keras.callbacks.Callback):
         if not (model.built and model.compiled and model.steps_per_execution == 1):
             raise ValueError("build the model and compile it, with steps_per_execution=1, before Resumable")
         self.run, self.others, self.state = run, others, State(model, others, published)
-        run.monitor = run.monitor or "val_loss"
+        run.rank_by(run.monitor or "val_loss")
         run.resume(self.state, data)
         record = run.record
         self.epochs = {"initial_epoch": record.epoch, "epochs": record.epoch}
@@ -157,6 +162,7 @@ class Resumable(keras.callbacks.Callback):
         self._plan: tuple[int, ...] = ()  # the samples, the size of a batch, and the steps
         self._prepare_epoch: Callable[[int], None] = lambda epoch: None
         self._rows: Any = ()
+        self._read_ahead: deque[Any] = deque()  # the batches that no step has used yet
         self._epoch = self._skipped = 0
 
     def batches(
@@ -168,7 +174,7 @@ class Resumable(keras.callbacks.Callback):
         `make_batch(indices)` and the number of `samples`. For arrays and a function, a batch has `size`
         samples for each device, by default --batch_size. `max_steps` shortens an epoch.
         """
-        self.run._experiment.see(make_batch)
+        self.run.show_data(make_batch)
         if isinstance(make_batch, tf.data.Dataset):
             return self._batches_of_dataset(make_batch, max_steps)
         size = (size or self.run.cfg.batch_size) * self.state.model.distribute_strategy.num_replicas_in_sync
@@ -197,8 +203,8 @@ class Resumable(keras.callbacks.Callback):
             held.seed(held.seeds_for("batch", self._epoch, int(row[0])))
             return make_batch(row[row != NO_SAMPLE])
 
-        self._data = dataset(seeded, lambda: list(self._rows) or [first_row], self._steps)
-        return self._data
+        signature = _signature_of(seeded(first_row))
+        return self._given_to_fit(lambda: map(seeded, list(self._rows) or [first_row]), signature)
 
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
@@ -217,14 +223,16 @@ class Resumable(keras.callbacks.Callback):
             raise ValueError("shorten an epoch with resumable.batches(max_steps=...), not steps_per_epoch")
         self._epoch = epoch
         self._prepare_epoch(epoch)
-        self._rows = np.asarray(self.run._rows(*self._plan))  # `fit` reads ahead, and skips none
+        self._rows = np.asarray(self.run.rows(*self._plan))  # `fit` reads ahead, and skips none
         self._skipped = self._steps - len(self._rows)
         if self._skipped:
             self._rejoin_epoch()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if batch >= self._skipped:
-            total, count = self.run.record.sums.get("loss", (0.0, 0))
+            if self._read_ahead:
+                self.run.show_batch(self._read_ahead.popleft())
+            total, count = self.run.record.scores.sums.get("loss", (0.0, 0))
             # Keras reports the epoch's mean so far.
             self.run.step_done(**{"loss": logs["loss"] * (count + 1) - total} if "loss" in logs else {})
 
@@ -278,7 +286,16 @@ class Resumable(keras.callbacks.Callback):
                 streams[end] = batches
             yield last
 
-        self._data = _prefetched(rest_of_epoch, given.element_spec, self._steps)
+        return self._given_to_fit(rest_of_epoch, given.element_spec)
+
+    def _given_to_fit(self, batches: Callable[[], Iterator[Any]], signature: Any) -> tf.data.Dataset:
+        def noted() -> Iterator[Any]:
+            read_ahead = self._read_ahead = deque()
+            for batch in batches():
+                read_ahead.append(batch)
+                yield batch
+
+        self._data = _prefetched(noted, signature, self._steps)
         return self._data
 
     def _rejoin_epoch(self) -> None:

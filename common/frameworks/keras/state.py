@@ -19,7 +19,7 @@ from common.frameworks.generic.digests import BUFFERS, OPTIMIZER, WEIGHTS, free_
 from common.frameworks.generic.unsaved import Unsaved, items_in
 from common.frameworks.keras import weights_files
 from common.run import state
-from common.run.machine.environment import cores
+from common.run.check.environment import cores
 
 VARIABLES_FILE = "variables.npz"
 COUNTERS_FILE = "counters.json"
@@ -33,6 +33,10 @@ class State(state.State):
 
     weights_file = "weights.keras"
     best_file = "best.keras"
+    likely_cause = (
+        "a callback that was not given to Resumable, or random numbers from tf.random, which cannot be "
+        "restored: draw them from keras.random, with a SeedGenerator that the model holds"
+    )
     loads_in_threads = True
     is_deterministic = False  # until `use_deterministic_kernels`
 

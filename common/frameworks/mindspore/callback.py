@@ -48,12 +48,12 @@ class Resumable(ms.train.Callback):
     def batches(self, dataset: ds.Dataset) -> ds.Dataset:
         """The training data, seeded for each epoch and without the batches that are finished."""
         self._dataset, self._steps = dataset, dataset.get_dataset_size()
-        if self.sink_size and (self._steps % self.sink_size or self.run.record.sample % self.sink_size):
+        if self.sink_size and (self._steps % self.sink_size or self._steps_done % self.sink_size):
             raise UserError(
                 f"sink_size is {self.sink_size}, and an epoch has {self._steps} steps: "
                 "choose a sink_size that divides them, and keep it for the whole run."
             )
-        self.run._experiment.see(dataset)
+        self.run.show_data(dataset)
         self._source = PipelineSource(dataset, self.run.seeds, is_one_iterator=True)
         given = self._sink_dataset() if self.sink_size and self._steps_left else copy.copy(dataset)
         if self.sink_size and self._steps_left:
@@ -139,7 +139,7 @@ class Resumable(ms.train.Callback):
 
     @property
     def _steps_done(self) -> int:
-        return self.run.record.sample // self.run.group.size
+        return self.run.record.position.sample // self.run.group.size
 
     def _begin_epoch(self) -> bool:
         self._is_in_epoch = next(self._epochs_left, None) is not None

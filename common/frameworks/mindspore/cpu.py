@@ -14,7 +14,7 @@ from pathlib import Path
 import mindspore as ms
 
 from common.report import log
-from common.run.machine.environment import processor_flags
+from common.run.check.environment import processor_flags
 
 LIBRARIES = Path(ms.__file__).parent / "lib"
 VARIABLES = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")

@@ -41,6 +41,10 @@ class State(state.State):
     weights_file = "weights.ckpt"
     best_file = "best.ckpt"
     restores_in_place = True
+    likely_cause = (
+        "a parameter, a cell or a counter that was not given to State or Resumable, or a random operator such as "
+        "ops.randn, which cannot be restored: draw those numbers with run.random"
+    )
 
     def __init__(
         self, net: nn.Cell, *others: nn.Cell | ms.Parameter | None, published: nn.Cell | None = None

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from common.checkpoint.record import Record
 from common.errors import UserError
 from common.frameworks.generic.in_use import digest_of, keeping_globals, one_thread, seed_globals
 from common.report import log
 from common.run.data.batches import derive_seed
-from common.run.data.generators import OF_ORDER, OF_SAMPLES, Generators, are_seeded
+from common.run.data.generators import OF_ORDER, OF_SAMPLES, Generators, are_seeded, find
 from common.run.data.seeds import Seeds
 from common.run.data.sources import Source
 
@@ -31,8 +32,8 @@ _of_worker = Generators()  # in a worker: those of its copy of the data set
 
 
 def source_of(loader: Any, seeds: Seeds) -> Source:
-    if not isinstance(loader, DataLoader):
-        return Source(loader, seeds)
+    if not isinstance(loader, DataLoader) or _keeps_an_iterator(loader):
+        return WrapperSource(loader, seeds)
     is_stream = isinstance(loader.dataset, IterableDataset)
     return (StreamSource if is_stream else MapSource)(loader, seeds)
 
@@ -72,6 +73,26 @@ def generators_of(loaders: Any) -> list[torch.Generator]:
             found.append(own)
         found += generators_of([getattr(loader, name) for name in SAMPLERS if hasattr(loader, name)])
     return found
+
+
+class WrapperSource(Source):
+    """Any other iterable, or a function. The workers of a DataLoader inside it may outlive a pass."""
+
+    def __init__(self, loader: Any, seeds: Seeds) -> None:
+        super().__init__(loader, seeds)
+        inside = find(lambda each: issubclass(type(each), DataLoader), [loader])
+        self._persistent = [each for each in inside if each.persistent_workers]
+        has_stream = any(isinstance(each.dataset, IterableDataset) for each in self._persistent)
+        self.is_continuous = (has_stream or any(map(_keeps_an_iterator, inside))) and not self.has_state
+        if self.is_continuous and not seeds.first_pass:
+            log.info("A restart reads all earlier epochs of this loader again, since its workers persist.")
+
+    def begin(self, pass_number: int) -> Iterator[Any]:
+        for loader in () if self.is_continuous else self._persistent:
+            loader._iterator = None  # so that new workers begin from this pass's seed
+            if getattr(loader.worker_init_fn, "func", None) is not _begin_seeded_worker:
+                loader.worker_init_fn = partial(_begin_seeded_worker, loader.worker_init_fn)
+        return super().begin(pass_number)
 
 
 class StreamSource(Source):
@@ -254,6 +275,20 @@ def _private_copy(loader: Any, seed: int) -> Any:
     own.worker_init_fn = partial(_begin_worker, loader.worker_init_fn)
     own.generator = torch.Generator().manual_seed(seed)
     return own
+
+
+def _keeps_an_iterator(loader: DataLoader) -> bool:
+    """Ultralytics' loader, and one of timm's, read all epochs from an iterator that they make at once."""
+    return any(
+        isinstance(each, _BaseDataLoaderIter) for name, each in vars(loader).items() if name != "_iterator"
+    )
+
+
+def _begin_seeded_worker(users_function: Callable[[int], None] | None, worker: int) -> None:
+    """That function was meant to run once. If it sets a fixed seed, each epoch would now repeat the first."""
+    _begin_worker(users_function, worker)
+    facts: Any = get_worker_info()
+    seed_globals(facts.seed)
 
 
 def _begin_worker(users_function: Callable[[int], None] | None, worker: int) -> None:

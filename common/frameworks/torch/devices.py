@@ -13,7 +13,7 @@ import torch
 
 from common.errors import UserError
 from common.report import log
-from common.run.machine.environment import cores, processor_flags
+from common.run.check.environment import cores, processor_flags
 from common.run.machine.launch import find_launch
 from common.settings import Settings
 

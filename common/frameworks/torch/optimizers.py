@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch.optim import Optimizer, lr_scheduler
@@ -20,8 +17,6 @@ from common.frameworks.torch.digests import digests_of
 SCHEDULERS = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
 KINDS = (Optimizer, *SCHEDULERS)
 MOST_IN_A_LIST = 16
-
-_told_the_epoch: WeakSet[Any] = WeakSet()
 
 
 def held_by(owners: Iterable[Any]) -> dict[str, Any]:
@@ -104,29 +99,15 @@ def progress(each: Any) -> object:
     """It changes with the state that a restart would lose. Plain SGD has none."""
     if isinstance(each, Optimizer):
         return digests_of({"state": list(getattr(each, "state", {}).values())})
-    _note_epochs(each.__class__)
     return getattr(each, "last_epoch", 0)
 
 
 def needs_its_count(scheduler: Any) -> bool:
-    """Not if each step multiplies the learning rate alike, or if the script says which epoch it is."""
+    """Not if each step multiplies the learning rate alike."""
     kind = type(scheduler)
-    if kind is lr_scheduler.ExponentialLR or (kind is lr_scheduler.StepLR and scheduler.step_size == 1):
-        return False
-    return scheduler not in _told_the_epoch or isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
-
-
-@functools.cache
-def _note_epochs(kind: Any) -> None:
-    step, signature = kind.step, inspect.signature(kind.step)
-
-    @functools.wraps(step)
-    def noting(scheduler: Any, *arguments: Any, **options: Any) -> Any:
-        if signature.bind(scheduler, *arguments, **options).arguments.get("epoch") is not None:
-            _told_the_epoch.add(scheduler)
-        return step(scheduler, *arguments, **options)
-
-    kind.step = noting
+    return not (
+        kind is lr_scheduler.ExponentialLR or (kind is lr_scheduler.StepLR and scheduler.step_size == 1)
+    )
 
 
 def _ignore_adding_again(optimizer: Optimizer, restored: list[torch.Tensor]) -> None:

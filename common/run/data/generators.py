@@ -23,7 +23,6 @@ from common.frameworks.generic.in_use import (
 )
 from common.run.data.batches import derive_seed
 from common.run.data.seeds import Seeds
-from common.run.saving.exactness import mark_inexact
 
 OF_SAMPLES, OF_ORDER = "the generators of its samples", "the generators of its order"
 DEEPEST = 24
@@ -34,13 +33,10 @@ PLAIN = (str, bytes, int, float, np.ndarray, np.generic, type(None), types.Modul
 
 
 class Generators:
-    """All that these objects refer to, in an order that is the same in every process."""
+    """All that these objects refer to."""
 
     def __init__(self, *owners: Any, but: Iterable[Any] = ()) -> None:
-        self.found: list[Any] = []
-        seen = {id(each): each for each in (*global_generators(), *but)}
-        for owner in owners:
-            self._search(owner, seen, DEEPEST)
+        self.found = find(_is_generator, owners, but=(*global_generators(), *but))
         self._states = [digest_of(_state_of(generator)) for generator in self.found]
         self._numbers = [self._states.index(state) for state in self._states]  # equal ones get one number
         self._bases = [0] * len(self.found)
@@ -115,29 +111,39 @@ class Generators:
             _set_state(generator, state)
         return len(results) > 1
 
-    def _search(self, value: Any, seen: dict[int, Any], depth: int) -> None:
+
+def find(is_wanted: Callable[[Any], bool], owners: Iterable[Any], but: Iterable[Any] = ()) -> list[Any]:
+    """The wanted objects that these refer to, in an order that is the same in every process."""
+    found: list[Any] = []
+    seen = {id(each): each for each in but}
+
+    def search(value: Any, depth: int) -> None:
         if issubclass(type(value), PLAIN) or id(value) in seen or not depth:
             return
         seen[id(value)] = value
-        if _is_generator(value):
-            self.found.append(value)
+        if is_wanted(value):
+            found.append(value)
             return
         is_container, without_any = issubclass(type(value), (list, tuple, dict)), 0
         for part in _parts_of(value, is_owner=depth == DEEPEST):
-            before = len(self.found)
-            self._search(part, seen, depth - 1)
-            without_any = without_any + 1 if len(self.found) == before else 0
+            before = len(found)
+            search(part, depth - 1)
+            without_any = without_any + 1 if len(found) == before else 0
             if is_container and without_any > MOST_WITHOUT_ANY:
                 break
+
+    for owner in owners:
+        search(owner, DEEPEST)
+    return found
 
 
 def are_seeded(record: Record, generators: Generators, load: Callable[[], Any]) -> bool:
     """Earlier releases left them alone. Such a run changes only if they decide the samples that `load` gives."""
-    if not record.seeds_generators and generators.change_result_of(load):
-        record.seeds_generators = True
-        reason = f"from step {record.step}, the data's own random generators give other samples"
-        mark_inexact(record, reason, "An earlier release neither seeded nor stored them")
-    return record.seeds_generators
+    if not record.position.seeds_generators and generators.change_result_of(load):
+        record.position.seeds_generators = True
+        reason = "the data's own random generators begin to give other samples"
+        record.mark_inexact(reason, "An earlier release neither seeded nor stored them")
+    return record.position.seeds_generators
 
 
 def _parts_of(value: Any, is_owner: bool) -> Iterator[Any]:

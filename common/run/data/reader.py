@@ -19,9 +19,9 @@ class Reader:
         source: Source,
         stored: dict[str, Any],
         on_skip: Callable[[], None],
-        on_other_data: Callable[[], None],
+        mark_inexact: Callable[[str, str], None],
     ) -> None:
-        self.source, self.on_skip, self.on_other_data = source, on_skip, on_other_data
+        self.source, self.on_skip, self.mark_inexact = source, on_skip, mark_inexact
         self.pass_number: int = stored.get("pass", 0)
         self.index: int = stored.get("batch", 0)  # of the next batch in this pass
         self.is_exhausted: bool = stored.get("is_exhausted", False)
@@ -30,6 +30,12 @@ class Reader:
         self._is_restored = source.has_state and len(stored.get("states", ())) > source.rank
         self._first_state = None
         self._was_cut_short: bool = stored.get("was_cut_short", False)  # an earlier pass
+        workers = stored.get("workers", source.deciding_workers)
+        if workers != source.deciding_workers:
+            mark_inexact(f"the stream had {workers} workers, and now has {source.deciding_workers}", "")
+        size = stored.get("samples_per_batch", source.samples_per_batch)
+        if source.can_seek and size != source.samples_per_batch:
+            self.index, self._first_batch = self.index * size // source.samples_per_batch, ""
         if self._is_restored:
             self._first_state = plain.to_json(self.own_state())
             self._load(stored["states"][source.rank])
@@ -42,6 +48,7 @@ class Reader:
             "was_cut_short": self._was_cut_short,
             "first_batch": self._first_batch,
             "workers": self.source.deciding_workers,
+            "samples_per_batch": self.source.samples_per_batch,
         }
 
     def own_state(self) -> Any:
@@ -99,7 +106,10 @@ class Reader:
 
     def _check_first_batch(self, digest: str) -> None:
         if self._first_batch not in ("", digest):
-            self.on_other_data()
+            self.mark_inexact(
+                "the loader's first batch is not the one from before the restart",
+                "It may use a random generator of its own, or keep state from earlier epochs",
+            )
         self._first_batch = digest
 
     def _load(self, state: Any) -> None:

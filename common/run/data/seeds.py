@@ -5,15 +5,23 @@ docs/internals/exactness.md has the rules.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from common.checkpoint.record import Record
 from common.frameworks.generic import in_use
 from common.report import log
 from common.run.data.batches import derive_seed
+from common.run.machine import process
 from common.run.machine.ranks import Group
 
 OfRank = Callable[[int], int]  # makes a seed for a rank
+
+# The seed for a Run that finds the generators just as an earlier one left them, by their digest.
+_next_seeds: dict[str, int] = {}
 
 
 class Seeds:
@@ -40,6 +48,19 @@ class Seeds:
         # For each global generator, the first rank on which the script left it in the same state as here.
         self._peer: dict[str, int] = {name: ranks[group.rank] for name, ranks in peers.items()}
 
+    @classmethod
+    def of_run(cls, record: Record, setting: int, is_own: bool, group: Group, made_again: list[str]) -> Seeds:
+        """`made_again` is what the last job found out about the data after its checkpoint."""
+        position = record.position
+        if position.is_at_start and not record.finished:
+            position.seeding = cls.of_new_run(setting, is_own, group)
+            if not is_own and position.seeding["script"] is not None:
+                seed = _next_seeds.get(_digest_of_generators(), position.seeding["seed"])
+                position.seeding["seed"] = group.share(seed)
+        elif made_again:
+            position.seeding["made_again"] = made_again
+        return cls(position.seeding, setting, group, record.mark_inexact)
+
     @staticmethod
     def of_new_run(setting: int, is_own: bool, group: Group) -> dict[str, Any]:
         """What to store. Unless the run has a seed of its own, it follows the script's."""
@@ -52,6 +73,14 @@ class Seeds:
         self._put_globals_back()
         for _, put_back in self.first_states.values():
             put_back()
+
+    def move_on(self) -> None:
+        """After `close`, the generators move by one number, as training would move them, so that trials differ."""
+        if process.is_script():
+            np.random.random()
+            if torch := sys.modules.get("torch"):
+                torch.rand((), device="cpu")
+            _next_seeds[_digest_of_generators()] = derive_seed(self.seed, "next run") % 2**31
 
     def bases(self, part: str, given: list[str]) -> list[int]:
         """What to make each generator's seeds from. `given` stands for the script's seed of each, or is empty.
@@ -119,3 +148,8 @@ class Seeds:
         """For each rank, the first one that has the same value."""
         digests = self.group.gather([int(in_use.digest_of(value)[:12], 16)])[:, 0].tolist()
         return [digests.index(digest) for digest in digests]
+
+
+def _digest_of_generators() -> str:
+    _, of_numpy, of_torch = in_use.global_states()  # libraries draw from Python's at any time
+    return in_use.digest_of([in_use.given_seed(), of_numpy, of_torch])

@@ -10,6 +10,7 @@ from typing import Any
 from common.checkpoint.record import Record
 from common.errors import UserError
 from common.frameworks.generic.in_use import (
+    adapter_in_use,
     adapter_of,
     digest_of,
     global_states,
@@ -44,9 +45,14 @@ class Source:
         is_stateful = hasattr(self.loader, "state_dict") and hasattr(self.loader, "load_state_dict")
         return is_stateful and not self.can_seek
 
+    @property
+    def samples_per_batch(self) -> int:
+        """Over all ranks."""
+        return self.batch_size * self.seeds.group.size
+
     def find_generators(self, record: Record, state: Any, pass_number: int) -> None:
         """All ranks call this together. It leaves alone those that a checkpoint holds."""
-        if record.seeds_generators and not self.has_state:
+        if record.position.seeds_generators and not self.has_state:
             if Generators(self.loader).found:
                 self.of_pass = Generators(self.loader, but=Generators(state).found)
             self.of_pass.learn(self.seeds, OF_ORDER, pass_number)
@@ -137,5 +143,6 @@ class Source:
 def source_of(loader: Any, seeds: Seeds) -> Source:
     if isinstance(loader, Source):
         return loader
-    adapter = adapter_of(loader)
+    # Anything else may have a DataLoader inside.
+    adapter = adapter_of(loader) or adapter_in_use("torch")
     return adapter.source_of(loader, seeds) if adapter else Source(loader, seeds)

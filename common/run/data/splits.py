@@ -18,7 +18,7 @@ SKETCHED_FILES, COMPARED_FILES = 64, 4096
 def choose_split(
     splits: Collection[str], cfg: Settings, record: Record, data: str, folder: Path | None
 ) -> str:
-    is_new = not is_same_data(record.command.data, data)
+    is_new = not is_same_data(record.identity.command.data, data)
     names = ["all"] * is_new + [cfg.split, "val", "test", "all"]
     if not (name := next((name for name in names if name in splits), None)):
         raise UserError("the data has no validation or test split: check --data_url.")
@@ -38,10 +38,10 @@ def choose_split(
 
 
 def _may_overlap(record: Record, cfg: Settings, folder: Path | None) -> bool:
-    trained_on = record.settings.get("data_url", SAMPLE)
+    trained_on = record.identity.settings.get("data_url", SAMPLE)
     if trained_on == SAMPLE or cfg.data_url == SAMPLE:
         return False
-    if trained_on == cfg.data_url or record.data_sketch is None or not folder:
+    if trained_on == cfg.data_url or record.exactness.data_sketch is None or not folder:
         return True
     # Unrelated data may share one file, such as an empty mask.
-    return len(set(record.data_sketch) & set(inputs.sketch(folder, COMPARED_FILES))) > 1
+    return len(set(record.exactness.data_sketch) & set(inputs.sketch(folder, COMPARED_FILES))) > 1

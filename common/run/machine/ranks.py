@@ -64,6 +64,15 @@ class Group:
                     if self.rank != sender:
                         file.write(chunk)
 
+    def share_folder(self, source: Path | None, target: Path, sender: int = 0) -> None:
+        """Copy a folder of one rank, with its subfolders, to `target` on each other rank."""
+        paths = sorted(path for path in source.rglob("*") if path.is_file()) if source else []
+        folders = sorted({path.parent.relative_to(source).as_posix() for path in paths}) if source else []
+        for folder in self.share(folders, sender):
+            (target / folder).mkdir(parents=True, exist_ok=True)
+            inside = [path for path in paths if source and path.parent == source / folder]
+            self.share_files(inside, target / folder, sender)
+
     def together(self, work: Callable[[], T], minutes: float = math.inf) -> T:
         """Run each rank's `work` and wait for all. If one fails, all do. `work` may take long."""
         if self.size == 1:

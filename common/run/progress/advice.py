@@ -9,7 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from common.checkpoint.record import Record, changes
+from common.checkpoint.command import changes
+from common.checkpoint.record import Record
 from common.report import describe, log
 from common.settings import Settings
 
@@ -29,21 +30,21 @@ def log_outcome(cfg: Settings, record: Record | None) -> None:
     for title, key in (("Last", "metrics"), ("Best", "best")):
         if metrics := record.result()[key]:
             log.info(f"{title}: {describe(record.shown(metrics))}")
-    if record.skipped_steps:
+    if record.scores.skipped_steps:
         log.info(
-            f"Mixed precision skipped {record.skipped_steps} of these steps, whose gradients overflowed."
+            f"Mixed precision skipped {record.scores.skipped_steps} of these steps, whose gradients overflowed."
         )
-    if record.inexact:
-        log.info(f"This run may differ from an unbroken one: {record.inexact}.")
+    if record.exactness.inexact:
+        log.info(f"This run may differ from an unbroken one: {record.exactness.inexact}.")
     if record.divergence:
         log.warning(
             f"{record.divergence}, so training has probably diverged. {lower_learning_rate(cfg, record)}"
         )
-    elif record.ended_early:
+    elif record.position.ended_early:
         name = cfg.ckpt_save_name
         where = f"inside epoch {record.epoch + 1} of {record.last_epoch}"
-        if record.last_step:
-            where = f"at step {record.step} of {record.last_step}"
+        if record.position.last_step:
+            where = f"at step {record.step} of {record.position.last_step}"
         log.warning(
             f"the script left its loop {where}, so the run has ended early. If a caught error did that, "
             f"remove its cause. To train the {record.unit}s that are left, run:\n"
@@ -57,8 +58,8 @@ def log_results(cfg: Settings, record: Record, url: str) -> None:
         place, _, name = url.rpartition("/")
         log.info("The weights are in shards. To get them as one file, run:")
         log.info(f"  {shlex.join(['training-runs', 'pull', place, name, 'weights'])}")
-    elif record.ranking:
-        log.info(f"The best weights are in {url}/{record.best_copy}. To evaluate them, run:")
+    elif record.scores.ranking:
+        log.info(f"The best weights are in {url}/{record.identity.best_copy}. To evaluate them, run:")
         log.info(f"  {command(cfg, ckpt_load_name=cfg.ckpt_save_name, mode='eval')}")
     again = "" if record.finished else " Run the same command to continue."
     log.info(f"Results are in {url}.{again}")
@@ -79,16 +80,17 @@ def lower_learning_rate(cfg: Settings, newest: Record | None) -> str:
     flags |= {"ckpt_load_name": name, "ckpt_save_name": name, "resume_from": newest.step, flag: lower}
     place = f"step {newest.step}"
     is_this_command = (
-        not changes(newest.command.settings, stored) and newest.command.load_name == cfg.ckpt_load_name
+        not changes(newest.identity.command.settings, stored)
+        and newest.identity.command.load_name == cfg.ckpt_load_name
     )
     if (
         newest.has_best_checkpoint
         and is_this_command
-        and newest.ranking[0]["row"]["epoch"] > newest.first_epoch
+        and newest.best["row"]["epoch"] > newest.position.first_epoch
     ):
         flags["resume_from"], place = (
             "best",
-            f"the best {newest.unit}, {newest.ranking[0]['row'][newest.unit]},",
+            f"the best {newest.unit}, {newest.best['row'][newest.unit]},",
         )
     return f"To go back to {place} with a lower learning rate, run:\n  {command(cfg, **flags)}"
 

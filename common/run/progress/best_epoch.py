@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterable
 
 from common.checkpoint.manifest import Manifest, ranking_facts
+from common.checkpoint.parts import Scores
 from common.checkpoint.record import Record
 from common.errors import UserError
 from common.report import log
@@ -41,25 +42,28 @@ class BestEpoch:
 
     def correct(self, record: Record, kept: Callable[[], Iterable[Manifest]]) -> bool:
         """Rank a stored run's `kept` checkpoints again if its direction was wrong. Returns whether it was."""
-        name, stored = record.monitor or self.monitor, record.higher_is_better
+        name, stored = record.scores.monitor or self.monitor, record.scores.higher_is_better
         if not name or self.monitor not in ("", name) or (wanted := self._direction(record, name)) == stored:
             return False
-        entries = {entry["row"]["epoch"]: entry for entry in record.ranking}
+        entries = {entry["row"]["epoch"]: entry for entry in record.scores.ranking}
         for each in kept():
             row = next((row for row in record.history if row["epoch"] == each.record.epoch), {})
             if row.get("step") == each.record.step:
-                place = {"checkpoint": each.name, "file": each.record.weights}
+                weights = each.record.identity.weights
+                entry = {
+                    "checkpoint": each.name,
+                    "file": weights,
+                    **ranking_facts(each.files, weights),
+                    "row": row,
+                }
                 shards = {"shards": each.record.weight_shards} if each.record.weight_shards else {}
-                entries.setdefault(
-                    row["epoch"],
-                    {**place, **ranking_facts(each.files, each.record.weights), **shards, "row": row},
-                )
-        record.ranking = [dict(entries[epoch]) for epoch in sorted(entries)]
+                entries.setdefault(row["epoch"], entry | shards)
+        record.scores.ranking = [dict(entries[epoch]) for epoch in sorted(entries)]
         self._rank_by(record, name, wanted)
-        if stored is not None and record.ranking:
+        if stored is not None and record.scores.ranking:
             log.warning(
                 f"this run took the {_extreme(stored)} {name} for the best, but the {_extreme(wanted)} is: "
-                f"among its kept checkpoints, the best is now epoch {record.ranking[0]['row']['epoch']}"
+                f"among its kept checkpoints, the best is now epoch {record.best['row']['epoch']}"
             )
         return stored is not None
 
@@ -74,22 +78,23 @@ class BestEpoch:
         if name not in row:
             return
         if row[name] is not None:
-            record.retire_outdated()
+            _retire_outdated(record.scores)
         self._rank_by(record, name, self._direction(record, name))
-        if record.higher_is_better is not None and not self._has_told:
+        if record.scores.higher_is_better is not None and not self._has_told:
             self._has_told = True
             log.info(
-                f"The best {record.unit} is the one with the {_extreme(record.higher_is_better)} {name}."
+                f"The best {record.unit} is the one with the {_extreme(record.scores.higher_is_better)} {name}."
             )
         if row[name] is not None:
-            record.rank_epoch(_score(record, row[name]))
+            record.scores.rank_epoch(_score(record, row[name]), record.identity.weights)
+            del record.scores.ranking[record.identity.settings["keep_best"] :]
 
     def refusal(self, record: Record, reported: Collection[str] = ()) -> UserError | None:
         """Why the next epoch could not be ranked, if it could not."""
-        name = self.monitor or record.monitor
-        if record.finished or not record.settings["keep_best"] or not name:
+        name = self.monitor or record.scores.monitor
+        if record.finished or not record.identity.settings["keep_best"] or not name:
             return None
-        if name == record.monitor and self._direction(record, name) is None:
+        if name == record.scores.monitor and self._direction(record, name) is None:
             return UserError(
                 f"it is not known whether a higher {name} is better: give Run higher_is_better=True or "
                 "higher_is_better=False. Then run the same command, which goes on from this epoch."
@@ -118,16 +123,15 @@ class BestEpoch:
         ]
         is_passed_over = bool(of_validation) and scores[0] not in others
         first = of_validation[0] if is_passed_over else next(iter(scores), "")
-        is_gone = self.is_script_edited and record.monitor not in row
-        is_unfit = _is_incidental(record.monitor) or (
-            of_validation and _is_of_training(record.monitor, scores)
-        )
+        stored = record.scores.monitor
+        is_gone = self.is_script_edited and stored not in row
+        is_unfit = _is_incidental(stored) or (of_validation and _is_of_training(stored, scores))
         if is_passed_over and self.higher_is_better is not None:
             self._is_direction_unclear = known_direction(first) == (not self.higher_is_better)
-        return first if not record.monitor or is_gone or is_unfit else record.monitor
+        return first if not stored or is_gone or is_unfit else stored
 
     def _direction(self, record: Record, name: str) -> bool | None:
-        stored = record.higher_is_better if name == record.monitor else None
+        stored = record.scores.higher_is_better if name == record.scores.monitor else None
         return next(
             (each for each in (self.higher_is_better, known_direction(name), stored) if each is not None),
             None,
@@ -135,12 +139,13 @@ class BestEpoch:
 
     def _rank_by(self, record: Record, name: str, higher_is_better: bool | None) -> None:
         """A score of another metric is never compared with one of this."""
-        record.monitor, record.higher_is_better = name, higher_is_better
-        record.ranking = [entry for entry in record.ranking if entry["row"].get(name) is not None]
-        for entry in record.ranking:
+        scores = record.scores
+        scores.monitor, scores.higher_is_better = name, higher_is_better
+        scores.ranking = [entry for entry in scores.ranking if entry["row"].get(name) is not None]
+        for entry in scores.ranking:
             entry["score"] = _score(record, entry["row"][name])
-        record.ranking.sort(key=lambda entry: -entry["score"])
-        del record.ranking[record.settings["keep_best"] :]
+        scores.ranking.sort(key=lambda entry: -entry["score"])
+        del scores.ranking[record.identity.settings["keep_best"] :]
 
 
 def known_direction(name: str) -> bool | None:
@@ -151,6 +156,13 @@ def known_direction(name: str) -> bool | None:
     if words.intersection(LOWER_IS_BETTER) or name.lower().endswith("loss"):
         return False
     return True if words.intersection(HIGHER_IS_BETTER) else None
+
+
+def _retire_outdated(scores: Scores) -> None:
+    """The first epoch after an edit is ranked. The best before it stays, but only as a checkpoint."""
+    outdated = [entry for entry in scores.ranking if entry.get("is_outdated")]
+    scores.retired = [*scores.retired, *filter(None, (entry["checkpoint"] for entry in outdated[:1]))]
+    scores.ranking = [entry for entry in scores.ranking if entry not in outdated]
 
 
 def _is_of_training(name: str, scores: Collection[str]) -> bool:
@@ -174,7 +186,7 @@ def _words(name: str) -> set[str]:
 
 
 def _score(record: Record, value: float) -> float:
-    return -value if record.higher_is_better is False else value
+    return -value if record.scores.higher_is_better is False else value
 
 
 def _extreme(higher_is_better: bool | None) -> str:

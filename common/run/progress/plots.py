@@ -19,8 +19,10 @@ CHINESE_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "Microsoft YaHei", "Hei
 
 
 def write_events(folder: Path, record: Record) -> None:
-    rows = [(wall_time, "", row[record.unit], row) for row, wall_time in zip(record.history, record.times)]
-    rows += [(point["time"], BY_STEP, point["step"], point) for point in record.curve]
+    rows = [
+        (wall_time, "", row[record.unit], row) for row, wall_time in zip(record.history, record.scores.times)
+    ]
+    rows += [(point["time"], BY_STEP, point["step"], point) for point in record.scores.curve]
     writer = rows and optional("tensorboard.summary.writer.record_writer", "TensorBoard events")
     if not writer:
         return
@@ -64,7 +66,7 @@ def curves_of(runs: Mapping[str, Record]) -> bytes:
     names = _metric_names([row for record in runs.values() for row in record.history])
     if not names or not (figures := optional("matplotlib.figure", "curves")):
         return b""
-    unit = "step" if any(record.last_step for record in runs.values()) else "epoch"
+    unit = "step" if any(record.position.last_step for record in runs.values()) else "epoch"
     columns = min(len(names), 3)
     rows = -(-len(names) // columns)
     legend_inches = 0.25 * -(-(len(runs) + 2) // columns)
@@ -95,7 +97,7 @@ def curves_of(runs: Mapping[str, Record]) -> bytes:
 def _mark_best_and_restarts(axes: Any, record: Record, name: str, unit: str, color: str) -> dict[str, Any]:
     """Returns what it drew, by its label in the legend."""
     marks = {}
-    best = record.ranking[0]["row"] if record.ranking else {}
+    best = record.best.get("row", {})
     if best.get(name) is not None:
         style = {"linestyle": "", "markersize": 14, "color": color, "markeredgecolor": "black"}
         marks[f"best {unit}"] = axes.plot(best[unit], best[name], marker="*", **style)[0]
@@ -107,7 +109,7 @@ def _mark_best_and_restarts(axes: Any, record: Record, name: str, unit: str, col
 def _restarts(record: Record, unit: str) -> set[float]:
     """Where each later job began. One whose work a rollback undid is left out."""
     ends = [0, *(row["step"] for row in record.history)]
-    steps = [start["first_step"] for start in record.starts]
+    steps = [start["first_step"] for start in record.identity.starts]
     kept = [step for index, step in enumerate(steps) if step == min(steps[index:])]
     return {
         step if unit == "step" else epoch + (step - begin) / (end - begin)

@@ -11,7 +11,6 @@ from common.errors import DivergedError, JobError
 from common.frameworks.generic.in_use import keep_numbers, read_numbers
 from common.run.machine.ranks import Group
 from common.run.progress.best_epoch import known_direction
-from common.run.saving.check import losses_among
 from common.run.state import State
 
 READ_EVERY_STEPS = 16
@@ -19,7 +18,7 @@ MAX_SKIPPED_IN_A_ROW = 50  # a loss scale that is halved this often is 0
 
 
 class StepValues:
-    """Adds each step's values to `record.sums`, and counts the steps that a loss scale has skipped."""
+    """Adds each step's values to the epoch's sums, and counts the steps that a loss scale has skipped."""
 
     def __init__(self, record: Record, group: Group, state: State) -> None:
         self.record, self.group, self.state = record, group, state
@@ -59,13 +58,14 @@ class StepValues:
             for row in zip(*by_name.values()) if by_name else [()]:
                 step += 1
                 yield step, self._count(step, dict(zip(by_name, row)))
+        scores = self.record.scores
         for skipped, applied in zip(means, means):
-            self.record.skipped_steps += math.ceil(skipped)
-            self.record.skipped_in_a_row = 0 if applied else self.record.skipped_in_a_row + math.ceil(skipped)
+            scores.skipped_steps += math.ceil(skipped)
+            scores.skipped_in_a_row = 0 if applied else scores.skipped_in_a_row + math.ceil(skipped)
             check_steps_land(self.record, MAX_SKIPPED_IN_A_ROW + 1)
 
     def means(self) -> dict[str, float]:
-        return {name: total / count for name, (total, count) in self.record.sums.items()}
+        return {name: total / count for name, (total, count) in self.record.scores.sums.items()}
 
     def _count(self, step: int, values: dict[str, float]) -> dict[str, float]:
         """One step at a time, so that the sums do not depend on when they were read."""
@@ -77,15 +77,21 @@ class StepValues:
             name = diverged[0]
             raise DivergedError(f"training diverged at step {step}: {name} is {values[name]}.")
         for name, value in finite.items():
-            total, count = self.record.sums.get(name, (0.0, 0))
-            self.record.sums[name] = [total + value, count + 1]
+            total, count = self.record.scores.sums.get(name, (0.0, 0))
+            self.record.scores.sums[name] = [total + value, count + 1]
         return finite
 
 
+def losses_among(values: Mapping[str, float]) -> dict[str, float]:
+    """Other values, such as a speed, may differ between two runs that are identical."""
+    named = {name: value for name, value in values.items() if "loss" in name.lower()}
+    return named or dict(list(values.items())[:1])
+
+
 def check_steps_land(record: Record, among_last: int) -> None:
-    if record.skipped_in_a_row >= among_last > 0:
+    if record.scores.skipped_in_a_row >= among_last > 0:
         raise JobError(
-            f"the last {record.skipped_in_a_row} steps were all skipped, so the weights do not change: their "
+            f"the last {record.scores.skipped_in_a_row} steps were all skipped, so the weights do not change: their "
             "gradients were infinite or NaN. Turn mixed precision off, in the shipped scripts with "
             "--mix_precision false. If the loss then diverges, look in it for a root or a logarithm of 0."
         )

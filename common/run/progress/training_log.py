@@ -10,7 +10,7 @@ from typing import Any
 
 from common.checkpoint.record import Record
 from common.report import describe, log
-from common.run.saving.check import losses_among
+from common.run.progress.step_values import losses_among
 from common.run.state import State
 
 # Each checkpoint holds the curve, so its points thin out: at step N, they are N / 250 steps apart.
@@ -25,7 +25,7 @@ class TrainingLog:
         self.speed_unit = "samples"
         self._read_learning_rate = state.learning_rate
         self._points_without_losses: dict[int, dict[str, Any]] = {}
-        self._last_point_step = record.curve[-1]["step"] if record.curve else 0
+        self._last_point_step = record.scores.curve[-1]["step"] if record.scores.curve else 0
         self._seconds_a_unit: list[float] = []
         self.epoch_begins()
 
@@ -50,32 +50,32 @@ class TrainingLog:
     def values_read(self, step: int, values: Mapping[str, float]) -> None:
         if point := self._points_without_losses.pop(step, None):
             losses = {name: _rounded(value) for name, value in losses_among(values).items()}
-            self.record.curve.append({**losses, **point})
+            self.record.scores.curve.append({**losses, **point})
 
     def epoch_done(self, values: Mapping[str, float]) -> None:
         """Call it once the epoch is in the history, and has been ranked."""
         record, seconds = self.record, time.monotonic() - self._began
         steps = record.step - self._first_step
         parts = [f"epoch {record.epoch}/{record.last_epoch}", f"step {record.step}", describe(values)]
-        if record.last_step:
-            parts[:2] = [f"step {record.step}/{record.last_step}"]
+        if record.position.last_step:
+            parts[:2] = [f"step {record.step}/{record.position.last_step}"]
         if self._learning_rate is not None and not values.keys() & {"lr", "learning_rate"}:
             parts.append(f"lr {self._learning_rate:.3g}")
-        if steps and record.samples_per_step and self._stepped_at > self._began:
-            speed = steps * record.samples_per_step / (self._stepped_at - self._began)
+        if steps and record.position.samples_per_step and self._stepped_at > self._began:
+            speed = steps * record.position.samples_per_step / (self._stepped_at - self._began)
             parts.append(f"{speed:.{0 if speed >= 100 else 1}f} {self.speed_unit}/s")
         parts.append(f"{seconds:.1f} s")
         if steps:
             parts.append(f"{self._time_left(seconds / steps)} left")
-        if record.ranking and record.ranking[0]["row"] is record.history[-1]:
+        if record.best.get("row") is record.history[-1]:
             parts.append("* new best")
         log.info("  ".join(filter(None, parts)))
         self.epoch_begins()
 
     def _time_left(self, seconds_a_step: float) -> timedelta:
         record = self.record
-        if record.last_step:
-            unit_steps, units_left = 1, record.last_step - record.step
+        if record.position.last_step:
+            unit_steps, units_left = 1, record.position.last_step - record.step
         else:
             unit_steps = record.step - record.step_after(record.epoch - 1)
             units_left = record.last_epoch - record.epoch

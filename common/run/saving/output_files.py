@@ -49,7 +49,7 @@ class OutputFiles:
 
     def begin_run(self, own: FoundRun, source: FoundRun | None, record: Record) -> None:
         """Read the lists of the run. A fork goes on with its source's files outside the source's folder."""
-        self.run_id = record.run_id
+        self.run_id = record.identity.run_id
         self.results = result_keys(self.run_name, record)
         self.fixed_names = owned.published_keys(self.run_name, record)
         self.here = owned.written_in(own.places[0])
@@ -62,10 +62,11 @@ class OutputFiles:
             if each.run_id != self.run_id and each.is_certain and key.startswith(f"{self.run_name}/"):
                 del self.there[key]  # it goes with the run that is being overwritten
         if source and source.newest and source.name != self.run_name:
+            source_id = source.newest.record.identity.run_id
             for place in source.places:
                 listed = {own.places[-1].store.url: self.there, self.local.url: self.here}
                 for key, each in owned.written_in(place).items() if place.store.url in listed else ():
-                    if each.run_id == source.newest.record.run_id and not key.startswith(f"{source.name}/"):
+                    if each.run_id == source_id and not key.startswith(f"{source.name}/"):
                         listed[place.store.url][key] = replace(each, run_id=self.run_id)
         if not source or source.is_newest_local:
             self._left_unsent = {

@@ -13,7 +13,7 @@ class Boundary(NamedTuple):
 
     is_epoch_end: bool = False
     is_position_known: bool = True  # a restart could make the rest of this epoch's batches again
-    has_steps_left: bool = True  # in this epoch
+    has_steps_left: bool = True  # in this epoch, or after its end in the next
     is_stop_asked: bool = False  # by a signal, the time limit or a failure
     is_at_step_limit: bool = False
     is_save_due: bool = False  # by the clock or by --save_every_steps, now or at an earlier step
@@ -22,6 +22,7 @@ class Boundary(NamedTuple):
     has_much_unsaved: bool = False
     is_evaluation_quick: bool = True  # each one so far, and there has been one
     is_throttled: bool = False  # the folder is synced, and was saved to a moment ago
+    may_rehearse: bool = False  # there is time for more steps, and nothing has failed
 
 
 class Save(Enum):
@@ -31,19 +32,27 @@ class Save(Enum):
     NOW = "now"
 
 
+class Then(Enum):
+    GO_ON = "go on"
+    REHEARSE = "rehearse"  # take a few more steps for the next start to compare its own with, and then stop
+    STOP = "stop"
+
+
 class Decision(NamedTuple):
     save: Save
-    should_stop: bool = False
+    then: Then = Then.GO_ON
 
 
 def decide(at: Boundary) -> Decision:
+    may_rehearse = at.may_rehearse and at.has_steps_left and not at.is_at_step_limit
+    ending = Then.REHEARSE if may_rehearse else Then.STOP
     if at.is_epoch_end:
-        should_stop = at.is_stop_asked or at.is_at_step_limit
-        may_skip = at.is_throttled and at.is_position_known and not should_stop
-        return Decision(Save.SPARE if may_skip else Save.NOW, should_stop)
+        if at.is_stop_asked or at.is_at_step_limit:
+            return Decision(Save.NOW, ending)
+        return Decision(Save.SPARE if at.is_throttled and at.is_position_known else Save.NOW)
 
     if not at.is_position_known:  # the last epoch's checkpoint is all that a restart could use
-        return Decision(Save.NO, at.is_stop_asked)
+        return Decision(Save.NO, Then.STOP if at.is_stop_asked else Then.GO_ON)
 
     # After an epoch's last step, its own save is next, unless the evaluation is in the way.
     is_waiting = not at.has_steps_left and at.is_evaluation_quick
@@ -57,4 +66,4 @@ def decide(at: Boundary) -> Decision:
 
     if at.has_unused_gradients and at.steps_delayed < LONGEST_DELAY_STEPS:
         return Decision(Save.LATER)
-    return Decision(save, should_stop)
+    return Decision(save, ending if should_stop else Then.GO_ON)

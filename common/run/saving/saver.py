@@ -173,11 +173,12 @@ class Saver:
         self.release()
         record = self.newest_record()
         path = self.manager.best_weights()
-        if record and record.ranking and not path:
+        if record and record.best and not path:
+            published = record.identity.best_copy
             raise JobError(
-                f"the best weights of {self.name!r} are lost: restore {record.best_copy}, or use the last weights."
+                f"the best weights of {self.name!r} are lost: restore {published}, or use the last weights."
             )
-        wanted = record.ranking[0].get("shards") if record and record.ranking else None
+        wanted = record.best.get("shards") if record else None
         url = self.manager.found.places[-1].store.url
         return path, ShardSource(url, self.name, wanted) if wanted else None
 
@@ -224,9 +225,8 @@ class Saver:
     def withdraw_if_unused(self) -> None:
         """A job that is refused before its first save must not end the job that was training the run."""
         claim, newest = self.manager.claim, self.manager.newest
-        if claim.is_taken and not (
-            self._held or self._saving or (newest and newest.record.generation == claim.status.generation)
-        ):
+        has_saved = newest and newest.record.commit.generation == claim.status.generation
+        if claim.is_taken and not (self._held or self._saving or has_saved):
             self.heartbeat.close("failed", "", seconds=LAST_STATUS_SECONDS)
             self._is_delivery_pending = False
             with suppress(StoreError):
@@ -245,7 +245,9 @@ class Saver:
     @property
     def _is_overwriting(self) -> bool:
         """Until the first checkpoint, the folder still belongs to the run that is being overwritten."""
-        return not self.manager.newest and bool(self.plan.record.replaces or self.manager.found.is_lost)
+        return not self.manager.newest and bool(
+            self.plan.record.identity.replaces or self.manager.found.is_lost
+        )
 
     def _wait_for_commit(self) -> None:
         if saving := self._saving:
@@ -265,11 +267,11 @@ class Saver:
         def write_all(folder: Path) -> None:
             write(folder)
             if self.manager.newest and write == self.manager.copy_of_newest:
-                record.shards = self.manager.newest.record.shards
+                record.commit.shards = self.manager.newest.record.commit.shards
                 return
-            record.shards = self.shards.collect(self.manager.shards_to_keep)
+            record.commit.shards = self.shards.collect(self.manager.shards_to_keep)
             settings = self.cfg.for_weights_file() | self.cfg.chosen_in(record.latest_metrics())
-            embedded.add(folder / record.weights, settings)
+            embedded.add(folder / record.identity.weights, settings)
             for file, source in self.plan.carried.items() if is_first else ():
                 files.copy(source, folder / file)
 
@@ -321,7 +323,7 @@ class Saver:
             began, used = time.monotonic(), time.thread_time()
             self.manager.upload(send_outputs, lambda: upload.has_waiting_request)
             size = sum(facts["size"] for facts in newest.files.values())
-            if newest.record.generation == self.manager.claim.status.generation:
+            if newest.record.commit.generation == self.manager.claim.status.generation:
                 cost = time.thread_time() - used + size / SENT_BYTES_A_SECOND
                 self.pace.measured("upload", cost, time.monotonic() - began)
         else:

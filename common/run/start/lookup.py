@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 from common.checkpoint import rollback
-from common.checkpoint.claims import NO_STEP_LEFT, read_statuses
+from common.checkpoint.claims import read_statuses
+from common.checkpoint.command import changes
+from common.checkpoint.earlier_settings import earlier_values
 from common.checkpoint.manifest import FIRST, DamagedError, IncompleteError, Manifest
 from common.checkpoint.newest import FoundRun, find_newest, has_changed, names_in
-from common.checkpoint.record import Record, changes
+from common.checkpoint.record import Record
 from common.errors import JobError, UserError
 from common.run.machine.places import Places
 from common.run.progress.best_epoch import BestEpoch
+from common.run.start.script import Script
 from common.settings import WEIGHT_SUFFIXES, Settings
 from common.storage import FolderStore, Store, inputs, is_url
 
@@ -20,8 +25,9 @@ from common.storage import FolderStore, Store, inputs, is_url
 class Lookup:
     """Each name is looked up when it is first needed. What is fetched goes into `downloads`."""
 
-    def __init__(self, cfg: Settings, places: Places, downloads: FolderStore, best_epoch: BestEpoch) -> None:
-        self.cfg, self.places, self.downloads, self.best_epoch = cfg, places, downloads, best_epoch
+    def __init__(self, places: Places, script: Script, downloads: FolderStore, best_epoch: BestEpoch) -> None:
+        self.cfg, self.places, self.script = places.cfg, places, script
+        self.downloads, self.best_epoch = downloads, best_epoch
         self.is_reranked = False  # the save name's run had a wrong best epoch
         # Where an earlier job began this fork, if the source has dropped that step.
         self.lost_step: int | None = None
@@ -56,6 +62,28 @@ class Lookup:
                 self._own.refuse_lost()
         return self._own
 
+    @property
+    def is_restart(self) -> bool:
+        """Whether the save name's run is the one to go on with or to refuse, as far as the flags tell."""
+        cfg = self.cfg
+        is_in_place = cfg.ckpt_load_name == cfg.ckpt_save_name
+        if cfg.mode != "train" or not (newest := self.own.newest) or (is_in_place and not cfg.resume_from):
+            return False
+        again = copy.copy(cfg)
+        self.places.settle(again, self.inherited_at_first_start())
+        first, now = newest.record.identity.command, self.script.command(again)
+        # With no load name, a value that was not given may still be inferred from the data.
+        known = {
+            name: value for name, value in now.settings.items() if cfg.ckpt_load_name or name in cfg.given
+        }
+        has_same_flags = not changes(first.settings, known) and first.start_flags() == now.start_flags()
+        return has_same_flags or (first.load_name == now.load_name and not (cfg.overwrite or is_in_place))
+
+    def inherited_at_first_start(self) -> dict[str, Any]:
+        assert self.own.newest
+        identity = self.own.newest.record.identity
+        return earlier_values(self.cfg, identity.settings) | identity.inherited
+
     def refresh(self) -> bool:
         """Forget the save name if another job has changed it. Returns whether one has."""
         if not has_changed(self.own.places):
@@ -87,20 +115,14 @@ class Lookup:
                 self._rerank(self._chosen)
         return self._chosen
 
-    def continued(self) -> FoundRun | None:
-        """The run whose checkpoint a load name stands for. At a restart, that is the save name's own."""
+    def loaded_weights(self) -> Path | None:
+        """The last weights of the run that a load name stands for. At a restart, those are the run's own."""
         if not self.cfg.ckpt_load_name:
             return None
-        own = self.own.newest
-        is_restart = own and own.record.command.load_name == self.cfg.ckpt_load_name
-        found = self.own if is_restart else self.source()
-        return found if found.newest else None
-
-    def loaded_weights(self) -> Path | None:
-        """The last weights of the run that is continued."""
-        if not ((found := self.continued()) and (newest := found.newest)):
+        found = self.own if self.is_restart else self.source()
+        if not (newest := found.newest):
             return None
-        key = found.places[0].key(newest.name, newest.record.weights)
+        key = found.places[0].key(newest.name, newest.record.identity.weights)
         if path := found.download_weights(key, newest.weights_files):
             return path
         raise JobError(
@@ -138,12 +160,10 @@ class Lookup:
     def _has_failed_with_no_step(self, found: FoundRun) -> bool:
         """What follows a script's loop may need a variable from inside it. An earlier checkpoint provides that."""
         newest, place = found.newest, found.places[-1] if found.places else None
-        if not (self.cfg.mode == "train" and place and newest and newest.record.is_after_last_step):
+        if not (self.cfg.mode == "train" and place and newest and newest.record.position.is_after_last_step):
             return False
         statuses = read_statuses(place.store, place.entries)
-        has_failed = any(
-            each.error.startswith(NO_STEP_LEFT) and each.first_step == newest.record.step for each in statuses
-        )
+        has_failed = any(each.had_no_step and each.first_step == newest.record.step for each in statuses)
         if has_failed and (found.checkpoints[-1] != newest.name or newest.name.endswith(FIRST)):
             self._unusable = newest.name
         return self._unusable == newest.name
@@ -155,14 +175,14 @@ class Lookup:
         """Outside training, only the weights that are used."""
         cfg, record = self.cfg, manifest.record
         if manifest.name == self._unusable:
-            raise IncompleteError(NO_STEP_LEFT)
-        if damaged := self.damaged_shards & record.shards.keys():
+            raise IncompleteError("the script failed there, since its epoch has no step left")
+        if damaged := self.damaged_shards & record.commit.shards.keys():
             raise DamagedError(f"the shard {min(damaged)} fails its checksum")
         if cfg.mode == "train":
             return manifest.files
-        if uses_best(cfg, record) and record.ranking[0]["checkpoint"] != manifest.name:
+        if uses_best(cfg, record) and record.best["checkpoint"] != manifest.name:
             return []
-        return [record.weights + ending for ending in manifest.weights_files]
+        return [record.identity.weights + ending for ending in manifest.weights_files]
 
     def _find_source(self) -> FoundRun:
         name, searched = self.cfg.ckpt_load_name, list(self.places.stores)
@@ -186,7 +206,7 @@ class Lookup:
 
 def uses_best(cfg: Settings, record: Record) -> bool:
     """Whether eval, predict and export take the run's best weights."""
-    return cfg.weights == "best" and bool(record.ranking) and not cfg.resume_from
+    return cfg.weights == "best" and bool(record.best) and not cfg.resume_from
 
 
 def _no_such_name(problem: str, stores: Sequence[Store]) -> UserError:

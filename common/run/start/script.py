@@ -16,7 +16,8 @@ from typing import Any
 
 from common import __version__, files
 from common.checkpoint import earlier_scripts
-from common.checkpoint.record import Command, Record
+from common.checkpoint.command import Command
+from common.checkpoint.record import Record
 from common.frameworks.generic.in_use import LIBRARY_FOLDERS
 from common.run.machine import process
 from common.settings import Settings
@@ -73,11 +74,11 @@ class Script:
 
     def edits_since(self, record: Record) -> list[str]:
         """The files that have changed. One that is missing here may lie elsewhere, so it does not count."""
-        then = record.command
+        then = record.identity.command
         is_same = earlier_scripts.is_same_script(then.script_digest, self._texts[SCRIPT])
         edits = [] if is_same or then.code.get(SCRIPT) == self._digests[SCRIPT] else [self.name]
         for key, digest in then.code.items():
-            is_upgraded = key.startswith(SHIPPED) and record.version != __version__
+            is_upgraded = key.startswith(SHIPPED) and record.commit.version != __version__
             if key != SCRIPT and self._read(key) not in ("", digest) and not is_upgraded:
                 edits.append(key)
         return edits

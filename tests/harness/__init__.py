@@ -1,0 +1,1 @@
+"""What starts, stops and watches the programs under test."""

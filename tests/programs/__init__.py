@@ -1,0 +1,1 @@
+"""Programs under test, each complete in one place."""
