@@ -124,6 +124,7 @@ def main() -> None:
             val_dataloader=DataLoader(samples[1000:1300], cfg.batch_size),
             val_cfg={},
             val_evaluator=[Accuracy()],
+            randomness={"seed": cfg.seed},  # or the Runner draws one, and the run follows that
             default_hooks={"checkpoint": None},
             custom_hooks=[ResumableHook(run)],
             log_level="WARNING",

@@ -39,6 +39,10 @@ SHIPPED_TEXTS = [
         "0a773c5fda7a8b1663d528b91a1c5284bcefe299869ff248b811911dbf9912c5",
         "db5bb4587452e632c5f19d22491d1ed84bda1ec59c4dda264047894c75349312",
     },
+    {
+        "63cd5b4098996d6e12a65c48219bc29ed3c6b02fafc7e97956a947ef3bb43b96",
+        "10600393f7e2f1647fa2e88abab03975fc3a14e0ceb83e7b0ed2bb7a5561e116",
+    },
 ]
 # What the changelog's command writes into a copied script, and what stood there. The longer texts come first.
 MOVED_IMPORTS = {

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
+from common.errors import UserError
 from common.settings import Settings
 
 EARLIER_SAVE_SECONDS = 300
+GUESSES = ("strict_data", "text_encoding", "label_orientation")  # let a run of 0.1.0 read its data as it did
 # For each class of settings, the values that describe a run which lacks them.
 ADDED_SINCE: dict[str, dict[str, Any]] = {
     "Settings": {"text_encoding": "gb18030", "strict_data": False},
@@ -58,15 +61,27 @@ def as_of_today(cfg: Settings, stored: Mapping[str, Any]) -> dict[str, Any]:
     return {**earlier_values(cfg, stored), **stored}
 
 
-def to_inherit(cfg: Settings, stored: Mapping[str, Any], version: str, is_new_data: bool) -> dict[str, Any]:
-    """For a command that loads the run. A fork reads new data as a new run would."""
+def to_inherit(cfg: Settings, stored: Mapping[str, Any], version: str, data: str) -> dict[str, Any]:
+    """For a command that loads the run. A fork reads new `data` as a new run would."""
     values = as_of_today(cfg, stored)
     if not version and values.get("save_every_seconds") == EARLIER_SAVE_SECONDS:  # the default, and no choice
         del values["save_every_seconds"]
-    if is_new_data and values["strict_data"] is False:
-        for name in ("strict_data", "text_encoding", "label_orientation"):
+    then, now = Path(stored.get("data_url", "")), Path(data)
+    # The same data may lie elsewhere on this machine. If it is not the same, `refuse_guesses` finds that out.
+    is_new_data = data and (then.name != now.name or (then.exists() and then.resolve() != now.resolve()))
+    is_asked = "strict_data" in cfg.given and cfg.strict_data
+    if cfg.mode == "train" and cfg.ckpt_load_name != cfg.ckpt_save_name and (is_new_data or is_asked):
+        for name in GUESSES if values["strict_data"] is False else ():
             values.pop(name, None)
     return values
+
+
+def refuse_guesses(cfg: Settings) -> None:
+    """For a fork whose data has turned out to be new."""
+    if not cfg.strict_data and "strict_data" not in cfg.given:
+        raise UserError(
+            f"{cfg.ckpt_load_name!r} guessed what unclear data means, and this is other data: add --strict_data true."
+        )
 
 
 def corrected_reading(cfg: Settings) -> str:

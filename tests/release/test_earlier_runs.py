@@ -44,13 +44,20 @@ def test_todays_script_evaluates_and_finishes_a_stored_run(tmp_path, name):
     assert_finishes(machine, EXPECTED[name], frozen.EARLIER_RECIPES[name].stop)
 
 
-@pytest.mark.parametrize(("data", "is_strict"), [("data", False), ("new-data", True)])
-def test_a_fork_reads_new_data_as_a_new_run_would(tmp_path, data, is_strict):
-    machine = stored("keras", tmp_path, ROOT)
+def test_a_fork_reads_new_data_as_a_new_run_would(tmp_path, scripts):
+    machine = stored("toy", tmp_path, scripts)
+
+    def is_strict(name, *flags):
+        machine.run("--ckpt_load_name", "checkpoint", "--ckpt_save_name", name, *flags)
+        return yaml.safe_load((machine.store / name / "config.yaml").read_text())["strict_data"]
+
     shutil.copytree(tmp_path / "data", tmp_path / "new-data")
-    fork = "--ckpt_load_name", "checkpoint", "--ckpt_save_name", "fork"
-    machine.run(*fork, "--data_url", data, "--stop_after_steps", 1)
-    assert yaml.safe_load((machine.store / "fork/config.yaml").read_text())["strict_data"] is is_strict
+    assert not is_strict("same") and is_strict("other", "--data_url", "new-data")
+    (tmp_path / "data/seed").write_text("77")
+    assert "add --strict_data true" in machine.run(
+        "--ckpt_load_name", "checkpoint", "--ckpt_save_name", "new", status=2
+    )
+    assert is_strict("new", "--strict_data", "true")
 
 
 @pytest.mark.parametrize("name", ["toy", "pytorch"])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 from common.checkpoint import earlier_settings, embedded
@@ -24,11 +23,7 @@ def inherited_settings(lookup: Lookup) -> dict[str, Any]:
     if identity.command.script != script.name and has_other_settings:
         raise other_script_error(lookup, record)
     data = cfg.data_url if "data_url" in cfg.given else lookup.places.data
-    is_fork = cfg.mode == "train" and cfg.ckpt_load_name != cfg.ckpt_save_name
-    is_new_data = bool(data) and identity.settings.get("data_url") not in (data, os.path.abspath(data))
-    stored = earlier_settings.to_inherit(
-        cfg, identity.settings, record.commit.version, is_fork and is_new_data
-    )
+    stored = earlier_settings.to_inherit(cfg, identity.settings, record.commit.version, data)
     return stored if cfg.mode == "train" else stored | _chosen_by_validation(cfg, record)
 
 

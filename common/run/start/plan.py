@@ -284,6 +284,8 @@ class Planner:
                 f"{edits[0]} is not the text that {cfg.ckpt_load_name!r} was trained with", logging.WARNING
             )
         is_other_data = not earlier_formats.is_same_data(then.data, now.data)
+        if is_other_data and not plan.continues_own:
+            earlier_settings.refuse_guesses(cfg)
         if is_other_data and not record.finished:
             plan.mark_inexact(f"the data changed at step {record.step}")
         if is_other_data or (not now.data and record.identity.settings.get("data_url") != cfg.data_url):
