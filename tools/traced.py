@@ -90,7 +90,7 @@ def generators() -> list[Any]:
 
 
 def digests_of_state(run: Any) -> dict[str, str]:
-    run._boundaries.release()  # a digest may take the room of a copy that is not yet written
+    run._boundaries.start_writing()  # a digest may take the room of a copy that is not yet written
     found = run._job.check.digests.take(patience=3600)
     is_weights = {name: "weights" in name or "buffers" in name for name in found}
     return {

@@ -31,6 +31,7 @@ class Closed:
     ) -> None:
         self.cfg, self.places, self.outputs = places.cfg, places, outputs
         self.record, self.was_stopped = record, was_stopped
+        self.signal = 0  # one that came so late that the run finished
         self.pid = os.getpid()
         self._marks_the_end = False
         # Its thread starts now, since none can at exit.
@@ -71,6 +72,9 @@ closed: list[Closed] = []
 def exit_if_stopped(cfg: Settings) -> None:
     """A later fold or stage must not begin from a run that is not finished."""
     for each in closed[-1:]:
+        if each.signal:
+            log.info("The script ends here, since a signal has asked it to stop.")
+            sys.exit(128 + each.signal)
         is_same = all(
             getattr(cfg, name) == getattr(each.cfg, name) for name in ("ckpt_save_name", "output_dir")
         )

@@ -3,6 +3,9 @@
 The state is copied at the boundary, but the decision stays pending until the script shows that it goes on, by
 asking for its next batch or epoch. Only then is the copy written, or the job stopped. If the script leaves its
 loop instead, the copy can only become the finished checkpoint: a restart from it would train past that `break`.
+
+A copy is also written if the script waits for it, if the job ends with no `break`, or, for a spare one, if the
+evaluation takes more than a moment.
 """
 
 from __future__ import annotations
@@ -12,7 +15,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import suppress
 from typing import TypeVar
 
 from common.checkpoint.record import Record
@@ -46,10 +48,12 @@ class Boundaries:
         self.phase = Phase.READY
         self.steps_here = 0  # in this process
         self._pending: Decision | None = None
-        self._copied_at = record.epoch, record.step  # the latest state that a checkpoint or the saver holds
+        self._copied_at = record.epoch, record.step  # the latest state that was copied, or restored
+        self._late_error: Exception | None = None
         self._is_save_due = False
         self._steps_delayed = 0
         # A script that has failed in a resumed epoch with no step left is not given another such epoch.
+        # Job.close notes that failure, and the next start's Lookup passes over the checkpoint.
         self._needs_a_step = any(start.get("had_no_step") for start in record.identity.starts)
 
         self._thread = threading.get_ident()
@@ -69,7 +73,7 @@ class Boundaries:
                 yield self.record.epoch
         except GeneratorExit:
             self._move(Event.LOOP_LEFT)
-            self._keep_back()
+            self._write_only_if_finished()
             self.copy_before_changes()
             raise
         finally:
@@ -91,27 +95,27 @@ class Boundaries:
                 self.stop_if_rehearsing()
         except GeneratorExit:
             if self.record.epoch == epoch and not self.record.position.is_after_last_step:
-                self._keep_back()
+                self._write_only_if_finished()
             raise
         finally:
             self._item_loops -= 1
 
     def go_on(self) -> None:
-        """The script has shown that it goes on, so the pending decision takes effect."""
+        """The script has shown that it goes on, so the pending decision takes effect. That may stop the job."""
         if threading.get_ident() != self._thread:
             return
         then = self._pending.then if self._pending else Then.GO_ON
-        self.release()
+        self.start_writing()
         self._pending = None
         if then is Then.STOP or self.phase is Phase.OVER:  # a bare `except` may have caught the first stop
             self._stop()
         if then is Then.REHEARSE:
             self._begin_rehearsal()
 
-    def release(self) -> None:
+    def start_writing(self) -> None:
         """Have the pending copy written, if it is more than a spare one."""
         if self._pending and self._pending.save is Save.NOW and self.job.saver:
-            self.job.saver.release()
+            self.job.saver.start_writing()
 
     def ask_for_save(self) -> None:
         self._is_save_due = True
@@ -127,32 +131,33 @@ class Boundaries:
         unsaved_seconds = time.monotonic() - self._saved_at
         self._step_seconds = time.monotonic() - self._boundary_at
         poll = self.job.poll(
-            bool(saver and saver.pace.is_due(unsaved_seconds)),
-            unsaved_seconds > MOMENT_SECONDS,
-            0 <= self._longest_evaluation <= MOMENT_SECONDS,
-            self._step_seconds < self._seconds_to_rehearse,
+            is_in_doubt=not self.feed.is_known,
+            is_time_to_save=bool(saver and saver.pace.is_due(unsaved_seconds)),
+            has_much_unsaved=unsaved_seconds > MOMENT_SECONDS,
+            is_evaluation_quick=0 <= self._longest_evaluation <= MOMENT_SECONDS,
+            has_time_to_rehearse=self._step_seconds < self._seconds_to_rehearse,
         )
-        is_time_to_save, has_much_unsaved, is_evaluation_quick, has_time_to_rehearse = poll.answers
         every = cfg.save_every_steps
-        self._is_save_due |= is_time_to_save or bool(every and step // every > (step - steps) // every)
+        is_at_multiple = bool(every and step // every > (step - steps) // every)
+        self._is_save_due |= poll.answers["is_time_to_save"] or is_at_multiple
         has_steps_left = not self.record.position.is_after_last_step
         at = Boundary(
-            is_position_known=self.feed.is_known and (has_steps_left or not self._needs_a_step),
+            is_position_known=not poll.is_in_doubt and (has_steps_left or not self._needs_a_step),
             has_steps_left=has_steps_left,
             is_stop_asked=poll.should_stop,
             is_at_step_limit=0 < cfg.stop_after_steps <= self.steps_here,
             is_save_due=self._is_save_due,
             steps_delayed=self._steps_delayed,
-            has_much_unsaved=has_much_unsaved,
-            is_evaluation_quick=is_evaluation_quick,
-            may_rehearse=has_time_to_rehearse and not poll.has_failed,
+            has_much_unsaved=poll.answers["has_much_unsaved"],
+            is_evaluation_quick=poll.answers["is_evaluation_quick"],
+            may_rehearse=poll.answers["has_time_to_rehearse"] and not poll.has_failed,
         )
         decision = decide(at)
         if decision.save is not Save.NO:  # only then, since asking may wait for a device
             decision = decide(at._replace(has_unused_gradients=self._has_unused_gradients()))
         self._carry_out(decision, can_wait=bool(self._item_loops))
         if decision.save is Save.SPARE and saver and not self._was_synced_just_now():
-            saver.release_after(MOMENT_SECONDS)
+            saver.start_writing_after(MOMENT_SECONDS)
 
     def epoch_done(self, is_position_known: bool, is_refused: bool) -> None:
         """Call it once the epoch is in the history. If the script `is_refused`, its work is saved at once."""
@@ -164,21 +169,21 @@ class Boundaries:
         is_ranked = any(entry["row"] is record.history[-1] for entry in record.scores.ranking)
         is_wanted = is_ranked or is_refused or record.finished or record.is_milestone
         poll = self.job.poll(
-            self._was_synced_just_now() and not is_wanted,
-            self._step_seconds < self._seconds_to_rehearse,
+            is_in_doubt=not is_position_known,
+            is_throttled=self._was_synced_just_now() and not is_wanted,
+            has_time_to_rehearse=self._step_seconds < self._seconds_to_rehearse,
         )
-        is_throttled, has_time_to_rehearse = poll.answers
         at = Boundary(
             is_epoch_end=True,
-            is_position_known=is_position_known,
+            is_position_known=not poll.is_in_doubt,
             is_stop_asked=poll.should_stop and not record.finished,
             is_at_step_limit=0 < cfg.stop_after_steps <= self.steps_here and not record.finished,
-            is_throttled=is_throttled,
-            may_rehearse=has_time_to_rehearse and not (poll.has_failed or is_refused),
+            is_throttled=poll.answers["is_throttled"],
+            may_rehearse=poll.answers["has_time_to_rehearse"] and not (poll.has_failed or is_refused),
         )
         self._carry_out(decide(at), can_wait=bool(self._epoch_loops))
         if record.finished or is_refused:
-            self.release()
+            self.start_writing()
 
     def stop_if_asked(self) -> None:
         """Between two boundaries. Nothing is copied here, so the restart repeats the work since the last."""
@@ -201,9 +206,11 @@ class Boundaries:
             and self.job.group.size == 1
             and not self._is_copied
         ):
-            with suppress(Exception):  # `_finish` tries again, and reports it
+            try:
                 self._copy()
-            saver.keep_back()
+            except Exception as error:  # Python would ignore it in a generator that is being closed
+                self._late_error = error
+            saver.write_only_if_finished()
 
     def finish_if_left(self) -> None:
         """The script calls its Run again after the loop, so it was left by `break`."""
@@ -218,7 +225,7 @@ class Boundaries:
             if error is None:
                 self._finish()
             else:
-                self._keep_back()
+                self._write_only_if_finished()
             return error
         finally:
             self._move(Event.JOB_ENDS)
@@ -247,7 +254,7 @@ class Boundaries:
         job.watchdog.beat(is_step_next=False)
         self.read_values()
         self.feed.add_loader_state()
-        self.release()
+        self.start_writing()
         if job.saver:
             job.saver.make_room()
         began = time.monotonic()
@@ -258,10 +265,10 @@ class Boundaries:
             job.saver.hold(self.record, write, time.monotonic() - began)
         self._copied_at = self.record.epoch, self.record.step
 
-    def _keep_back(self) -> None:
+    def _write_only_if_finished(self) -> None:
         """The script has not gone on, so the pending copy may only ever become the finished checkpoint."""
         if self._pending and self._pending.save in (Save.NOW, Save.SPARE) and self.job.saver:
-            self.job.saver.keep_back()
+            self.job.saver.write_only_if_finished()
         self._pending = None
 
     def _finish(self) -> None:
@@ -269,6 +276,8 @@ class Boundaries:
         record, saver = self.record, self.job.saver
         if record.finished or self.phase in (Phase.READY, Phase.OVER):
             return
+        if self._late_error:
+            raise self._late_error
         if not self._is_copied:
             self._copy()
         self._check_finish()
@@ -293,7 +302,7 @@ class Boundaries:
     def _begin_rehearsal(self) -> None:
         """Those steps leave what a kill there would have left."""
         if self.job.check:
-            self.job.check.report()  # whatever it found from now on would reach no checkpoint
+            self.job.check.conclude()  # whatever it found from now on would reach no checkpoint
         step = self.record.step
         log.info(
             f"Stopping at step {step}. A few more steps let the next start check itself, and are not kept."

@@ -55,6 +55,8 @@ class Experiment:
                 self._doubt = ""
             elif identity:
                 self._doubt = f"it was trained on other data: {ANOTHER_NAME}"
+        if self._is_training and job.group.share(bool(record.best.get("is_outdated"))):
+            record.scores.begin_new_ranking(keeps_best=True)  # as rank 0 may just have done
         self.refuse_if_in_doubt()
 
     def refuse_if_in_doubt(self) -> None:

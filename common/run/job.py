@@ -56,7 +56,8 @@ NEWS_SECONDS = 1  # for word of a dead rank to arrive
 class Poll(NamedTuple):
     should_stop: bool
     has_failed: bool
-    answers: list[bool]  # rank 0's, since the ranks' clocks differ
+    is_in_doubt: bool  # the position of any rank
+    answers: dict[str, bool]  # rank 0's, since the ranks' clocks differ
 
 
 class Job:
@@ -134,6 +135,7 @@ class Job:
                 self._outputs.results = owned.published_keys(self.name, restored.record)
             return restored
         record = self._record = restored.record
+        self._best_epoch.is_script_edited = group.share(bool(plan and plan.is_script_edited))
         generation = group.share(self.saver.manager.claim.status.generation if self.saver else 0)
         self.shards = ShardSender(group, self.places, self.scratch, generation, self.stopper)
         if state.has_shards and not record.finished:
@@ -146,7 +148,7 @@ class Job:
         now = environment.describe(state, group.size)
         if plan and self.saver and not record.finished:  # in this thread, since it reads the state
             known.check_environment(record, then, now)
-            digests = Digests(state, self.saver.is_quicker_than, can_write=group.size == 1)
+            digests = Digests(state, self.saver.make_room_within, can_write=group.size == 1)
             self.check = ResumeCheck(
                 plan, digests, self.saver.manager.claim.status, self.saver.heartbeat.request
             )
@@ -188,22 +190,27 @@ class Job:
     def seconds_to_save(self) -> float:
         return max(self._weights / ASSUMED_WEIGHTS_A_SECOND, self.saver.seconds_to_save if self.saver else 0)
 
-    def poll(self, *answers: bool) -> Poll:
+    def poll(self, is_in_doubt: bool = False, **answers: bool) -> Poll:
         """Ask every rank whether it has a reason to stop, and agree on some `answers`."""
         stopper, saver = self.stopper, self.saver
         if saver:
             saver.poll()
-        reasons = [stopper.signal, stopper.is_time_up(self.seconds_to_save), bool(saver and saver.failure)]
+        has_failed = bool(saver and saver.failure)
+        should_stop = stopper.is_time_up(self.seconds_to_save) or has_failed or bool(stopper.signal)
         if self.group.size == 1:
-            return Poll(any(reasons), bool(reasons[2]), list(answers))
-        everyone = self.group.gather([*reasons, *answers])
-        stopper.hear(int(everyone[:, 0].max()))
-        return Poll(
-            bool(everyone[:, :3].any()), bool(everyone[:, 2].any()), everyone[0, 3:].astype(bool).tolist()
+            return Poll(should_stop, has_failed, is_in_doubt, answers)
+        everyone = self.group.gather(
+            [stopper.signal, should_stop, has_failed, is_in_doubt, *answers.values()]
         )
+        stopper.hear(int(everyone[:, 0].max()))
+        should_stop, has_failed, is_in_doubt = everyone[:, 1:4].any(0).tolist()
+        return Poll(should_stop, has_failed, is_in_doubt, dict(zip(answers, map(bool, everyone[0, 4:]))))
 
     def close(self, error: BaseException | None, had_no_step: bool = False) -> bool:
-        """Deliver what there is. Exits unless the status is 0; False lets a script's bug through."""
+        """Deliver what there is. Exits unless the status is 0.
+
+        After a stop it returns True, so the script goes on below its `with` block. A script's bug gets through.
+        """
         self.stopper.is_immediate = False
         error = self._as_failure_of_another_rank(_explained(error))
         is_stopped = isinstance(error, Stopped)
@@ -215,6 +222,7 @@ class Job:
                     self.group.from_rank_0(self._finish)
                     if process.is_script() and hasattr(self, "places"):
                         closed = afterwards.Closed(self.places, self._outputs, self._record, is_stopped)
+                        closed.signal = self.stopper.signal
                         afterwards.closed.append(closed)
                 elif isinstance(error, JobError):
                     if self.cfg.mode == "check" and not self.group.rank:
@@ -293,7 +301,7 @@ class Job:
     def _restore(self, state: State, data: str, model: Model) -> tuple[Plan | None, restoring.Restored]:
         group = self.group
         while True:
-            plan = group.together(lambda: None if group.rank else self._plan(data, model))
+            plan = group.together(lambda: None if group.rank else self._plan_and_claim(data, model))
             try:
                 return plan, restoring.restore_on_all_ranks(
                     group, plan, state, self._downloads.root, self.places.destination_url
@@ -306,12 +314,11 @@ class Job:
                     self.saver = None
                     self.lookup.pass_over(str(error))
 
-    def _plan(self, data: str, model: Model) -> Plan:
+    def _plan_and_claim(self, data: str, model: Model) -> Plan:
         planner = self._planner
         if self.cfg.mode == "train":
             assert self._outputs
             plan, manager = takeover.take_over(self.lookup, lambda: planner.for_training(data, model))
-            self._best_epoch.is_script_edited = plan.is_script_edited
             pace = Pace(
                 self.cfg,
                 self.places.is_synced,
@@ -335,7 +342,7 @@ class Job:
 
     def _finish(self) -> None:
         if self.check:
-            self.check.report()
+            self.check.conclude()
         if self.saver:
             self.saver.finish()
         elif (outputs := self._outputs) and outputs.remote and self.cfg.mode != "train":

@@ -124,7 +124,9 @@ class Run:
         except BaseException as bug:
             self._job.close(bug)
             raise
-        had_no_step = self.record.position.is_after_last_step and not self._has_stepped
+        epoch = self._feed.epoch
+        is_past_its_steps = self.record.position.is_after_last_step or (epoch.was_resumed and epoch.has_ended)
+        had_no_step = is_past_its_steps and not self._has_stepped
         return self._job.close(ending, had_no_step and isinstance(error, Exception))
 
     @property
@@ -445,7 +447,7 @@ class Run:
             self._read_values()
             self._boundaries.finish_if_left()
         if self._job.saver:
-            self._boundaries.release()
+            self._boundaries.start_writing()
             self._job.saver.wait()
         self._job.watchdog.beat(is_step_next=self._has_stepped and self._feed.epoch.steps_left > 0)
 

@@ -1,4 +1,9 @@
-"""The phases of a script's loop, and the moves between them."""
+"""The phases of a script's loop, and the moves between them.
+
+A run that finishes:    READY, IN_EPOCH, BETWEEN_EPOCHS, IN_EPOCH, BETWEEN_EPOCHS, OVER
+A `break` in an epoch:  READY, IN_EPOCH, LEFT_IN_EPOCH, OVER
+A SIGTERM in an epoch:  READY, IN_EPOCH, REHEARSING, OVER
+"""
 
 from __future__ import annotations
 

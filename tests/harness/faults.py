@@ -48,7 +48,7 @@ def start(folder, flags, fault=None, at=0):
 def run_child(folder, flags, fault, at):
     sys.stdout = sys.stderr = (folder.parent / "said").open("w", buffering=1)
     signal.alarm(60)
-    counter, release = itertools.count(1), Saver.release
+    counter, release = itertools.count(1), Saver.start_writing
 
     def before(event, args):
         is_write = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
@@ -68,7 +68,7 @@ def run_child(folder, flags, fault, at):
         if saver.manager.newest and not saver.failure:
             print(f"safe {saver.manager.newest.record.step}")
 
-    Saver.release, uploader.FIRST_PAUSE_SECONDS = release_and_settle, 0.001
+    Saver.start_writing, uploader.FIRST_PAUSE_SECONDS = release_and_settle, 0.001
     heartbeat.PAUSE_SECONDS = 0
     os.fsync = lambda _: None  # for speed: a killed process loses nothing that it has written
     sys.addaudithook(before)

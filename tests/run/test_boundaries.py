@@ -22,7 +22,7 @@ from tests.harness.support import Machine, wait_until
         (Boundary(has_steps_left=False, is_stop_asked=True), Decision(Save.SPARE)),
         (Boundary(is_save_due=True, is_position_known=False), Decision(Save.NO)),
         (Boundary(is_stop_asked=True, is_position_known=False), Decision(Save.NO, Then.STOP)),
-        (Boundary(is_stop_asked=True, has_unused_gradients=True), Decision(Save.LATER)),
+        (Boundary(is_stop_asked=True, has_unused_gradients=True), Decision(Save.NO)),
         (
             Boundary(is_save_due=True, has_unused_gradients=True, steps_delayed=LONGEST_DELAY_STEPS),
             Decision(Save.NOW),
@@ -368,3 +368,35 @@ def test_a_running_total_that_ranks_makes_a_resumed_epoch_inexact(program):
     machine.run("--stop_after_steps", 18)
     assert "train_loss may cover only the steps since the restart" in machine.run()
     assert [row["train_loss"] for row in machine.rows()] == [1, 0.4, 3] and not machine.result()["exact"]
+
+
+def test_a_script_that_needs_a_step_also_gets_past_the_last_batch_of_a_stream(program):
+    machine = program("""
+    with Run(epoch_size=2) as run:
+        run.resume(mean := Mean())
+        for epoch in run.epochs():
+            for number in run.iterate(lambda: iter(range(4))):
+                run.step_done(loss=(loss := mean.step(run, number)))
+            run.epoch_done(last_loss=loss)
+    """)
+    machine.run("--stop_after_steps", 8)
+    assert "it goes on from the checkpoint before" in machine.start().communicate()[0]
+    machine.run()
+    assert machine.outcome() == unbroken_outcome(machine)
+
+
+def test_ranks_agree_if_only_one_doubts_its_position(program):
+    machine = program("""
+    with Run(setup=setup, epoch_size=1, batch_size=1) as run:
+        run.resume(mean := Mean())
+        for epoch in run.epochs():
+            rows = run.batches(12)
+            if run.group.rank:
+                list(rows)  # so it reads them twice
+            for row in rows:
+                run.step_done(loss=mean.step(run, run.group.gather(row).sum()))
+            run.epoch_done()
+    """)
+    machine.flags = ["--save_every_steps", 2]
+    run_two(machine)
+    assert machine.result()["step"] == 6 and len(machine.checkpoints()) == 1

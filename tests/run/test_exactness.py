@@ -184,6 +184,11 @@ def test_rounding_noise_is_told_from_lost_state(forgetful, forked):
     assert "no longer exact" in resume_after_a_kill(other, NOISY="1", FORGET="counter")
 
 
+def test_one_loss_on_a_noisy_device_shows_no_update(forgetful):
+    forgetful.run(env={"NOISY": "1", "DIE_AT": "12"}, status=-9)
+    assert "none of them updated the weights" in forgetful.run(env={"NOISY": "1"})
+
+
 def test_pytorch_gets_its_threads_back(forgetful):
     forgetful.run(env={"DIE_AT": "19"}, status=-9)
     said = forgetful.run(env={"THREADS": "2"})

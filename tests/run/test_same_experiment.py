@@ -49,6 +49,12 @@ def test_folds_with_their_own_names_survive_a_kill_and_a_stop(program):
     assert "nothing shows that this is the same data" in machine.run(status=2)
 
 
+def test_a_signal_in_a_folds_last_step_ends_the_script_before_the_next(program):
+    machine = program(FOLDS)
+    assert "a signal has asked it to stop" in machine.run(env={"TERMINATE_AT": "4"}, status=143)
+    assert machine.result("fold-0")["status"] == "finished" and not (machine.store / "fold-1").exists()
+
+
 def test_a_second_stage_in_one_run_is_refused(program):
     machine = program("with Run(epoch_size=1) as run:\n    train(run)\n    train(run)")
     assert "give each stage a Run and a name" in machine.run(status=2)

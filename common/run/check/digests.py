@@ -24,11 +24,11 @@ MOST_ARRAYS, MOST_VALUES = 64, 4096  # of a batch, and of each array
 class Digests:
     """A State with no `digests` of its own is written out instead, and each of its files is a part.
 
-    `wait_for_save` says whether saves take less than some seconds, and frees the memory of the last one's copy.
+    `make_room` frees the memory of the last save's copy, if that takes less than some seconds.
     """
 
-    def __init__(self, state: State, wait_for_save: Callable[[float], bool], can_write: bool) -> None:
-        self.state, self.wait_for_save, self.can_write = state, wait_for_save, can_write
+    def __init__(self, state: State, make_room: Callable[[float], bool], can_write: bool) -> None:
+        self.state, self.make_room, self.can_write = state, make_room, can_write
         self._affordable_at = 0.0
 
     @property
@@ -39,7 +39,7 @@ class Digests:
         """Empty if they cannot be had now."""
         began = time.monotonic()
         found = self.state.digests()
-        if not found and self.can_write and self.wait_for_save(patience):
+        if not found and self.can_write and self.make_room(patience):
             with suppress(JobError, OSError), tempfile.TemporaryDirectory() as folder:  # a save reports those
                 write_parts(self.state.parts(0), Path(folder))
                 found = of_files(Path(folder))

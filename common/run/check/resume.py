@@ -48,13 +48,13 @@ class ResumeCheck:
             "unchecked": 0,
         }
         self._inexact_before = plan.source_record.exactness.inexact if plan.source_record else ""
-        # What this job's resume counts as. It is empty for a new run, and for a resume that is known to differ.
+        # "checked" or "unchecked". A new run counts as neither, and so does a resume that is known to differ.
         self._outcome = ""
         self._is_told = False
         self._count("unchecked" if plan.is_resume else "")
         self._give_up_if_inexact()
         if not self._comparison.ahead:
-            self.report()
+            self.conclude()
 
     def compare_restored(self) -> None:
         """For a trainer that restores itself only after `run.resume`."""
@@ -115,7 +115,7 @@ class ResumeCheck:
             self.record.mark_inexact(reason, "The data may not have gone on from where it was")
             self._give_up()
 
-    def report(self) -> None:
+    def conclude(self) -> None:
         """Say what the resume is known to be. Nothing more is compared."""
         comparison = self._comparison
         comparison.ahead = {}
@@ -182,7 +182,7 @@ class ResumeCheck:
         elif may_be_checked and self._comparison.has_matched_update:
             self._count("checked")
         if not self._comparison.ahead:
-            self.report()
+            self.conclude()
 
     def _advice(self, difference: Difference) -> str:
         of_state = self.digests.state.likely_cause
@@ -197,7 +197,7 @@ class ResumeCheck:
     def _give_up(self) -> None:
         self._inexact_before = self.exactness.inexact
         self._count("")
-        self.report()
+        self.conclude()
 
     def _give_up_if_inexact(self) -> None:
         """Any part of the run may have found that."""

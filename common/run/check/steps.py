@@ -108,7 +108,11 @@ class Comparison:
         self._has_matched_state |= is_state_equal
         if compared or is_state_equal:
             self.matched += 1
-            self.has_matched_update |= not have_same_weights(now.digests, self.restored)
+            # A loss shows only the updates before its step.
+            is_updated = (
+                not have_same_weights(now.digests, self.restored) if now.digests else self.matched > 1
+            )
+            self.has_matched_update |= is_updated
         return None
 
     def describe_matches(self) -> str:

@@ -13,7 +13,7 @@ class Boundary(NamedTuple):
 
     is_epoch_end: bool = False
     is_position_known: bool = True  # a restart could make the rest of this epoch's batches again
-    has_steps_left: bool = True  # in this epoch, or after its end in the next
+    has_steps_left: bool = True  # in this epoch; at its end, always
     is_stop_asked: bool = False  # by a signal, the time limit or a failure
     is_at_step_limit: bool = False
     is_save_due: bool = False  # by the clock or by --save_every_steps, now or at an earlier step
@@ -27,7 +27,6 @@ class Boundary(NamedTuple):
 
 class Save(Enum):
     NO = "no"
-    LATER = "later"  # it is due, but gradients are half summed
     SPARE = "spare"  # copy the state, but write it only if no newer copy follows soon
     NOW = "now"
 
@@ -55,8 +54,10 @@ def decide(at: Boundary) -> Decision:
         return Decision(Save.NO, Then.STOP if at.is_stop_asked else Then.GO_ON)
 
     # After an epoch's last step, its own save is next, unless the evaluation is in the way.
-    is_waiting = not at.has_steps_left and at.is_evaluation_quick
-    should_stop = (at.is_stop_asked and not is_waiting) or (at.is_at_step_limit and at.has_steps_left)
+    is_epochs_save_near = not at.has_steps_left and at.is_evaluation_quick
+    should_stop = (at.is_stop_asked and not is_epochs_save_near) or (
+        at.is_at_step_limit and at.has_steps_left
+    )
     if should_stop or (at.is_save_due and at.has_steps_left):
         save = Save.NOW
     elif not at.has_steps_left and (at.has_much_unsaved or at.is_stop_asked or not at.is_evaluation_quick):
@@ -65,5 +66,5 @@ def decide(at: Boundary) -> Decision:
         return Decision(Save.NO)
 
     if at.has_unused_gradients and at.steps_delayed < LONGEST_DELAY_STEPS:
-        return Decision(Save.LATER)
+        return Decision(Save.NO)  # it stays due
     return Decision(save, ending if should_stop else Then.GO_ON)

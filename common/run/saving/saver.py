@@ -69,8 +69,8 @@ class Saver:
         self.failure: JobError | None = None
         self._saving: Future[None] | None = None
         self._held: Snapshot | None = None
-        self._is_kept_back = False
-        self._lock = threading.RLock()  # a timer or the watchdog may release the snapshot too
+        self._is_only_for_the_finish = False
+        self._lock = threading.RLock()  # a timer or the watchdog may start writing too
         self._longest_save = self._last_save = 0.0
         self._plot_due_at = time.monotonic() + PLOT_EVERY_SECONDS
         self._has_warned_of_lag = False
@@ -122,8 +122,8 @@ class Saver:
             self._held = None
             self._wait_for_commit()
 
-    def is_quicker_than(self, seconds: float) -> bool:
-        """Whether a save is. If so, it also makes room."""
+    def make_room_within(self, seconds: float) -> bool:
+        """As `make_room`, but only if a save takes no longer than that. Returns whether it does."""
         with self._lock:
             self._held = None
             if self._saving and self._last_save <= seconds:
@@ -131,23 +131,23 @@ class Saver:
             return self._last_save <= seconds and not (self._saving and not self._saving.done())
 
     def hold(self, record: Record, write: Writer, seconds_to_copy: float) -> None:
-        """Keep a copy of the state until it is released, or until a newer one takes its room."""
+        """Keep a copy of the state until it is written, or until a newer one takes its room."""
         self._held = Snapshot(record.frozen(), write, seconds_to_copy)
-        self._is_kept_back = False
+        self._is_only_for_the_finish = False
 
-    def keep_back(self) -> None:
-        self._is_kept_back = True
+    def write_only_if_finished(self) -> None:
+        self._is_only_for_the_finish = True
 
-    def release(self, only: Snapshot | None = None) -> None:
+    def start_writing(self, only: Snapshot | None = None) -> None:
         """Begin to write the copy that is held."""
         with self._lock:
             held = self._held
-            if held and not (self._is_kept_back or self.failure) and (only is None or only is held):
+            if held and not (self._is_only_for_the_finish or self.failure) and (only is None or only is held):
                 self._held = None
                 self._saving = in_background(lambda: self._commit(held))
 
-    def release_after(self, seconds: float) -> None:
-        timer = threading.Timer(seconds, self.release, [self._held])
+    def start_writing_after(self, seconds: float) -> None:
+        timer = threading.Timer(seconds, self.start_writing, [self._held])
         timer.daemon = True
         timer.start()
 
@@ -158,7 +158,7 @@ class Saver:
             self.make_room()
             if held or self.manager.newest:
                 self.hold(record, held.write if held else self.manager.copy_of_newest, 0)
-                self.release()
+                self.start_writing()
 
     def wait(self) -> None:
         """Wait until all that was saved has reached the destination."""
@@ -170,7 +170,7 @@ class Saver:
         self.heartbeat.wait(self.patience)
 
     def best_weights(self) -> tuple[Path | None, ShardSource | None]:
-        self.release()
+        self.start_writing()
         record = self.newest_record()
         path = self.manager.best_weights()
         if record and record.best and not path:
@@ -184,7 +184,7 @@ class Saver:
 
     def finish(self) -> None:
         """Publish the newest checkpoint as the outcome of this job, and wait for the destination."""
-        self.release()
+        self.start_writing()
         record = self.newest_record()
         self.poll()
         if self.failure:
@@ -208,7 +208,7 @@ class Saver:
 
     def salvage(self, reason: str, with_older: bool = False) -> None:
         """After a failure, still deliver the newest checkpoint. `with_older` adds those to go back to."""
-        self.release()
+        self.start_writing()
         try:
             self._wait_for_commit()
             with suppress(StoreError):

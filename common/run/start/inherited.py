@@ -14,7 +14,7 @@ from common.settings import Settings
 
 def inherited_settings(lookup: Lookup) -> dict[str, Any]:
     cfg, script = lookup.cfg, lookup.script
-    if lookup.is_restart:  # the checkpoint that the first start loaded may be gone by now
+    if lookup.flags_suggest_restart:  # the checkpoint that the first start loaded may be gone by now
         return lookup.inherited_at_first_start()
     if not (cfg.ckpt_load_name and (newest := lookup.chosen().newest)):
         return {} if cfg.mode == "train" else _of_weights_file(lookup)

@@ -63,8 +63,8 @@ class Lookup:
         return self._own
 
     @property
-    def is_restart(self) -> bool:
-        """Whether the save name's run is the one to go on with or to refuse, as far as the flags tell."""
+    def flags_suggest_restart(self) -> bool:
+        """It decides only which settings are inherited. The plan decides the rest, once the data is known."""
         cfg = self.cfg
         is_in_place = cfg.ckpt_load_name == cfg.ckpt_save_name
         if cfg.mode != "train" or not (newest := self.own.newest) or (is_in_place and not cfg.resume_from):
@@ -119,7 +119,7 @@ class Lookup:
         """The last weights of the run that a load name stands for. At a restart, those are the run's own."""
         if not self.cfg.ckpt_load_name:
             return None
-        found = self.own if self.is_restart else self.source()
+        found = self.own if self.flags_suggest_restart else self.source()
         if not (newest := found.newest):
             return None
         key = found.places[0].key(newest.name, newest.record.identity.weights)
@@ -160,7 +160,7 @@ class Lookup:
     def _has_failed_with_no_step(self, found: FoundRun) -> bool:
         """What follows a script's loop may need a variable from inside it. An earlier checkpoint provides that."""
         newest, place = found.newest, found.places[-1] if found.places else None
-        if not (self.cfg.mode == "train" and place and newest and newest.record.position.is_after_last_step):
+        if not (self.cfg.mode == "train" and place and newest and newest.record.position.sample):
             return False
         statuses = read_statuses(place.store, place.entries)
         has_failed = any(each.had_no_step and each.first_step == newest.record.step for each in statuses)

@@ -50,10 +50,10 @@ class Plan:
     weights: Path | None = None  # or take the weights in this file,
     partial: bool = False  # as many as fit
     continues_own: bool = False  # the checkpoint lies under the save name
-    is_same_command: bool = False
+    is_same_command: bool = False  # a restart, and no --ckpt_load_name that is carried out now
     is_unchanged: bool = True  # no training setting differs from the checkpoint's
     is_script_edited: bool = False
-    is_resume: bool = False  # it goes on with a schedule that an earlier job did not finish
+    is_resume: bool = False  # it goes on, unchanged, with a schedule that an earlier job did not finish
     shards: ShardSource | None = None  # the rest of that checkpoint or of those weights
     carried: dict[str, Path] = field(default_factory=dict)  # files for the first checkpoint
     notes: list[tuple[int, str]] = field(default_factory=list)  # to log, once the plan is certain
