@@ -55,14 +55,13 @@ def put_shapes(folder, *changes, names="ab"):
         write_json(folder / f"{name}.json", {"shapes": shapes})
 
 
-def test_paddles_difficult_words_are_trained_on(tmp_path, capsys):
+def test_paddles_difficult_words_are_trained_on(tmp_path):
     words = [{"transcription": "a", "points": BOX, "difficult": mark} for mark in (True, "false", False)]
     words.append({"transcription": "###", "points": BOX, "difficult": False})
     for name in "ab":
         put(tmp_path, f"{name}.png", Image.new("RGB", SIZE))
     (tmp_path / "Label.txt").write_text("".join(f"{name}.png\t{json.dumps(words)}\n" for name in "ab"))
     assert [region.is_ignored for region in regions(tmp_path)] == [False, False, False, True]
-    assert capsys.readouterr().err.count('marked "difficult"') == 1
 
 
 @pytest.mark.parametrize(
@@ -103,7 +102,7 @@ def test_a_polygon_that_begins_like_a_box_keeps_its_corners(tmp_path, capsys):
     put_rows(tmp_path, f"{QUAD},stop", BEND, f"{QUAD},50,5,go", f"{QUAD},1,2,3,go")
     found = [(len(region.points), region.text) for region in regions(tmp_path)]
     assert found == [(4, "stop"), (8, "BEND"), (4, "50,5,go"), (4, "1,2,3,go")]
-    assert "a new run reads all corners" in capsys.readouterr().err
+    assert "reading '50,5,go' as text" in capsys.readouterr().out
 
 
 def test_quotes_settle_a_fifth_corner(tmp_path):

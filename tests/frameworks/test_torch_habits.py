@@ -67,7 +67,7 @@ def test_a_run_of_an_earlier_release_says_if_its_samples_change(machine, habit, 
         checksum = files.digest(json.dumps(content, sort_keys=True).encode())
         path.write_text(json.dumps({**content, "sha256": checksum}))
     stored.wipe()
-    assert ("generators give other samples" in stored.run()) is is_changed
+    assert ("generators begin to give other samples" in stored.run()) is is_changed
     assert stored.result()["exact"] is not is_changed and stored.result()["status"] == "finished"
 
 

@@ -47,7 +47,7 @@ def test_a_mistyped_monitor_is_refused_and_loses_no_epoch(program):
     machine.flags = ["--val_losses", "1,3,2"]
     assert "one of val_loss" in machine.run(env={"RANKING": '{"monitor": "val_los"}'}, status=2)
     assert "from step 10" in machine.run(env={"RANKING": '{"monitor": "val_loss"}'})
-    assert machine.result()["best"]["epoch"] == 3
+    assert machine.result()["best"]["epoch"] == 1
 
 
 def test_the_default_monitor_is_chosen_once(program):

@@ -119,7 +119,7 @@ def test_epoch_size_changes_an_unfinished_plan(toy):
 
 def test_another_batch_size_goes_on_from_the_same_sample(toy):
     toy.run("--ckpt_save_name", "prev", "--stop_after_steps", 4)
-    assert "no longer exactly" in toy.run("--ckpt_load_name", "prev", "--batch_size", 8)
+    assert "a step now takes 8 samples, not 4" in toy.run("--ckpt_load_name", "prev", "--batch_size", 8)
     seen = json.loads((toy.checkpoints()[-1] / "rest.json").read_text())["seen"]
     assert sorted(seen[:40]) == list(range(40))
     assert toy.rows()[0]["step"] == 4 + 3

@@ -89,7 +89,7 @@ class WrapperSource(Source):
 
     def begin(self, pass_number: int) -> Iterator[Any]:
         for loader in () if self.is_continuous else self._persistent:
-            loader._iterator = None  # so that new workers begin from this pass's seed
+            _end_workers(loader)  # so that new ones begin from this pass's seed
             if getattr(loader.worker_init_fn, "func", None) is not _begin_seeded_worker:
                 loader.worker_init_fn = partial(_begin_seeded_worker, loader.worker_init_fn)
         return super().begin(pass_number)
@@ -282,6 +282,13 @@ def _keeps_an_iterator(loader: DataLoader) -> bool:
     return any(
         isinstance(each, _BaseDataLoaderIter) for name, each in vars(loader).items() if name != "_iterator"
     )
+
+
+def _end_workers(loader: Any) -> None:
+    """At once, or the next workers would inherit them as garbage, and fail to end them."""
+    if loader._iterator is not None:
+        loader._iterator._shutdown_workers()
+    loader._iterator = None
 
 
 def _begin_seeded_worker(users_function: Callable[[int], None] | None, worker: int) -> None:
