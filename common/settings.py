@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal
 
@@ -14,6 +14,7 @@ from common.storage import is_url
 
 SAMPLE = "sample"
 WEIGHT_SUFFIXES = (".ckpt", ".pth", ".keras", ".weights.h5", ".h5", ".hdf5")
+LIMITS = "trainer.limits"  # among a trainer's own values: with other ones, a finished run goes on
 
 # What a setting means to a stored run:
 #   "training"  shapes the result: inherited, and another value makes another command
@@ -152,6 +153,17 @@ class Settings:
         self.own_values: dict[str, tuple[str, Any]] = {}
         self.own_words: list[str] = []
         self.own_names: set[str] = set()  # also those that it shares with these settings
+        # A trainer's adapter sets these. With a `run_argument`, which chooses the run, there are no flags to load one.
+        self.not_used: Collection[str] = ()
+        self.run_argument = ""
+        self.may_replace: Callable[[str], bool] | None = None  # another run, by its id
+
+    @property
+    def another_run(self) -> str:
+        return f"choose another {self.run_argument or '--ckpt_save_name'}"
+
+    def has_other_limits(self, stored: Mapping[str, Any]) -> bool:
+        return LIMITS in self.own_values and stored.get(LIMITS) != self.own_values[LIMITS][1]
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A value that the script sets counts as given, just as a flag does."""
@@ -175,6 +187,7 @@ class Settings:
     def of_kind(self, *kinds: Kind) -> dict[str, Any]:
         """The values of these kinds, in the form that JSON stores, and without secrets."""
         values = {f.name: getattr(self, f.name) for f in fields(self) if self.about(f.name).kind in kinds}
+        values = {name: value for name, value in values.items() if name not in self.not_used}
         values |= {name: value for name, (kind, value) in self.own_values.items() if kind in kinds}
         return dict(without_secrets(values))
 

@@ -2,11 +2,13 @@ import compileall
 import gc
 import os
 import re
+import sys
 import textwrap
 
 import pytest
 
 from common import files
+from common.frameworks.generic.in_use import UNSEEDED_MINDSPORE
 from tests.harness import s3_server
 from tests.harness.support import DOUBLES, ROOT, ForkedMachine, Machine, start_fork_server
 
@@ -132,6 +134,20 @@ def moxing(tmp_path, monkeypatch):
     monkeypatch.setenv("MOXING_FAULTS", str(tmp_path / "faults.json"))
     monkeypatch.syspath_prepend(DOUBLES)
     return root
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_seed_is_left_behind():
+    """A run in this process would follow it."""
+    yield
+    if torch := sys.modules.get("torch"):
+        torch.seed()
+    if tensorflow := sys.modules.get("tensorflow"):
+        tensorflow.random.set_seed(None)
+    if mindspore := sys.modules.get("mindspore"):
+        mindspore.common.seed._GLOBAL_SEED = None
+    if pipelines := sys.modules.get("mindspore.dataset"):
+        pipelines.config.set_seed(UNSEEDED_MINDSPORE)
 
 
 @pytest.fixture(autouse=True)

@@ -102,6 +102,10 @@ def _read(path: Path) -> Any:
     content = path.read_bytes()
     if content.startswith(b"{"):
         return json.loads(content)
+    if path.name == "rest.pth":  # a Lightning module's attributes may hold a time
+        return None
+    if path.suffix == ".ckpt" and content.startswith(b"PK"):  # Lightning's callbacks hold paths and times
+        return importlib.import_module("common.frameworks.torch").read(path) | {"callbacks": None}
     framework = {".pth": "torch", ".ckpt": "mindspore"}.get(path.suffix)
     return importlib.import_module(f"common.frameworks.{framework}").read(path) if framework else content
 

@@ -40,6 +40,10 @@ class Identity:
         """A script may import its modules late."""
         self.command = replace(self.command, code=code)
 
+    def note_epochs(self, total: int) -> None:
+        """A trainer may know them only as it trains."""
+        self.settings["epoch_size"] = total
+
 
 @dataclass
 class Position:
@@ -74,6 +78,10 @@ class Position:
 
     def finish(self, is_early: bool = False) -> None:
         self.finished, self.ended_early = True, is_early
+
+    def extend(self) -> None:
+        """The same schedule has a later end."""
+        self.finished = False
 
     def reopen(self) -> None:
         """A run that has reached its end gets a new schedule. The script gives its total of steps again."""

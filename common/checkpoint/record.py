@@ -58,7 +58,8 @@ class Record:
 
     @property
     def last_epoch(self) -> int:
-        return self.position.first_epoch + int(self.identity.settings["epoch_size"])
+        """0 if that is unknown."""
+        return self.position.first_epoch + int(self.identity.settings.get("epoch_size", 0))
 
     @property
     def first_step(self) -> int:
@@ -68,7 +69,7 @@ class Record:
     @property
     def is_schedule_done(self) -> bool:
         last_step = self.position.last_step
-        return self.step >= last_step if last_step else self.epoch >= self.last_epoch
+        return self.step >= last_step if last_step else self.epoch >= self.last_epoch > 0
 
     @property
     def unit(self) -> str:

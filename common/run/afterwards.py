@@ -88,10 +88,12 @@ def before_next_run(places: Places) -> None:
     for each in closed:
         each.send_late_files()
         is_same = (each.places.destination_url, each.cfg.ckpt_save_name) == (places.destination_url, name)
-        if is_same and each.record and each.record.finished and places.cfg.mode == "train":
+        if not (is_same and each.record and each.record.finished and places.cfg.mode == "train"):
+            continue
+        if not places.cfg.has_other_limits(each.record.identity.settings):
+            own = places.cfg.run_argument or 'name, as in Run(ckpt_save_name=f"fold-{fold}")'
             raise UserError(
-                f"this script has already trained {name!r}: give each fold or stage a name of its own, as in "
-                'Run(ckpt_save_name=f"fold-{fold}").'
+                f"this script has already trained {name!r}: give each fold or stage its own {own}."
             )
     if closed:
         process.job_began_ns = time.time_ns()

@@ -50,7 +50,7 @@ class Boundaries:
         self._pending: Decision | None = None
         self._copied_at = record.epoch, record.step  # the latest state that was copied, or restored
         self._late_error: Exception | None = None
-        self._is_save_due = False
+        self._is_save_due = self._has_left = False
         self._steps_delayed = 0
         # A script that has failed in a resumed epoch with no step left is not given another such epoch.
         # Job.close notes that failure, and the next start's Lookup passes over the checkpoint.
@@ -72,6 +72,8 @@ class Boundaries:
                 self._move(Event.TRAINS)
                 yield self.record.epoch
         except GeneratorExit:
+            if self._has_left:  # an adapter may hold it until Python has dropped its modules
+                return
             self._move(Event.LOOP_LEFT)
             self._write_only_if_finished()
             self.copy_before_changes()
@@ -229,6 +231,7 @@ class Boundaries:
             return error
         finally:
             self._move(Event.JOB_ENDS)
+            self._has_left = True
 
     def _move(self, event: Event) -> None:
         self.phase = phases.after(event, self.phase)
@@ -274,7 +277,8 @@ class Boundaries:
     def _finish(self) -> None:
         """The script has left its loop for good, so the run is finished."""
         record, saver = self.record, self.job.saver
-        if record.finished or self.phase in (Phase.READY, Phase.OVER):
+        is_idle = self.phase is Phase.READY and not self.state.keeps_position  # a trainer knows its own end
+        if record.finished or is_idle or self.phase is Phase.OVER:
             return
         if self._late_error:
             raise self._late_error

@@ -16,8 +16,6 @@ from common.run.data.splits import SKETCHED_FILES
 from common.run.job import Job
 from common.storage import inputs
 
-ANOTHER_NAME = "choose another --ckpt_save_name"
-
 
 class Experiment:
     """Every rank has one, and makes the same calls. It refuses a finished run that may be another experiment."""
@@ -27,12 +25,11 @@ class Experiment:
         self._is_training = job.cfg.mode == "train"
         self._was_finished = self._is_training and record.finished
         # Until the script has run to its end, this job may be a restart, which is never refused.
-        self._is_rerun = self._was_finished and job.has_script_ended(record)
+        self.is_rerun = self._was_finished and job.has_script_ended(record)
         self._doubt = ""
-        if self._is_rerun and not is_data_identified:
-            self._doubt = (
-                f"nothing shows that this is the same data: {ANOTHER_NAME}, and give run.resume its data"
-            )
+        if self.is_rerun and not (is_data_identified or job.cfg.run_argument):
+            advice = f"{job.cfg.another_run}, and give run.resume its data"
+            self._doubt = f"nothing shows that this is the same data: {advice}"
         self.seeds = self._find_seeds(has_own_seed)
 
     def note_code(self) -> None:
@@ -54,7 +51,7 @@ class Experiment:
             if identity == record.exactness.data_seen:
                 self._doubt = ""
             elif identity:
-                self._doubt = f"it was trained on other data: {ANOTHER_NAME}"
+                self._doubt = f"it was trained on other data: {job.cfg.another_run}"
         if self._is_training and job.group.share(bool(record.best.get("is_outdated"))):
             record.scores.begin_new_ranking(keeps_best=True)  # as rank 0 may just have done
         self.refuse_if_in_doubt()
@@ -71,14 +68,14 @@ class Experiment:
         job.cleanup.callback(seeds.close)
         now = job.group.share(seeds.script_seed)
         then = now if is_own or not self._is_training else record.position.seeding.get("script", now)
-        if then != now and self._is_rerun:
+        if then != now and self.is_rerun:
             raise UserError(
-                f"{job.name!r} was finished with the script's seed {then}, which is now {now}: {ANOTHER_NAME}."
+                f"{job.name!r} was finished with the script's seed {then}, which is now {now}: {job.cfg.another_run}."
             )
         if then != now:
             log.warning(
                 f"the script's seed was {then} and is now {now}, but the run keeps its own: to train with "
-                f"another seed, {ANOTHER_NAME}"
+                f"another seed, {job.cfg.another_run}"
             )
         elif self._is_training and not (self._was_finished or seeds.seed == setting):
             log.info(f"The seed is {seeds.seed}, from the one that the script gave its framework.")

@@ -179,6 +179,10 @@ class Job:
         except DamagedError as error:
             raise _damaged_shard(error) from None
 
+    def take_over_file(self, key: str) -> None:
+        assert self._outputs
+        self._outputs.of_earlier_runs[key] = owned.Written()
+
     def forget_source(self) -> None:
         """Training has begun, so what was restored is not read again."""
         if self.saver:
@@ -203,7 +207,7 @@ class Job:
             [stopper.signal, should_stop, has_failed, is_in_doubt, *answers.values()]
         )
         stopper.hear(int(everyone[:, 0].max()))
-        should_stop, has_failed, is_in_doubt = everyone[:, 1:4].any(0).tolist()
+        should_stop, has_failed, is_in_doubt = (bool(column.any()) for column in everyone.T[1:4])
         return Poll(should_stop, has_failed, is_in_doubt, dict(zip(answers, map(bool, everyone[0, 4:]))))
 
     def close(self, error: BaseException | None, had_no_step: bool = False) -> bool:

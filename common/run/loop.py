@@ -37,6 +37,7 @@ from common.run.data.sources import Source
 from common.run.data.splits import choose_split
 from common.run.experiment import Experiment
 from common.run.job import Job
+from common.run.machine import process
 from common.run.machine.ranks import Group
 from common.run.machine.stopping import Stopped
 from common.run.phases import Phase
@@ -505,12 +506,33 @@ class Run:
         self._show_progress()
         return rows
 
-    def begin_own_batches(self, samples: int, samples_per_step: int) -> None:
-        """A trainer that `keeps_position` has restored itself, and is about to train. It shows its own progress."""
-        self._progress.line_time = math.inf
+    def count_in_epochs(self, total: int) -> None:
+        """The schedule ends after this many epochs. With 0, only `is_last` ends it."""
+        self.record.identity.note_epochs(total)
+
+    def compare_restored(self) -> None:
+        """A trainer that restores itself has done so."""
         if self._job.check:
             self._job.check.compare_restored()
+
+    def begin_own_batches(self, samples: int, samples_per_step: int, doubt: str = "") -> None:
+        """A trainer that `keeps_position` is about to train. A `doubt` says why it cannot in this epoch."""
+        self._progress.line_time = math.inf  # it shows its own progress
+        self._feed.epoch.doubt = doubt
         self._begin_data(samples, samples_per_step)
+
+    def expect_last_step(self) -> None:
+        """The next `step_done` is the last of its epoch."""
+        self._feed.epoch.steps_left = 1
+
+    def take_over_file(self, key: str) -> None:
+        """On rank 0: the run's file may replace the one that the destination has under this name."""
+        self._job.take_over_file(key)
+
+    @property
+    def is_rerun(self) -> bool:
+        """Whether the run was finished before this job, which is known to be no restart of its script."""
+        return self._experiment.is_rerun or (self.record.finished and not process.is_script())
 
     def ask_for_save(self) -> None:
         """At the next `step_done`. Every rank must ask alike."""

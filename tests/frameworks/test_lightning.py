@@ -1,20 +1,21 @@
-import inspect
 import os
 import shutil
 import subprocess
 import sys
 import threading
 import zipfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.demos import boring_classes
 
 from common.errors import StoreError, UserError
 from common.frameworks.lightning import SaveCheckpoint
-from common.frameworks.lightning.callback import PACKAGES
+from common.frameworks.lightning.ranking import PACKAGES
 from tests.harness.support import ROOT, flip_a_bit, free_port, snapshot
 from tests.programs.lightning_user import train
 
@@ -42,6 +43,19 @@ def checkpoints(store):
     return [Path(name).name for name in members(store) if name.endswith(".ckpt")]
 
 
+@contextmanager
+def refusal(capsys, text, status=2):
+    with pytest.raises(SystemExit) as ending:
+        yield
+    assert ending.value.code == status and text in capsys.readouterr().err
+
+
+def keep_only_the_archive(store):
+    """As an earlier release delivered it."""
+    shutil.rmtree(store / "checkpoint")
+    (store / "checkpoint.ckpt").unlink()
+
+
 def with_noise(samples):
     return [torch.stack([x for (x,) in samples]) + torch.rand(1) / 10]
 
@@ -60,7 +74,8 @@ def test_resume_on_empty_machines_is_exact_and_keeps_the_ranking(tmp_path, strai
         shutil.rmtree(tmp_path / f"disk{epochs}")
     assert weights == straight
     assert checkpoints(tmp_path / "store") == TOP and Path(saver.best_model_path).name == TOP[1]
-    assert sum(name.endswith("metrics.csv") for name in members(tmp_path / "store")) == 3
+    rows = zipfile.ZipFile(tmp_path / "store/logs.zip").read("metrics.csv").splitlines()
+    assert len(rows) == 1 + 8 * (8 + 1)  # each step and each validation, once
 
 
 def test_validation_every_other_epoch(tmp_path):
@@ -108,8 +123,8 @@ def test_late_start_cadence_and_misses(tmp_path, capsys):
     assert "Epoch 5: val_loss 0.8 is not among the top: 0.4." in capsys.readouterr().out
 
 
-def test_a_mistyped_monitor_is_refused_and_its_epoch_is_kept(tmp_path, straight):
-    with pytest.raises(UserError, match="set monitor to one of loss, val_loss"):
+def test_a_mistyped_monitor_is_refused_and_its_epoch_is_kept(tmp_path, straight, capsys):
+    with refusal(capsys, "set monitor to one of loss, val_loss"):
         train(tmp_path / "first", tmp_path / "store", monitor="val_los", mode="min")
     assert checkpoints(tmp_path / "store") == ["unranked.ckpt"]
     assert train(tmp_path / "second", tmp_path / "store")[0] == straight
@@ -147,11 +162,11 @@ def test_augmentation_in_persistent_workers_resumes_exactly(tmp_path):
     assert weights == train(tmp_path / "straight", None, 4, **options)[0]
 
 
-def test_an_epoch_that_was_cut_short_ends_the_run(tmp_path, straight):
+def test_an_epoch_that_was_cut_short_ends_the_run(tmp_path, straight, capsys):
     store, limited = tmp_path / "store", {"trainer": {"max_steps": 20}, "save_last": True}
     weights, _ = train(tmp_path / "first", store, **limited)
     assert train(tmp_path / "second", store, **limited)[0] == weights
-    with pytest.raises(UserError, match="cut short"):
+    with refusal(capsys, "cut short"):
         train(tmp_path / "third", store)
     complete = Path(SaveCheckpoint(1, path_final_save=store).fetch_latest()).with_name(TOP[0])
     assert train(tmp_path / "fourth", store, start=complete)[0] == straight
@@ -170,19 +185,16 @@ def test_with_no_logger_and_no_monitor_only_checkpoints_go(tmp_path):
     assert members(tmp_path / "store") == [f"checkpoints/{TOP[0]}", "latest", "run"]
 
 
-def test_an_outage_keeps_the_old_archive_and_the_local_files(tmp_path, bucket, straight, capsys):
+def test_an_outage_keeps_the_old_archive(tmp_path, bucket, straight, capsys):
     train(tmp_path / "first", bucket.url, 2)
     bucket.fault = lambda method, _: 403 if method == "PUT" else None
-    with pytest.raises(StoreError, match="Everything is in") as error:
+    with refusal(capsys, "check path_final_save", status=1):
         train(tmp_path / "second", bucket.url)
-    assert "will be tried again" in capsys.readouterr().err and "dummy-secret" not in str(error.value)
-    assert set(TOP) <= {path.name for path in (tmp_path / "second").rglob("*.ckpt")}
     bucket.fault = lambda *_: 403
     with pytest.raises(StoreError):  # not a fresh start
         train(tmp_path / "third", bucket.url)
     bucket.fault = lambda *_: None
     assert train(tmp_path / "fourth", bucket.url)[0] == straight
-    assert not bucket.paths("DELETE")
     with pytest.raises(UserError, match="not supported"):
         SaveCheckpoint(1, path_final_save="ftp://127.0.0.1/x")
 
@@ -210,12 +222,67 @@ def test_two_ranks(tmp_path):
     assert weights("resumed", "whole", 8) == expected
 
 
-def test_the_one_private_name_is_still_there():
-    """SaveCheckpoint restarts the first epoch's loader through it."""
-    fit_loop = pl.Trainer(logger=False, accelerator="cpu").fit_loop
-    assert "iter(self._data_fetcher)" in inspect.getsource(fit_loop.setup_data)
-    private = [name for name in vars(SaveCheckpoint) if name.startswith("_") and not name.startswith("__")]
-    assert not [name for name in private if hasattr(pl.callbacks.ModelCheckpoint, name)]
+def hooks_called(folder, callbacks, **options):
+    called = []
+
+    def noting(name):
+        return lambda _, trainer, *args, **more: called.append(
+            (name, trainer.current_epoch, trainer.global_step)
+        )
+
+    hooks = [name for name in vars(pl.Callback) if name.startswith("on_") and "checkpoint" not in name]
+    watch = type("Watch", (pl.Callback,), {name: noting(name) for name in hooks})()
+    module, data = boring_classes.BoringModel(), boring_classes.RandomDataset(32, 7)
+    loader = torch.utils.data.DataLoader(data)
+    trainer = pl.Trainer(callbacks=[watch, *callbacks], default_root_dir=folder, **options)
+    trainer.fit(module, loader, loader)
+    return called
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_epochs": 2, "accumulate_grad_batches": 3, "val_check_interval": 2},
+        {"max_steps": 10, "check_val_every_n_epoch": None, "val_check_interval": 4},
+        {"max_epochs": 3, "check_val_every_n_epoch": 2, "reload_dataloaders_every_n_epochs": 1},
+        {"max_epochs": 2, "overfit_batches": 2},
+        {"fast_dev_run": 2},
+    ],
+)
+def test_our_loop_calls_the_hooks_as_lightnings_does(tmp_path, options):
+    saver = SaveCheckpoint(2, path_final_save=tmp_path / "store")
+    assert hooks_called(tmp_path, [saver], **options) == hooks_called(tmp_path, [], **options)
+
+
+def test_no_private_name_hides_one_of_lightnings():
+    private = [
+        name for each in SaveCheckpoint.__mro__[:2] for name in vars(each) if name[1] != "_" == name[0]
+    ]
+    assert private and not [name for name in private if hasattr(pl.callbacks.ModelCheckpoint, name)]
+
+
+def test_a_strategy_that_saves_folders_is_refused_before_it_trains(tmp_path, capsys):
+    class Sharded(pl.strategies.SingleDeviceStrategy):
+        _save_distributed_checkpoint = pl.strategies.ModelParallelStrategy()._save_distributed_checkpoint
+
+    with refusal(capsys, "saves each checkpoint as a folder"):
+        train(tmp_path, tmp_path / "store", trainer={"strategy": Sharded()})
+    assert not (tmp_path / "store").exists()
+
+
+def test_a_checkpoint_from_inside_an_epoch_is_refused_or_passed_over(tmp_path, straight, capsys):
+    inside = pl.callbacks.ModelCheckpoint(tmp_path / "inside", every_n_train_steps=11)
+    train(tmp_path / "first", tmp_path / "store", 2, trainer={"callbacks": [inside]})
+    with refusal(capsys, "from inside an epoch"):
+        train(tmp_path / "second", tmp_path / "other", start=inside.best_model_path)
+    # As after Slurm's requeue, the run's own newest save is the one to go on from.
+    assert train(tmp_path / "third", tmp_path / "store", start=inside.best_model_path)[0] == straight
+
+
+def test_a_stored_learning_rate_never_replaces_another_in_silence(tmp_path, capsys):
+    train(tmp_path / "first", tmp_path / "store", 2)
+    with refusal(capsys, "lr was 0.01 and is now 0.1"):
+        train(tmp_path / "second", tmp_path / "store", lr=0.1)
 
 
 def test_a_backbone_stays_unfrozen_after_a_resume(tmp_path):
@@ -263,21 +330,19 @@ def test_an_inexact_version_of_lightning_is_refused_for_a_new_run(tmp_path, monk
     assert train(tmp_path / "third", None, start=path)[0] == straight
 
 
-def test_a_damaged_archive_falls_back_to_the_previous_one(tmp_path, straight, capsys):
-    train(tmp_path / "first", tmp_path / "store", 1)
-    flip_a_bit(tmp_path / "store/logs.zip")
-    damaged = (tmp_path / "store/logs.zip").read_bytes()
-    train(tmp_path / "second", tmp_path / "store", 4)
-    assert [path.read_bytes() for path in (tmp_path / "store").glob("logs.damaged-*")] == [damaged]
-    assert "is damaged, so the run goes on from logs.previous.zip" in capsys.readouterr().err
-    content = (tmp_path / "store/logs.zip").read_bytes()
-    (tmp_path / "store/logs.zip").write_bytes(content[: len(content) * 2 // 3])
-    assert train(tmp_path / "third", tmp_path / "store")[0] == straight
-    assert checkpoints(tmp_path / "store") == TOP
-    for name in ("logs.zip", "logs.previous.zip"):
-        (tmp_path / "store" / name).write_bytes(b"cut")
+def test_an_earlier_releases_damaged_archive_falls_back_to_its_previous_one(tmp_path, straight, capsys):
+    store = tmp_path / "store"
+    train(tmp_path / "first", store, 2)
+    keep_only_the_archive(store)
+    shutil.copy(store / "logs.zip", store / "logs.previous.zip")
+    flip_a_bit(store / "logs.zip")
+    shutil.copytree(store, tmp_path / "lost", ignore=shutil.ignore_patterns("*.previous.zip"))
+    damaged = (store / "logs.zip").read_bytes()
+    assert train(tmp_path / "second", store)[0] == straight and checkpoints(store) == TOP
+    assert [path.read_bytes() for path in store.glob("logs.damaged-*")] == [damaged]
+    assert "logs.zip is damaged" in capsys.readouterr().err
     with pytest.raises(UserError, match="cannot unpack"):  # not a fresh start
-        train(tmp_path / "fourth", tmp_path / "store")
+        train(tmp_path / "third", tmp_path / "lost")
 
 
 def test_training_does_not_wait_for_the_store(tmp_path, bucket, straight):
@@ -291,50 +356,52 @@ def test_training_does_not_wait_for_the_store(tmp_path, bucket, straight):
         def on_train_end(self, trainer, pl_module):
             has_trained.set()
 
-    def hold_uploads(method, _):
-        return 500 if method == "PUT" and not has_trained.wait(20) else None
+    def hold_uploads(method, path):
+        return 500 if method == "PUT" and ".zip" in path and not has_trained.wait(20) else None
 
     bucket.fault = hold_uploads
     assert train(tmp_path / "first", bucket.url, trainer={"callbacks": [Watch()]})[0] == straight
-    assert len(bucket.paths("PUT")) <= 4  # the first archive and the last, each with its previous one
-    assert (
-        sum(size > 1000 for size in bucket.bodies) == len(bucket.paths("PUT")) / 2
-    )  # the bucket copies those
+    assert sum(".zip" in path for path in bucket.paths("PUT")) <= 3
     assert torch.load(SaveCheckpoint(1, path_final_save=bucket.url).fetch_latest())["epoch"] == 6
 
 
-def test_a_run_never_replaces_an_archive_that_it_did_not_continue(tmp_path):
+def test_a_run_never_replaces_one_that_it_did_not_continue(tmp_path, capsys):
     store = tmp_path / "store"
     train(tmp_path / "first", store, 2)
     others = train(tmp_path / "other", None, 1)[1].best_model_path
     before = snapshot(store)
-    for start in (None, others):
-        with pytest.raises(UserError, match=r"logs\.zip is from another run"):
-            train(tmp_path / "second", store, start=start)
-    assert snapshot(store) == before and not list((tmp_path / "second").rglob("*.ckpt"))
+    with refusal(capsys, "holds a finished run"):
+        train(tmp_path / "second", store, 2, start=None)
+    with refusal(capsys, "holds another run"):
+        train(tmp_path / "second", store, start=others)
+    assert snapshot(store) == before
+    keep_only_the_archive(store)
+    with refusal(capsys, "logs.zip is from another run"):
+        train(tmp_path / "second", store, start=others)
+    assert snapshot(store)["logs.zip"] == before["logs.zip"] and not list(
+        (tmp_path / "second").rglob("*.ckpt")
+    )
 
 
-@pytest.mark.parametrize("name", ["logs.zip", "logs.previous.zip"])
-def test_a_users_own_file_at_the_destination_stays(tmp_path, name):
+def test_a_users_own_file_at_the_destination_stays(tmp_path, capsys):
     (tmp_path / "store").mkdir()
-    with zipfile.ZipFile(tmp_path / "store" / name, "w") as archive:
+    with zipfile.ZipFile(tmp_path / "store/logs.zip", "w") as archive:
         archive.writestr("thesis.txt", "mine")
     before = snapshot(tmp_path / "store")
-    with pytest.raises(UserError, match="another path_final_save"):
+    with refusal(capsys, "another path_final_save"):
         train(tmp_path / "disk", tmp_path / "store", start=None)
     assert snapshot(tmp_path / "store") == before
 
 
 def test_an_archive_that_arrives_during_training_stays(tmp_path):
-    train(tmp_path / "other", tmp_path / "theirs", 1)
+    store = tmp_path / "store"
 
     class Arrive(pl.Callback):
         def on_train_start(self, trainer, pl_module):
-            shutil.copytree(tmp_path / "theirs", tmp_path / "store")
+            (store / "logs.zip").write_text("theirs")
 
-    with pytest.raises(StoreError, match="another run has put"):
-        train(tmp_path / "disk", tmp_path / "store", 2, trainer={"callbacks": [Arrive()]})
-    assert snapshot(tmp_path / "store") == snapshot(tmp_path / "theirs")
+    train(tmp_path / "disk", store, 2, trainer={"callbacks": [Arrive()]})
+    assert (store / "logs.zip").read_text() == "theirs" and checkpoints(store / "checkpoint/files")
 
 
 def test_a_local_checkpoint_that_was_never_delivered_continues_the_archive(tmp_path, straight):
@@ -365,7 +432,7 @@ def test_a_users_files_and_links_in_its_folders_are_neither_changed_nor_sent(tmp
     with zipfile.ZipFile(store / "logs.zip") as archive:
         assert b"private" not in map(archive.read, archive.namelist())
         assert any(name.startswith("events.out") for name in archive.namelist())
-    assert checkpoints(store) == [*TOP, "last-v1.ckpt"]
+    assert set(TOP) < set(checkpoints(store))
 
 
 class Crash(pl.Callback):

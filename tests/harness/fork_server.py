@@ -37,8 +37,11 @@ def start(argv, env, cwd, output):
 
 
 def main():
-    sys.modules["matplotlib"] = sys.modules["tensorboard"] = None  # they take a second to import
     warnings.simplefilter("ignore")
+    for module in sys.argv[1:]:
+        importlib.import_module(module)
+    for module in ("matplotlib", "matplotlib.figure", "tensorboard"):  # they cost each job a second
+        sys.modules[module] = None
     for module in (
         "torch._dynamo",
         "torch.distributed.checkpoint",
@@ -47,7 +50,6 @@ def main():
         "torchvision",
         "torchdata.stateful_dataloader",
         "common.frameworks.torch",
-        *sys.argv[1:],
     ):
         importlib.import_module(module)
     for line in sys.stdin:

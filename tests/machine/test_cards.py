@@ -292,7 +292,7 @@ def test_the_ranks_of_a_machine_count_their_cards_together(program):
     with Run(settings(), setup) as run:
         toy = Toy(run)
         toy.count_devices = lambda: (1, 2)
-        run.resume(toy)
+        run.resume(toy, "the toy's data")
         toy.train()
     """)
     toy.flags = ["--epoch_size", 1]

@@ -126,6 +126,7 @@ def test_modelarts_job_with_no_output_does_not_train(toy, tmp_path, data, unbrok
     assert "add an output named train_url" in toy.run(status=2) and not toy.local.exists()
     toy.run("--train_url", toy.store)
     assert toy.outcome() == unbroken
+    toy.flags = []
     assert "val_loss" in toy.run("--mode", "eval", "--pretrained", toy.store / "checkpoint.ckpt")
 
 

@@ -23,6 +23,7 @@ def train(
     trainer=(),
     start="latest",
     has_batch_norm=False,
+    lr=0.01,
     **options,
 ):
     """Resume from `start`, by default from what the destination holds. Returns the weights and the callback."""
@@ -48,7 +49,7 @@ def train(
                 self.log(name, LOSSES[self.current_epoch], batch_size=1)
 
         def configure_optimizers(self):
-            optimizer = torch.optim.Adam(self.parameters(), 0.01)
+            optimizer = torch.optim.Adam(self.parameters(), lr)
             plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, factor=0.5)
             every = self.trainer.check_val_every_n_epoch
             return [optimizer], [{"scheduler": plateau, "monitor": "val_loss", "frequency": every}]

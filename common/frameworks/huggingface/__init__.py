@@ -71,6 +71,7 @@ class Resumable(TrainerCallback):
         state.compute_steps(args, state.max_steps)  # a resumed Trainer would keep the stored intervals
         self.state.begin(objects["train_dataloader"])
         samples_per_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        run.compare_restored()
         run.begin_own_batches(self.state.position.samples, samples_per_step)
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:

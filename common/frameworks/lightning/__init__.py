@@ -1,8 +1,14 @@
-"""Lightning: SaveCheckpoint, for your own Trainer. It needs no Run.
+"""Lightning: SaveCheckpoint, for your own Trainer. It opens a Run by itself.
 
-callback  ranks the epochs, and resumes exactly from an epoch's end
-writer    writes the checkpoints from a thread
-archive   packs and delivers logs.zip, and fetches it again
+callback  its hooks
+ranking   the top k
+ending    what a checkpoint from an epoch's end lacks
+loop      Lightning's loop over epochs and batches, with a boundary after each step
+batches   the seeds, and the position in the data
+job       the Run of one fit
+state     what that Run saves
+unsaved   what a Lightning checkpoint lacks inside an epoch
+logs      the loggers' files, and logs.zip
 """
 
 from common.frameworks.lightning.callback import SaveCheckpoint

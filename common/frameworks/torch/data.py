@@ -38,16 +38,11 @@ def source_of(loader: Any, seeds: Seeds) -> Source:
     return (StreamSource if is_stream else MapSource)(loader, seeds)
 
 
-def restart_workers(loaders: Any, seeds: Seeds, is_first_epoch: bool) -> None:
+def restart_workers(loaders: Any) -> None:
     """Persistent workers keep generators that a restart cannot have, so start new ones from the global seed."""
     for loader in _flattened(loaders):
-        if not (isinstance(loader, DataLoader) and loader.persistent_workers):
-            continue
-        is_stream = isinstance(loader.dataset, IterableDataset) and not seeds.is_earlier
-        if is_stream:
-            seeds.cannot_repeat("a stream may count its passes in its workers: set persistent_workers=False")
-        if is_first_epoch or not is_stream:
-            loader._iterator = None
+        if isinstance(loader, DataLoader) and loader.persistent_workers:
+            _end_workers(loader)
             iter(loader)
 
 

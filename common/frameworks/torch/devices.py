@@ -74,7 +74,10 @@ def count(model: torch.nn.Module) -> tuple[int, int]:
 
 
 def environment_of(model: torch.nn.Module) -> dict[str, Any]:
-    own = next((p.device for p in model.parameters()), torch.device("cpu"))
+    return environment_on(next((p.device for p in model.parameters()), torch.device("cpu")))
+
+
+def environment_on(own: torch.device) -> dict[str, Any]:
     if own.type == "cpu":
         return {"device": "CPU", "threads": torch.get_num_threads()}
     return {"device": name_of(own), "deterministic": torch.are_deterministic_algorithms_enabled()}

@@ -101,10 +101,7 @@ class DataCheck:
         if not is_first_epoch_here or (is_known_to_vary and not is_inside_epoch):
             exactness.samples_vary = True
         elif plan.is_same_command:
-            raise UserError(
-                f"the data differs: {change}. Restore the data, or train on with the new data by "
-                "giving this run's name to --ckpt_load_name, with a new --ckpt_save_name."
-            )
+            raise UserError(f"the data differs: {change}. Restore the data, or {plan.way_to_other_data}.")
         elif is_inside_epoch:
             self.record.mark_inexact(change)
 

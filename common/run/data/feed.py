@@ -188,10 +188,9 @@ class Feed:
             self._judge_first_steps(extra)
         if epoch.doubt and not self._has_warned:
             self._has_warned = True
-            log.warning(
-                f"{epoch.doubt}, so the run is saved only at the end of an epoch. To save inside one too, "
-                "write: for batch in run.iterate(loader)"
-            )
+            advice = ". To save inside one too, write: for batch in run.iterate(loader)"
+            advice = "" if self.state.keeps_position else advice
+            log.warning(f"{epoch.doubt}, so the run is saved only at the end of an epoch{advice}")
         if self._reader and self.group.size > 1 and position.step <= 2:  # only a new run is refused
             self._reader.source.check_ranks_differ(position.step)
         if self._reader and epoch.batches_read is not None:

@@ -5,6 +5,7 @@ docs/internals/exactness.md has the rules.
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -93,6 +94,12 @@ class Seeds:
         first = [*stored.get(part, ()), *[""] * len(given)][: len(given)]
         own = self.seed if self.stored.get("is_own") else 0
         return [derive_seed(own, each) if each else self.seed for each in first]
+
+    def apart(self) -> Seeds:
+        """For data that the script makes differ between the ranks in another way."""
+        other = copy.copy(self)
+        other._peer = {}
+        return other
 
     def peer_of(self, generator: str) -> int:
         return self._peer.get(generator, self.group.rank)

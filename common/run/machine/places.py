@@ -37,6 +37,7 @@ class Places:
 
     def __init__(self, cfg: Settings, script: Path, group: Group) -> None:
         self.cfg = cfg
+        self._argument = "--train_url" if cfg.run_argument[:1] in "-" else cfg.run_argument
         self.platform = platforms.current()
         self.data = ""  # the platform's own, if it supplies any
         self.models = list(filter(None, [cfg.platform_flags.get("ckpt_url")]))
@@ -59,7 +60,7 @@ class Places:
                 f"this {self.platform} job has no output, so its results would be lost with its disk: "
                 f"{HOW_TO_ADD_AN_OUTPUT[self.platform]}."
             )
-        if self.platform == platforms.QIZHI:
+        if self.platform == platforms.QIZHI and not cfg.run_argument:  # such a script fetches its own inputs
             self._prepare_qizhi(group)
 
         folder = None if is_url(destination) else destination
@@ -137,7 +138,7 @@ class Places:
         try:  # with little patience, so that a wrong address costs seconds
             open_store(self.destination, FIRST_CONTACT_SECONDS).list(".probe")
         except StoreError as error:
-            raise StoreError(f"{error}: check --train_url, the endpoint and the keys.") from None
+            raise StoreError(f"{error}: check {self._argument}, the endpoint and the keys.") from None
 
     def check_writable(self) -> None:
         if not self.remote:
@@ -147,7 +148,7 @@ class Places:
             self.remote.write(key, b"")
         except StoreError as error:
             kind = StoreError if is_url(self.destination) else UserError
-            raise kind(f"{error}: check --train_url, and that this job may write there.") from None
+            raise kind(f"{error}: check {self._argument}, and that this job may write there.") from None
         with suppress(StoreError):
             self.remote.delete(key)
 

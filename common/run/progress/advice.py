@@ -67,6 +67,8 @@ def log_results(cfg: Settings, record: Record, url: str) -> None:
 
 def lower_learning_rate(cfg: Settings, newest: Record | None) -> str:
     """How to go on after training has diverged. `newest` is the record of the run's newest checkpoint."""
+    if cfg.run_argument:
+        return f"Lower the learning rate, and {cfg.another_run}."
     flag, value = _learning_rate_flag(cfg)
     lower = f"{value / LEARNING_RATE_CUT:.3g}"
     if not newest:

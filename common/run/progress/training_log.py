@@ -56,7 +56,8 @@ class TrainingLog:
         """Call it once the epoch is in the history, and has been ranked."""
         record, seconds = self.record, time.monotonic() - self._began
         steps = record.step - self._first_step
-        parts = [f"epoch {record.epoch}/{record.last_epoch}", f"step {record.step}", describe(values)]
+        total = f"/{record.last_epoch}" if record.last_epoch else ""
+        parts = [f"epoch {record.epoch}{total}", f"step {record.step}", describe(values)]
         if record.position.last_step:
             parts[:2] = [f"step {record.step}/{record.position.last_step}"]
         if self._learning_rate is not None and not values.keys() & {"lr", "learning_rate"}:
@@ -65,7 +66,7 @@ class TrainingLog:
             speed = steps * record.position.samples_per_step / (self._stepped_at - self._began)
             parts.append(f"{speed:.{0 if speed >= 100 else 1}f} {self.speed_unit}/s")
         parts.append(f"{seconds:.1f} s")
-        if steps:
+        if steps and (record.last_epoch or record.position.last_step):
             parts.append(f"{self._time_left(seconds / steps)} left")
         if record.best.get("row") is record.history[-1]:
             parts.append("* new best")

@@ -59,13 +59,20 @@ def describe(found: Differences, record: Record, now: Command) -> str:
             f"it was finished by {then.script if is_other_script else f'another text of {edited}'}"
         )
     if found.is_other_pretrained:
-        clauses.append("it began from other weights than --pretrained")
+        clauses.append("it began from other weights")
     return in_words(clauses)
 
 
-def further_ways_on(found: Differences, record: Record, cfg: Settings) -> str:
+def ways_on(found: Differences, record: Record, cfg: Settings) -> str:
     """For a command that is refused."""
-    text = ""
+    if cfg.run_argument:
+        free = [change.name.rpartition(".")[2] for change in found.flags[:1]]
+        hint = f" If that cannot change the result, give SaveCheckpoint free={free}." if free else ""
+        return f"Choose another {cfg.run_argument}.{hint}"
+    text = (
+        f"Choose another --ckpt_save_name, continue it with --ckpt_load_name {cfg.ckpt_save_name}, or replace it "
+        "with --overwrite true."
+    )
     changed = [change.name for change in found.flags if change.name in cfg.own_values]
     for name in changed[:1]:
         if "." not in (flag := name.removeprefix("args.")):  # other values are a trainer's

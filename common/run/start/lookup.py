@@ -57,6 +57,8 @@ class Lookup:
             if self._has_failed_with_no_step(self._own):
                 self._own = self._find(name, self.places.stores, is_locked=True)
             self.is_reranked = self._rerank(self._own)
+            if self._own.newest and self.cfg.has_other_limits(self._own.newest.record.identity.settings):
+                self._own.newest.record.position.extend()
             if not self.cfg.overwrite:
                 self._own.refuse_unrelated()
                 self._own.refuse_lost()

@@ -54,6 +54,7 @@ class Plan:
     is_unchanged: bool = True  # no training setting differs from the checkpoint's
     is_script_edited: bool = False
     is_resume: bool = False  # it goes on, unchanged, with a schedule that an earlier job did not finish
+    way_to_other_data: str = "give this run's name to --ckpt_load_name, with a new --ckpt_save_name"
     shards: ShardSource | None = None  # the rest of that checkpoint or of those weights
     carried: dict[str, Path] = field(default_factory=dict)  # files for the first checkpoint
     notes: list[tuple[int, str]] = field(default_factory=list)  # to log, once the plan is certain
@@ -84,6 +85,8 @@ class Planner:
             plan = self._load(command, model) if action is Action.LOAD else self._start(command)
             plan.record.identity.command, plan.record.identity.inherited = command, self.inherited
             self._note_what_is_in_the_way(plan, model)
+        if self.cfg.run_argument:
+            plan.way_to_other_data = self.cfg.another_run
         record, identity = plan.record, plan.record.identity
         identity.weights, identity.best_copy = model.weights_file, model.best_file
         if "<samples of" in identity.command.data:
@@ -145,14 +148,16 @@ class Planner:
             has_load_name=bool(cfg.ckpt_load_name),
             is_in_place=cfg.ckpt_load_name == own.name,
             is_rollback=bool(cfg.resume_from),
-            may_overwrite=cfg.overwrite,
+            may_overwrite=cfg.overwrite
+            or bool(
+                found.is_other_pretrained and cfg.may_replace and cfg.may_replace(stored.identity.run_id)
+            ),
         )
         action = action_for(findings)
         if action is Action.REFUSE_OTHER_RUN:
             raise UserError(
-                f"{own.where} holds another run: {differences.describe(found, stored, command)}. Choose another "
-                f"--ckpt_save_name, continue it with --ckpt_load_name {own.name}, or replace it with "
-                f"--overwrite true.{differences.further_ways_on(found, stored, cfg)}"
+                f"{own.where} holds another run: {differences.describe(found, stored, command)}. "
+                f"{differences.ways_on(found, stored, cfg)}"
             )
         if action is Action.REFUSE_SECOND_ROLLBACK:
             raise UserError(
@@ -180,7 +185,9 @@ class Planner:
         code = self.script.code(then.code)  # some may be imported late
         record.identity.command = replace(command, code=code, pretrained=then.pretrained, data=then.data)
         record.identity.inherited = self.lookup.inherited_at_first_start()
-        if record.finished:
+        if record.finished and self.cfg.run_argument:
+            plan.note(f"{own.name!r} is already finished. To train it further, raise the trainer's limit.")
+        elif record.finished:
             end = f"{record.unit} {last_step or record.last_epoch}"
             aim = (
                 f"It ended early. To train it on to {end}"

@@ -43,6 +43,8 @@ class Script:
     def of(cls, caller: FrameType) -> Script:
         """In a notebook, it has the notebook's name, and the text of the cells that led to this call."""
         path = Path(caller.f_code.co_filename)
+        if PACKAGE in path.resolve().parents:  # an adapter has made the Run
+            return cls(Path(getattr(sys.modules["__main__"], "__file__", "notebook.ipynb")))
         frames = [frame for frame, _ in traceback.walk_stack(caller) if "get_ipython" in frame.f_globals]
         cells = [frame.f_code.co_filename for frame in frames if frame.f_globals["__name__"] == "__main__"]
         text = "".join(line for cell in cells for line in linecache.getlines(cell)).encode()

@@ -27,6 +27,7 @@ from common.checkpoint.stored import StoredRun
 from common.errors import JobError, StoreError, UserError
 from common.run.start.lookup import Lookup
 from common.run.start.plan import Plan
+from common.settings import Settings
 
 CLAIM_TRIES = 12
 
@@ -74,7 +75,7 @@ def _claim(lookup: Lookup, decide: Callable[[], Plan]) -> tuple[Plan, Claim]:
             highest + 1, process_space=process_space(), command=plan.record.identity.command.summary()
         )
         if not lookup.cfg.overwrite:
-            _refuse_if_another_command_is_alive(destination, earlier, status)
+            _refuse_if_another_command_is_alive(destination, earlier, status, lookup.cfg)
         _note_position(status, plan.record)
         claim = Claim(destination.store, own.name, status)
         try:
@@ -113,13 +114,15 @@ def _highest_generation(found: FoundRun) -> int:
     return max([0, *claims, *map(generation_of, found.checkpoints)])
 
 
-def _refuse_if_another_command_is_alive(place: StoredRun, earlier: list[Status], own: Status) -> None:
+def _refuse_if_another_command_is_alive(
+    place: StoredRun, earlier: list[Status], own: Status, cfg: Settings
+) -> None:
     for other in earlier:
         differences = changes(other.command, own.command)
         is_newest = other.generation == earlier[0].generation
         if is_newest and differences and live_job(place.store, place.run_name, [other]):
             raise UserError(
                 f"{other.describe()} is training {place.url} with another command: {in_words(differences)}. "
-                "Choose another --ckpt_save_name, or replace that run with --overwrite true. If that job "
-                f"has just died, start again in {ALIVE_SECONDS // 60} minutes."
+                f"If that job has just died, start again in {ALIVE_SECONDS // 60} minutes. Otherwise "
+                f"{cfg.another_run}{'' if cfg.run_argument else ', or replace that run with --overwrite true'}."
             )
