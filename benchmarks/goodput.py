@@ -10,7 +10,6 @@ from __future__ import annotations
 import argparse
 import random
 import statistics
-import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,13 +17,11 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.long_job import Life, live
-from benchmarks.measure import ROOT
 from benchmarks.peers.long_epoch import STEP_SECONDS
 
-RELEASE = "08a2f58"  # version 0.1.0
 CONTENDERS = {  # the title, and the way in peers/long_epoch.py
     "ours": ("Ours", "ours"),
-    "release": ("Ours, version 0.1.0", "ours"),
+    "ours_in_lightning": ("Ours in Lightning", "ours_in_lightning"),
     "lightning": ("Lightning `ModelCheckpoint`", "lightning"),
     "keras": ("Keras `BackupAndRestore`", "keras"),
     "mindspore": ("MindSpore `ModelCheckpoint`", "mindspore"),
@@ -57,13 +54,9 @@ def measure(name: str, lives: list[float], megabytes: int) -> tuple[list[Life], 
     """The lives that were killed, and one more start."""
     way = CONTENDERS[name][1]
     with tempfile.TemporaryDirectory() as work:
-        code, folder = ROOT, Path(work, "job")
-        if name == "release":
-            code = Path(work)
-            archive = subprocess.check_output(["git", "archive", RELEASE, "common"], cwd=ROOT)
-            subprocess.run(["tar", "x"], input=archive, cwd=code, check=True)
-        killed = [live(way, folder, megabytes, seconds=seconds, code=code) for seconds in lives]
-        return killed, live(way, folder, megabytes, code=code)
+        folder = Path(work, "job")
+        killed = [live(way, folder, megabytes, seconds=seconds) for seconds in lives]
+        return killed, live(way, folder, megabytes)
 
 
 def plot(contenders: dict[str, list[Life]], path: Path) -> None:

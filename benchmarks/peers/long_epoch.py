@@ -1,7 +1,6 @@
 """One epoch that never ends, under each way to checkpoint at its defaults: long_epoch.py WAY FOLDER MEGABYTES
 
 FOLDER/disk is the machine's own, and FOLDER/store outlives it. A step sleeps, as if a device were working.
-It runs under the earlier release too, so it uses only what the manual of that release shows.
 """
 
 from __future__ import annotations
@@ -77,7 +76,7 @@ def plain(folder: Path, megabytes: int, bucket: str, prefix: str) -> None:
     begin_step(folder, 0)
 
 
-def lightning(folder: Path, megabytes: int) -> None:
+def lightning(folder: Path, megabytes: int, *callbacks: Any) -> None:
     import lightning.pytorch as pl
     from torch.utils.data import DataLoader
 
@@ -93,12 +92,23 @@ def lightning(folder: Path, megabytes: int) -> None:
         def configure_optimizers(self) -> Any:
             return self.adam
 
-    newest = max((folder / "store").rglob("*.ckpt"), key=os.path.getmtime, default=None)
+    root = folder / ("disk" if callbacks else "store")
+    newest = max(root.rglob("*.ckpt"), key=os.path.getmtime, default=None)
     trainer = pl.Trainer(
-        max_epochs=1, default_root_dir=folder / "store", logger=False, enable_progress_bar=False
+        max_epochs=1,
+        default_root_dir=root,
+        logger=False,
+        enable_progress_bar=False,
+        callbacks=list(callbacks),
     )
     samples: Any = range(STEPS)
     trainer.fit(Model(), DataLoader(samples, shuffle=True), ckpt_path=newest)
+
+
+def ours_in_lightning(folder: Path, megabytes: int) -> None:
+    from common.frameworks.lightning import SaveCheckpoint
+
+    lightning(folder, megabytes, SaveCheckpoint(1, path_final_save=folder / "store"))
 
 
 def keras(folder: Path, megabytes: int) -> None:
@@ -140,5 +150,7 @@ def mindspore(folder: Path, megabytes: int) -> None:
 
 
 if __name__ == "__main__":
-    ways: dict[str, Any] = {way.__name__: way for way in (ours, plain, lightning, keras, mindspore)}
+    ways: dict[str, Any] = {
+        way.__name__: way for way in (ours, plain, lightning, ours_in_lightning, keras, mindspore)
+    }
     ways[sys.argv[1]](Path(sys.argv[2]), int(sys.argv[3]), *sys.argv[4:])

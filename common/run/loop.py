@@ -94,7 +94,7 @@ class Run:
         self._job = Job(cfg, Script.of(sys._getframe(1)), setup, self._best_epoch)
         self._checkpoint_to_rejoin: Path | None = None
         self._is_only_evaluating = False  # inside the one epoch of --mode eval
-        self._is_resumed = False
+        self._is_resumed = self._is_unranked = False
         self._progress = Progress("", 0, "step")
         self._progress.close()
 
@@ -425,9 +425,11 @@ class Run:
         feed.end_epoch()
         if self.group.share(is_last) or record.is_schedule_done:
             record.position.finish()
-        self._best_epoch.rank(record, metrics)
+        is_ranked, self._is_unranked = not self._is_unranked, False
+        if is_ranked:
+            self._best_epoch.rank(record, metrics)
         self._log.epoch_done(means | metrics)
-        refusal = self._best_epoch.refusal(record, metrics)
+        refusal = self._best_epoch.refusal(record, metrics) if is_ranked else None
         self._boundaries.epoch_done(is_position_known, is_refused=bool(refusal))
         if refusal:
             raise refusal
@@ -524,6 +526,10 @@ class Run:
     def expect_last_step(self) -> None:
         """The next `step_done` is the last of its epoch."""
         self._feed.epoch.steps_left = 1
+
+    def leave_unranked(self) -> None:
+        """The next `epoch_done` cannot be the best."""
+        self._is_unranked = True
 
     def take_over_file(self, key: str) -> None:
         """On rank 0: the run's file may replace the one that the destination has under this name."""

@@ -1,11 +1,13 @@
 """Lightning programs under real signals, each restart on an empty disk."""
 
 import json
+import sys
 import zipfile
 
 import pytest
 
 from tests.harness.support import ROOT, ForkedMachine, Machine, flip_a_bit, runs, start_fork_server
+from tools.check_resume import check
 
 pytestmark = pytest.mark.xdist_group("lightning kills")
 SCRIPT = ROOT / "tests/programs/lightning_habits.py"
@@ -156,3 +158,9 @@ def test_damaged_files_cost_only_what_they_held(machine):
 
 def test_a_flag_that_it_cannot_use_is_refused(machine):
     assert "no use for --lr" in machine("machine").run("--lr", 1, status=2)
+
+
+@pytest.mark.long
+def test_the_example_passes_the_checker(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert check([sys.executable, str(ROOT / "examples/train_lightning.py")], tmp_path, kills=1) == ""

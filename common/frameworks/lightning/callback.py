@@ -29,7 +29,7 @@ from common.storage import open_store
 OLDEST_EXACT = Version("2.5.6")
 UNRANKED, AVERAGED = "unranked.ckpt", "averaged.ckpt"
 # The Trainer and the module decide what these flags would.
-NOT_USED = {"mode", "ckpt_load_name", "pretrained", "keep_best", "epoch_size", "batch_size", "lr", "seed"}
+NOT_USED = {"mode", "ckpt_load_name", "pretrained", "epoch_size", "batch_size", "lr", "seed"}
 
 
 class SaveCheckpoint(Ranking):
@@ -169,6 +169,8 @@ class SaveCheckpoint(Ranking):
         saved = self._save_as(trainer, UNRANKED) if is_unknown else ""
         if is_logged and not is_stale:
             saved = self._rank(trainer)
+            if saved and self.monitor and self._job:
+                self._job.ranked_by = self.monitor, self.mode == "max"
         if self.keeps_last:
             self.last_model_path = trainer.strategy.broadcast(self._free_path("last.ckpt"))
             saved = self._save_as(trainer, "last.ckpt")
@@ -360,9 +362,9 @@ def _settings(destination: str, read_flags: bool) -> Settings:
             name for name in sorted(cfg.given & NOT_USED) if getattr(cfg, name) not in ("", "train")
         ]:
             raise UserError(f"SaveCheckpoint has no use for --{unused[0]}: leave it out.")
-    cfg.train_url, cfg.keep_best = cfg.train_url or destination, 0
+    cfg.train_url = cfg.train_url or destination
     cfg.run_argument = "--ckpt_save_name" if read_flags else "path_final_save"
-    cfg.not_used = NOT_USED - {"keep_best"}
+    cfg.not_used = NOT_USED
     if cfg.train_url:
         open_store(cfg.train_url)  # a malformed URL fails now
     return cfg

@@ -46,6 +46,7 @@ class Job:
         self.delivered: logs.Delivered | None = None
         self.earlier: dict[str, Path] = {}  # what the archive keeps of those before it
         self.has_trained = False
+        self.ranked_by: tuple[str, bool] | None = None  # if this epoch has entered the top k
         self._loss: Any = None  # of the step so far
         self._packing: Future[None] | None = None
         self._stack = ExitStack()
@@ -146,6 +147,11 @@ class Job:
     def epoch_done(self, is_last: bool) -> None:
         self.has_trained = True
         metrics = {name: value for name, value in self.trainer.callback_metrics.items() if name != "is_last"}
+        if self.ranked_by:
+            self.run.rank_by(*self.ranked_by)
+        else:
+            self.run.leave_unranked()
+        self.ranked_by = None
         self.run.epoch_done(is_last, **metrics)
 
     def pack(self, checkpoints: Mapping[str, Path], latest: str, run: str) -> None:

@@ -80,8 +80,7 @@ class BestEpoch:
         if row[name] is not None:
             _retire_outdated(record.scores)
         self._rank_by(record, name, self._direction(record, name))
-        is_kept = record.identity.settings["keep_best"]
-        if record.scores.higher_is_better is not None and is_kept and not self._has_told:
+        if record.scores.higher_is_better is not None and not self._has_told:
             self._has_told = True
             log.info(
                 f"The best {record.unit} is the one with the {_extreme(record.scores.higher_is_better)} {name}."
