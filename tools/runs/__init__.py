@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from common.report import exit_on_error
 from tools.runs.comparing import compare
@@ -25,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     command = arguments.pop("command")
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot spell
-    with exit_on_error():
+    with exit_on_error(), suppress(BrokenPipeError):  # as under `head`
         command(**arguments)
 
 
