@@ -4,10 +4,11 @@ FLOOR_PYTHON ?= python3.9
 FLOOR = .venv-floor
 FLOOR_TESTS = tests/settings tests/storage tests/machine/test_{launch,platforms,ranks}.py \
 	tests/run/test_{properties,running,starting}.py tests/data/test_mnist.py tests/scripts/test_lenet.py \
-	tests/frameworks/test_solver.py
+	tests/frameworks/test_{solver,way_back}.py
 CORE_TESTS = tests/settings tests/data tests/project/test_architecture.py tests/storage/test_{inputs,storage}.py \
 	tests/run/test_{best_epoch,boundaries,exactness,rehearsal,restarting,rollback,running,starting,users_files}.py
 TRANSFORMERS_4 = .venv/transformers-4
+LIBRARIES = .venv/libraries
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # pip would compile on one core, and the packages' own tests too. Like pip, ignore files that do not compile.
@@ -15,7 +16,7 @@ COMPILE = PYTHONWARNINGS=ignore $(BIN)/python -m compileall -qq -j 0 -x 'site-pa
 # The tests need only torchvision's transforms. Later releases do not import beside a CPU-only PyTorch.
 TORCHVISION = torchvision==0.16.2
 
-.PHONY: demo test test-core test-long test-campaigns test-floor test-transformers-4 lint
+.PHONY: demo test test-core test-long test-campaigns test-floor test-transformers-4 test-libraries lint
 
 demo: .venv/.demo  ## train LeNet on the built-in sample
 	$(BIN)/python train_lenet_ms.py
@@ -39,7 +40,10 @@ test-floor: $(FLOOR)/.ready  ## the core, LeNet and the Solver, on the oldest ve
 
 test-transformers-4: .venv/.dev $(TRANSFORMERS_4)/.ready  ## Trainer and accelerate, on the last releases for Python 3.9
 	USE_TF=0 PYTHONPATH=$(CURDIR)/$(TRANSFORMERS_4) $(BIN)/python -m pytest --numprocesses 2 -ra \
-		-p no:huggingface_hub tests/frameworks/test_{huggingface,other_trainers}.py
+		-p no:huggingface_hub -m 'not campaign' tests/frameworks/test_{huggingface,other_trainers,peft}.py
+
+test-libraries: .venv/.dev $(LIBRARIES)/.ready  ## programs on TRL, diffusers and others, under kills
+	PYTHONPATH=$(CURDIR)/$(LIBRARIES) $(BIN)/python -m pytest --numprocesses 2 -ra tests/frameworks/test_libraries.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -65,6 +69,10 @@ $(BIN)/python:
 $(TRANSFORMERS_4)/.ready: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $(TRANSFORMERS_4) \
 		transformers==4.57.6 accelerate==1.10.1 peft==0.17.1 tokenizers==0.22.2 huggingface_hub==0.36.2
+	touch $@
+
+$(LIBRARIES)/.ready: constraints-libraries.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(LIBRARIES) --requirement $<
 	touch $@
 
 $(FLOOR)/.ready: pyproject.toml constraints-floor.txt

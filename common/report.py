@@ -31,14 +31,8 @@ class Journal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_plain = record.levelno <= logging.INFO
         text = ("" if is_plain else f"{record.levelname.lower()}: ") + without_url_keys(record.getMessage())
-        # A closed pipe or a full disk must not cost the checkpoint that follows.
-        with (
-            suppress(OSError),
-            Progress.bar.external_write_mode() if Progress.bar is not None else nullcontext(),
-        ):
-            stream = sys.stdout if is_plain else sys.stderr
-            encoding = stream.encoding or "utf-8"
-            print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        if not getattr(record, "is_on_screen", False):  # a trainer has printed it
+            _print(text, sys.stdout if is_plain else sys.stderr)
         self.waiting.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {text}\n")
         self.flush()
 
@@ -52,6 +46,13 @@ class Journal(logging.Handler):
         self.path = path
         self.flush()
         self.waiting.clear()
+
+
+def _print(text: str, stream: Any) -> None:
+    """A closed pipe or a full disk must not cost the checkpoint that follows."""
+    with suppress(OSError), Progress.bar.external_write_mode() if Progress.bar is not None else nullcontext():
+        encoding = stream.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 journal = Journal()

@@ -153,6 +153,7 @@ class Settings:
         self.own_values: dict[str, tuple[str, Any]] = {}
         self.own_words: list[str] = []
         self.own_names: set[str] = set()  # also those that it shares with these settings
+        self.takes_mode = True  # false if the script's own parser would take or refuse --mode
         # A trainer's adapter sets these. With a `run_argument`, which chooses the run, there are no flags to load one.
         self.not_used: Collection[str] = ()
         self.run_argument = ""
@@ -187,9 +188,17 @@ class Settings:
     def of_kind(self, *kinds: Kind) -> dict[str, Any]:
         """The values of these kinds, in the form that JSON stores, and without secrets."""
         values = {f.name: getattr(self, f.name) for f in fields(self) if self.about(f.name).kind in kinds}
-        values = {name: value for name, value in values.items() if name not in self.not_used}
         values |= {name: value for name, (kind, value) in self.own_values.items() if kind in kinds}
         return dict(without_secrets(values))
+
+    def to_store(self) -> dict[str, Any]:
+        """What people see of a run, and what a later command inherits."""
+        unused = [name for name in self.not_used if getattr(self, name) == getattr(Settings, name)]
+        return {
+            name: each
+            for name, each in self.of_kind("training", "model", "free").items()
+            if name not in unused
+        }
 
     def for_weights_file(self) -> dict[str, Any]:
         """The values that a weights file carries: the script's own, without paths, names and the schedule."""

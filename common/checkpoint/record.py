@@ -180,6 +180,8 @@ class Record:
             "metrics": {name: value for name, value in row.items() if name not in ("epoch", "step")},
             "best": self.best.get("row", {}),
         }
+        if "trainer.max_steps" in self.identity.settings and "epoch_size" not in self.identity.settings:
+            result["evaluations"] = result.pop("epoch")  # under Hugging Face's Trainer
         if self.commit.generation:  # a result from format 1 stays as it was published
             result["exact"] = not exactness.inexact
             if self.warning:

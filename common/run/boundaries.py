@@ -257,6 +257,8 @@ class Boundaries:
         job.watchdog.beat(is_step_next=False)
         self.read_values()
         self.feed.add_loader_state()
+        if self._copied_at == (0, 0):  # the optimizer has its state by now
+            self.state.try_way_back()
         self.start_writing()
         if job.saver:
             job.saver.make_room()

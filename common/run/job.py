@@ -135,6 +135,8 @@ class Job:
                 self._outputs.results = owned.published_keys(self.name, restored.record)
             return restored
         record = self._record = restored.record
+        if not (record.step or state.keeps_position):
+            state.try_way_back()
         self._best_epoch.is_script_edited = group.share(bool(plan and plan.is_script_edited))
         generation = group.share(self.saver.manager.claim.status.generation if self.saver else 0)
         self.shards = ShardSender(group, self.places, self.scratch, generation, self.stopper)

@@ -582,6 +582,8 @@ class Run:
 
     def _begin_data(self, samples: int, samples_per_step: int) -> None:
         self._boundaries.go_on()
+        if self._state.keeps_position and not self.record.step:  # a trainer has only now made its optimizer
+            self._state.try_way_back()
         if self._job.check:
             self._job.check.data.epoch_begins(samples, samples_per_step)
         self._feed.set_step_size(samples_per_step)

@@ -58,6 +58,7 @@ class State:
     restores_in_place = False  # a second `restore` is allowed, which undoes a repeated start of an epoch
     loads_in_threads = False  # steps must not seed the global generators, since those threads use them
     keeps_position = False  # the trainer skips finished batches and restores the generators by itself
+    prints_metrics = False  # the trainer does, so the run's line for an epoch goes only into its log
     has_shards = False  # some of its parts are shards
     # What to tell a user whose resume differs, although its batches do not.
     likely_cause = (
@@ -89,6 +90,12 @@ class State:
     def restore_differing(self, folder: Path) -> None:
         """Take those parts back. It follows `restore`."""
         self.restore(folder)
+
+    def try_way_back(self) -> None:
+        """Raise a UserError if a restart could not load this state. It must change no object.
+
+        A new run calls it on every rank, before its first step and at its first save.
+        """
 
     def left_out(self) -> list[str]:
         """Why a resume from here would differ, if that is known. Each reason says what to change."""

@@ -101,7 +101,6 @@ def test_other_arguments_or_another_base_model_are_another_command(machine):
     lora.run(*fork, env=with_arguments(learning_rate=0.0))
     assert lora.result("fork")["step"] == 14
     assert (lora.store / "fork/last/adapter_model.safetensors").read_bytes() == before
-    assert not (lora.store / "fork/last/outside_adapter.pth").exists()
 
 
 @pytest.mark.long

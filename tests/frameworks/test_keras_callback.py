@@ -68,9 +68,9 @@ def fit(machine, stop_after_steps=0):
         keras.callbacks.EarlyStopping(patience=3, restore_best_weights=True),
     ]
     with Run(cfg) as run:
-        resumable = backend.Resumable(run, model, others)
+        resumable = backend.Resumable(run, model, others[:1])  # it finds the rest in `fit`
         batches = resumable.batches(lambda indices: (X[indices], Y[indices]), len(X))
-        model.fit(batches, callbacks=[*others, resumable], shuffle=False, verbose=0, **resumable.epochs)
+        model.fit(batches, callbacks=[resumable, *others], shuffle=False, verbose=0, **resumable.epochs)
     return model.get_weights()
 
 
@@ -102,8 +102,8 @@ def test_misuse_is_named(tmp_path):
     model, stopping = network(), keras.callbacks.EarlyStopping()
     with Run(Settings(output_dir=str(tmp_path), batch_size=4)) as run:
         resumable = backend.Resumable(run, model, [stopping])
-        with pytest.raises(ValueError, match="list Resumable last"):
-            model.fit(X, Y, callbacks=[resumable, stopping], verbose=0)
+        with pytest.raises(ValueError, match="give fit each callback"):
+            model.fit(X, Y, callbacks=[resumable], verbose=0)
         with pytest.raises(ValueError, match=r"resumable\.batches"):
             model.fit(X, Y, callbacks=[stopping, resumable], verbose=0)
 

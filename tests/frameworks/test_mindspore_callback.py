@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from mindspore import nn
 
-from common.frameworks.mindspore import Resumable, State, setup
+from common.frameworks.mindspore import Resumable, State, devices, setup
 from common.run import Run
 from common.settings import Settings
 from tests.harness.support import ROOT, Machine, assert_survives_kills
@@ -112,6 +112,7 @@ def test_stock_dropout_keeps_its_meaning_and_its_masks_are_restored(tmp_path, ma
 
 
 def test_each_save_holds_the_values_of_the_moment_it_was_captured(tmp_path):
+    devices.run_first_operator()
     net = nn.Dense(2, 2)
     state = State(net)
     for value in (1, 2):
@@ -146,3 +147,50 @@ def test_two_optimizers_a_parameter_named_momentum_and_a_mask(tmp_path):
     state, values = make(shift=100)
     state.restore(tmp_path)
     assert [parameter.asnumpy().mean() for parameter in values] == [1, 2, 3, 4]
+
+
+class WithAverage(nn.TrainOneStepCell):
+    """As mindcv's training cell, it has parameters of its own."""
+
+    def __init__(self, network, optimizer):
+        super().__init__(network, optimizer)
+        self.average = ms.Parameter(ms.Tensor(0.0), "average", requires_grad=False)
+
+    def construct(self, x, y):
+        loss = super().construct(x, y)
+        ms.ops.assign(self.average, 0.5 * self.average + loss)
+        return loss
+
+
+class Scores(ms.train.Callback):
+    def __init__(self):
+        self.seen = 0
+
+    def on_train_epoch_end(self, run_context):
+        facts = run_context.original_args()
+        facts.optimizer = facts.train_network.optimizer
+        facts.eval_results = {"eval_loss": [0.5, 0.3, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8][facts.cur_epoch_num - 1]}
+
+
+def test_stock_callbacks_and_the_training_cell_are_saved_without_being_listed(tmp_path, capsys):
+    def ending(name, **settings):
+        with Run(Settings(train_url=str(tmp_path / name), epoch_size=8, **settings), setup) as run:
+            ms.set_seed(1)
+            net = nn.Dense(16, 1)
+            optimizer = nn.Momentum(net.trainable_params(), 0.01, 0.9)
+            cell = WithAverage(nn.WithLossCell(net, nn.MSELoss()), optimizer)
+            rows = X.reshape(24, 16)
+            data = ds.NumpySlicesDataset((rows, rows[:, :1]), shuffle=False).batch(12)
+            stopping = ms.train.EarlyStopping(patience=3, restore_best_weights=True)
+            callbacks = [Scores(), ms.train.ReduceLROnPlateau(patience=2), stopping]
+            resumable = Resumable(run, net, optimizer, stopping)
+            batches = resumable.batches(data)
+            ms.Model(cell).train(train_dataset=batches, callbacks=[*callbacks, resumable], **resumable.epochs)
+        values = net.weight, cell.average, optimizer.learning_rate
+        return run.record.epoch, [each.asnumpy().tolist() for each in values]
+
+    for steps in (5, 1, 1):
+        ending("broken", stop_after_steps=steps)
+    assert ending("broken") == (expected := ending("straight")) and expected[0] == 5
+    said = capsys.readouterr().err
+    assert "seen of the callback Scores is not saved" in said and "no longer exact" not in said

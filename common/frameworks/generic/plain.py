@@ -37,6 +37,8 @@ FROM_TEXT: dict[type, Callable[[str], Any]] = {
     datetime.date: datetime.date.fromisoformat,
 }
 ALWAYS_SAFE = (argparse.Namespace, types.SimpleNamespace)
+LARGE_BYTES = 2**20  # a larger array is stored as a tensor, and not as text
+DEEPEST = 100
 
 KeepTensor = Callable[[str, Any], Any]  # given a tensor and its place in the state
 
@@ -49,6 +51,9 @@ def encode(value: Any, keep_tensor: KeepTensor, place: str = "") -> Any:
         return {TYPE: sys.intern(kind), "value": inner(content)}
 
     kind, torch = type(value), sys.modules.get("torch")
+    if place.count("/") > DEEPEST:
+        part = "/".join([each for each in place.split("/") if each][:4])
+        raise UserError(f"cannot save {part}, which refers back to itself: leave that link out of the state.")
     if kind is str:
         return sys.intern(value)  # so that equal states pickle to equal bytes
     if value is None or kind in (bool, int, float):
@@ -66,9 +71,11 @@ def encode(value: Any, keep_tensor: KeepTensor, place: str = "") -> Any:
         return tagged("mapping", [_path_of(kind), [list(pair) for pair in value.items()]])
     if isinstance(value, (np.ndarray, np.generic)):
         array = np.asarray(value)
+        if torch and array.nbytes > LARGE_BYTES and not array.dtype.hasobject:
+            content = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
+            return tagged("array", _described(array, torch.from_numpy(content)))
         content = array.ravel().tolist() if array.dtype == object else array.tobytes()
-        described = [np.lib.format.dtype_to_descr(array.dtype), list(array.shape), content]
-        return tagged("array" if isinstance(value, np.ndarray) else "scalar", described)
+        return tagged("array" if isinstance(value, np.ndarray) else "scalar", _described(array, content))
     if isinstance(value, (bytes, bytearray)):
         return tagged(kind.__name__, base64.b64encode(value).decode())
     if kind in (set, frozenset):
@@ -113,7 +120,7 @@ def decode(stored: Any, live: Any) -> Any:
 
     An object that it holds is restored in place, since the script may refer to it elsewhere.
     """
-    known = {_path_of(type(each)): type(each) for each in _everything_in(live)}
+    known = classes_in(live)
 
     def build(value: Any, now: Any) -> Any:
         if isinstance(value, (list, tuple)):
@@ -142,6 +149,17 @@ def decode(stored: Any, live: Any) -> Any:
     return build(stored, live)
 
 
+def classes_in(live: Any) -> dict[str, type]:
+    return {_path_of(type(each)): type(each) for each in _everything_in(live)}
+
+
+def check_classes(stored: Any, known: Mapping[str, type]) -> None:
+    """Raise what `decode` would, for a live state with the `known` classes. It changes no object."""
+    for each in _everything_in(stored):
+        if isinstance(each, dict) and each.get(TYPE) in ("enum", "sequence", "object"):
+            _class_at(each["value"][0], known)
+
+
 def to_json(value: Any) -> Any:
     """For a small state that is kept in a manifest."""
 
@@ -156,7 +174,9 @@ def to_json(value: Any) -> Any:
         return item
 
     def keep_tensor(place: str, tensor: Any) -> Any:
-        return {TYPE: "tensor", "value": encode(tensor.detach().cpu().numpy(), keep_tensor)}
+        array = tensor.detach().cpu().numpy()
+        described = encode(_described(array, array.tobytes()), keep_tensor)
+        return {TYPE: "tensor", "value": {TYPE: "array", "value": described}}
 
     return spell(encode(value, keep_tensor))
 
@@ -173,9 +193,14 @@ def from_json(stored: Any, live: Any) -> Any:
     return decode(read(stored), live)
 
 
+def _described(array: np.ndarray, content: Any) -> list[Any]:
+    return [np.lib.format.dtype_to_descr(array.dtype), list(array.shape), content]
+
+
 def _simple(kind: str, content: Any) -> Any:
     if kind in ("array", "scalar"):
         dtype, shape, data = np.lib.format.descr_to_dtype(content[0]), content[1], content[2]
+        data = data.numpy() if hasattr(data, "numpy") else data
         flat = np.empty(len(data), object) if dtype.kind == "O" else np.frombuffer(data, dtype).copy()
         if dtype.kind == "O":
             flat[:] = data
@@ -255,7 +280,7 @@ def _class_at(path: str, known: Mapping[str, type]) -> type:
         if is_own or found in ALWAYS_SAFE or issubclass(found, Enum) or path == "torch:Size":
             return found
     raise UserError(
-        f"the checkpoint holds an object of the class {path}, which is not the script's own: "
+        f"the state holds an object of the class {path}, which is not the script's own: "
         "put one such object in the state before run.resume, or store plain data."
     )
 

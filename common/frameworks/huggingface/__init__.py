@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -30,13 +30,14 @@ __all__ = ["Resumable"]
 class Resumable(TrainerCallback):
     """Its `train` stands in for the trainer's. `data` identifies the data set, as in `run.resume`.
 
+    `others` are further modules that training changes, such as a loss with weights of its own.
     A step ends when Trainer asks for the next batches. Only then has it logged, evaluated and closed the epoch.
     """
 
-    def __init__(self, run: Run, trainer: Trainer, data: Any = "") -> None:
+    def __init__(self, run: Run, trainer: Trainer, data: Any = "", *, others: Sequence[Any] = ()) -> None:
         arguments.check(run, trainer)
         self.run, self.trainer, self.data = run, trainer, data
-        self.state = State(trainer, run.scratch / "trainer")
+        self.state = State(trainer, run.scratch / "trainer", others)
         self._step_loss: Any = 0.0
         self._has_stepped = False
         self._evaluations: list[dict[str, Any]] = []  # since the last step
@@ -98,6 +99,7 @@ class Resumable(TrainerCallback):
     def _attach(self, undo: ExitStack) -> None:
         trainer = self.trainer
         wrappers: dict[str, Callable[..., Any]] = {
+            "call_model_init": self.state.make_model,
             "get_batch_samples": self._get_batch_samples,
             "training_step": self._training_step,
             "_load_from_checkpoint": self.state.load_model,

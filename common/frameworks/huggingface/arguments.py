@@ -53,6 +53,7 @@ def add_to_command(run: Run, trainer: Trainer, base_model: str) -> None:
     values = {name: value for name, value in args.to_dict().items() if not FREE.match(name)}
     for adapter, config in getattr(trainer.model, "peft_config", {}).items():
         values |= {f"{adapter}.{k}": v for k, v in config.to_dict().items() if k not in FREE_IN_ADAPTER}
+    run.cfg.not_used = [name for name in FLAGS if name not in run.cfg.given]
     run.add_to_command({f"trainer.{name}": value for name, value in values.items()})
     if base_model:
         run.add_to_command({"trainer.base_model": base_model}, "model")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +17,17 @@ from transformers.trainer_callback import ExportableState
 from common.errors import NonFiniteError
 from common.frameworks.generic import plain
 from common.frameworks.generic.digests import BUFFERS, OPTIMIZER, WEIGHTS
-from common.frameworks.huggingface.adapters import Adapter
+from common.frameworks.huggingface.adapters import adapter_of
 from common.frameworks.huggingface.position import Position
 from common.frameworks.torch import devices
 from common.frameworks.torch.digests import digests_of
 from common.frameworks.torch.optimizers import options_of
-from common.frameworks.torch.weights_files import load_fitting, read, shapes_of
+from common.frameworks.torch.state import State as TorchState
+from common.frameworks.torch.weights_files import load_fitting, read, shapes_of, try_way_back
 from common.run import state
 
 PROGRESS_FILE, OWN_FILE = "trainer_state.json", "position.pth"
+OTHERS = "others"
 BESIDE_THE_MODEL = (PROGRESS_FILE, "optimizer.pt", "scheduler.pt", "scaler.pt")
 PICKLED_ARGUMENTS = "training_args.bin"  # no resume reads it, and it may hold a hub token
 TIMINGS = ("_runtime", "_per_second", "_time")
@@ -36,20 +38,23 @@ class State(state.State):
 
     weights_file = "model"
     best_file = "best"
-    keeps_position = True
+    keeps_position = prints_metrics = True
     has_loss_scale = True  # Trainer goes on after a NaN loss too, such as that of a batch with no labels
     likely_cause = (
-        "something that Trainer does not save, such as a second model, the samples that a subclass keeps for "
-        "several steps, or a callback that is no ExportableState"
+        "something that Trainer does not save, such as a second model that is not among Resumable's others, the "
+        "samples that a subclass keeps for several steps, or a callback that is no ExportableState"
     )
 
-    def __init__(self, trainer: Trainer, scratch: Path) -> None:
+    def __init__(self, trainer: Trainer, scratch: Path, others: Sequence[Any]) -> None:
         self.trainer, self.scratch = trainer, scratch
         self.stored: str | None = None
         self.is_row_pending = False  # the trainer has evaluated, and the run's history does not have that yet
         self._save_checkpoint, self._load_generators = trainer._save_checkpoint, trainer._load_rng_state
         self._load_from_checkpoint = trainer._load_from_checkpoint
-        self._adapter = Adapter(trainer.model) if hasattr(trainer.model, "peft_config") else None
+        self._adapter = adapter_of(trainer.model)
+        if self._adapter:
+            self._adapter.check_export()
+        self._others = TorchState(torch.nn.Module(), *others) if others else None
         self.base_model = self._adapter.base_model if self._adapter else ""
         self._own: dict[str, Any] = {}  # what this rank stored beside Trainer's files
         self._first_options: list[dict[str, Any]] = []
@@ -87,12 +92,19 @@ class State(state.State):
             return ["persistent workers keep random generators: set dataloader_persistent_workers=False"]
         return []
 
+    def try_way_back(self) -> None:
+        try_way_back(OPTIMIZER, self.trainer.optimizer.state_dict())
+        try_way_back("the scheduler", self.trainer.lr_scheduler.state_dict())
+        if self._others:
+            self._others.try_way_back()
+
     def digests(self) -> dict[str, str]:
         if not self._has_begun:
             return {}
         trainer, model = self.trainer, self.trainer.model
         buffers = dict(model.named_buffers())
-        return digests_of(
+        of_others = self._others.digests() if self._others else {}
+        return {f"{name} among the others": each for name, each in of_others.items()} | digests_of(
             {
                 WEIGHTS: {name: p for name, p in model.named_parameters() if p.requires_grad},
                 BUFFERS: {name: each for name, each in model.state_dict().items() if name in buffers},
@@ -121,12 +133,16 @@ class State(state.State):
         beside = [path for path in folder.iterdir() if path.name in BESIDE_THE_MODEL]
         of_model = [path for path in folder.iterdir() if path not in (*beside, *of_rank)]
         parts += [state.Part(_mover(beside)), state.Part(_mover(of_model), self.weights_file)]
+        if self._others:
+            parts.append(state.Part(self._others.capture(), OTHERS))
         return [state.Part(self._check_finite()), *parts]
 
     def restore(self, folder: Path) -> None:
         (self.scratch / "stored").mkdir(parents=True)
         self.stored = str(self.scratch / "stored")
         self._link([*(folder / self.weights_file).iterdir(), *(folder / name for name in BESIDE_THE_MODEL)])
+        if self._others and (folder / OTHERS).is_dir():
+            self._others.restore(folder / OTHERS)
 
     def restore_rank(self, folder: Path) -> None:
         self._link(list(folder.iterdir()))
@@ -138,6 +154,12 @@ class State(state.State):
             load_fitting(self.trainer.model, path, read(path), partial)
             return
         self.load_model(self._load_from_checkpoint, str(path))
+
+    def make_model(self, model_init: Callable[..., Any], *trial: Any) -> Any:
+        """With `model_init`, Trainer makes its model again as it begins."""
+        model = model_init(*trial)
+        self._adapter = adapter_of(model)
+        return model
 
     def load_model(self, load: Callable[[str], None], folder: str) -> None:
         """`load` is Trainer's own way, which cannot read all that Trainer saves."""

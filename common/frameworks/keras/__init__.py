@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import os
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ import tensorflow as tf
 
 from common import files
 from common.errors import UserError
+from common.frameworks.generic import callbacks
 from common.frameworks.generic.in_use import seed_globals
 from common.frameworks.keras import data
 from common.frameworks.keras.data import MakeBatch
@@ -132,9 +135,10 @@ def _prefetched(batches: Callable[[], Iterator[Any]], signature: Any, steps: int
 
 
 class Resumable(keras.callbacks.Callback):
-    """Starts or continues the run. Give `fit` its `batches` and `epochs`, and list it after the `others`.
+    """Starts or continues the run. Give `fit` its `batches` and `epochs`, and list it among the callbacks.
 
-    `published` is saved in place of the model, if that is part of a larger one. `data` is as in `Run.resume`.
+    It saves the other callbacks' counters. `published` is saved in place of the model, if that is part of a larger
+    one. `data` is as in `Run.resume`.
     """
 
     def __init__(
@@ -147,8 +151,12 @@ class Resumable(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         if not (model.built and model.compiled and model.steps_per_execution == 1):
-            raise ValueError("build the model and compile it, with steps_per_execution=1, before Resumable")
-        self.run, self.others, self.state = run, others, State(model, others, published)
+            raise ValueError(
+                "build the model and compile it, with steps_per_execution=1, before Resumable. If it has no "
+                "call method, as a GAN may not, set model.built = True"
+            )
+        self.run, self.state = run, State(model, others, published)
+        vars(model)["fit"] = partial(self._fit, model, model.fit)  # Keras shows a callback none of the others
         run.rank_by(run.monitor or "val_loss")
         run.resume(self.state, data)
         record = run.record
@@ -159,6 +167,7 @@ class Resumable(keras.callbacks.Callback):
         elif not record.finished:
             self.epochs["epochs"] = record.last_epoch
         self._left = run.epochs()
+        self._given: list[keras.callbacks.Callback] = []  # to `fit`
         self._plan: tuple[int, ...] = ()  # the samples, the size of a batch, and the steps
         self._prepare_epoch: Callable[[int], None] = lambda epoch: None
         self._rows: Any = ()
@@ -206,13 +215,11 @@ class Resumable(keras.callbacks.Callback):
         signature = _signature_of(seeded(first_row))
         return self._given_to_fit(lambda: map(seeded, list(self._rows) or [first_row]), signature)
 
-    def set_model(self, model: keras.Model) -> None:
-        super().set_model(model)
-        if any(other.model is None for other in self.others):
-            raise ValueError("list Resumable last among the callbacks: it saves what the others have counted")
-
     def on_train_begin(self, logs: Any = None) -> None:
+        if any(other.model is None for other in self.state.callbacks):
+            raise ValueError("give fit each callback that you gave to Resumable")
         self.state.apply_counters()  # the others have just reset themselves
+        callbacks.name_what_is_not_saved(self._given)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if not self._plan or epoch != next(self._left, None):
@@ -244,6 +251,19 @@ class Resumable(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         metrics = {name: value for name, value in logs.items() if np.ndim(value) == 0}
         self.run.epoch_done(self.model.stop_training, **metrics)
+
+    def _fit(self, model: keras.Model, fit: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        call = inspect.signature(fit).bind(*args, **options)
+        given = call.arguments.get("callbacks")
+        given = list(getattr(given, "callbacks", None) or keras.tree.flatten(given or []))
+        if self in given:
+            del vars(model)["fit"]
+            self._given = [each for each in given if each is not self]
+            new = [each for each in self._given if each not in self.state.callbacks]
+            self.state.callbacks += filter(callbacks.counters_of, new)
+            if not isinstance(call.arguments["callbacks"], keras.callbacks.CallbackList):
+                call.arguments["callbacks"] = [*self._given, self]  # it saves what the others have counted
+        return fit(*call.args, **call.kwargs)
 
     def _batches_of_dataset(self, given: tf.data.Dataset, max_steps: int) -> tf.data.Dataset:
         is_endless = given.cardinality() == tf.data.INFINITE_CARDINALITY

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from common import files
 from common.errors import NonFiniteError, UserError
+from common.frameworks.generic import callbacks
 from common.frameworks.generic.digests import BUFFERS, OPTIMIZER, WEIGHTS, free_name, of_arrays
 from common.frameworks.generic.unsaved import Unsaved, items_in
 from common.frameworks.keras import weights_files
@@ -22,10 +23,7 @@ from common.run import state
 from common.run.check.environment import cores
 
 VARIABLES_FILE = "variables.npz"
-COUNTERS_FILE = "counters.json"
 OTHER = "other optimizer "
-PATIENCE = ("wait", "cooldown_counter", "stopped_epoch")
-COUNTERS = ("best", "best_epoch", "_ema_weights_in_model", *PATIENCE)  # the third is SwapEMAWeights'
 
 
 class State(state.State):
@@ -34,7 +32,7 @@ class State(state.State):
     weights_file = "weights.keras"
     best_file = "best.keras"
     likely_cause = (
-        "a callback that was not given to Resumable, or random numbers from tf.random, which cannot be "
+        "a callback with no state_dict, or random numbers from tf.random, which cannot be "
         "restored: draw them from keras.random, with a SeedGenerator that the model holds"
     )
     loads_in_threads = True
@@ -43,7 +41,7 @@ class State(state.State):
     def __init__(
         self, model: keras.Model, callbacks: Sequence[Any] = (), published: keras.Model | None = None
     ) -> None:
-        self.model, self.callbacks, self.published = model, callbacks, published or model
+        self.model, self.callbacks, self.published = model, list(callbacks), published or model
         if not model.optimizer.built:
             with model.distribute_strategy.scope():
                 model.optimizer.build(model.trainable_variables)
@@ -62,7 +60,8 @@ class State(state.State):
         except (NotImplementedError, TypeError) as error:
             reason = " ".join(str(error).split())[:200]
             raise UserError(
-                f"Keras cannot save this model ({reason}): give its classes a get_config."
+                f"Keras cannot save this model ({reason}): give its classes a get_config, or give Resumable the "
+                "part that you want to keep, as in published=generator."
             ) from None
 
     def shapes(self) -> dict[str, list[int]]:
@@ -117,7 +116,7 @@ class State(state.State):
             part: of_arrays(np.asarray(v.value.read_value()) for v in each) for part, each in parts.items()
         }
         for callback in () if self._are_counters_pending else self.callbacks:
-            text = _as_json(_counters_of(callback))
+            text = callbacks.as_json(callbacks.counters_of(callback))
             found[free_name(f"the callback {type(callback).__name__}", found)] = of_arrays([], text)
         return found
 
@@ -130,14 +129,14 @@ class State(state.State):
         for name, parts in self._metrics().items():
             arrays[name] = np.stack([part.numpy() for part in parts])
         for name, callback in self._callbacks().items():
-            counters[name] = _counters_of(callback)
+            counters[name] = callbacks.counters_of(callback)
             for index, array in enumerate(getattr(callback, "best_weights", None) or ()):
                 arrays[f"{name}/best_weights/{index}"] = array
         places = {id(variable): place for place, variable in enumerate(self.model.variables)}
         for name, optimizer in self._other_optimizers().items():
             if optimizer.built:  # by its first step, so a restart has to know for which variables
                 counters[name] = [places[id(variable)] for variable in optimizer._trainable_variables]
-        text = _as_json(counters)
+        text = callbacks.as_json(counters)
 
         def write(folder: Path) -> None:
             for name, array in arrays.items():
@@ -146,13 +145,13 @@ class State(state.State):
             values = [(variable, copies[key]) for key, variable in by_id.items()]
             weights_files.save_with_values(self.published, values, folder / self.weights_file)
             weights_files.write_variables(folder / VARIABLES_FILE, arrays, folder / self.weights_file)
-            (folder / COUNTERS_FILE).write_text(text)
+            (folder / callbacks.FILE).write_text(text)
 
         return write
 
     def restore(self, folder: Path) -> None:
         self._arrays = weights_files.read_variables(folder / VARIABLES_FILE, folder / self.weights_file)
-        self._counters = json.loads((folder / COUNTERS_FILE).read_text())
+        self._counters = json.loads((folder / callbacks.FILE).read_text())
         self._are_counters_pending = True
         for name, optimizer in self._other_optimizers().items():
             if name in self._counters and not optimizer.built:
@@ -177,7 +176,7 @@ class State(state.State):
         """For training a finished run further: the full rate and patience again, and the same best."""
         self._use_first_rate()
         for name in self._callbacks().keys() & self._counters.keys():
-            self._counters[name].update({key: 0 for key in PATIENCE if key in self._counters[name]})
+            callbacks.renew_patience(self._counters[name])
 
     def has_metrics(self) -> bool:
         return all(name in self._metrics() for name in self._arrays if name.startswith("metrics/"))
@@ -185,11 +184,7 @@ class State(state.State):
     def apply_counters(self) -> None:
         self._are_counters_pending = False
         for name, callback in self._callbacks().items():
-            for key, value in self._counters.get(name, {}).items():
-                if key == "state_dict":
-                    callback.load_state_dict(value)
-                else:
-                    setattr(callback, key, value)
+            callbacks.set_counters(callback, self._counters.get(name, {}))
             if best := [
                 array for key, array in self._arrays.items() if key.startswith(f"{name}/best_weights/")
             ]:
@@ -248,8 +243,7 @@ class State(state.State):
         }
 
     def _callbacks(self) -> dict[str, Any]:
-        kinds = [type(callback).__name__ for callback in self.callbacks]
-        return {f"{kind}.{kinds[:at].count(kind)}": self.callbacks[at] for at, kind in enumerate(kinds)}
+        return callbacks.by_name(self.callbacks)
 
 
 class Saved(state.State):
@@ -265,15 +259,6 @@ class Saved(state.State):
 
     def load_weights(self, path: Path, partial: bool) -> None:
         self.model = weights_files.load_model(path)
-
-
-def _counters_of(callback: Any) -> dict[str, Any]:
-    counters = {key: getattr(callback, key) for key in COUNTERS if hasattr(callback, key)}
-    return {**counters, "state_dict": callback.state_dict()} if hasattr(callback, "state_dict") else counters
-
-
-def _as_json(value: Any) -> str:
-    return json.dumps(value, default=lambda item: np.asarray(item).tolist())
 
 
 def _progress(optimizer: keras.optimizers.Optimizer) -> int:

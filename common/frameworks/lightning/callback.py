@@ -222,10 +222,13 @@ class SaveCheckpoint(Ranking):
         """Lightning restores itself, from the run's newest checkpoint if that is the one to go on from."""
         job, self._given_path = self._job, path
         if job:
-            given = torch.load(path, "cpu", weights_only=weights_only) if path else {}
-            chosen = Path(path).resolve() if path and not _is_inside_epoch(given) else None
-            job.open(chosen, self._state_in(given).get("run", ""), weights_only, self.free)
-            del given
+
+            def run_of(given: Path) -> str | None:
+                checkpoint = torch.load(given, "cpu", weights_only=weights_only)
+                return None if _is_inside_epoch(checkpoint) else self._state_in(checkpoint).get("run", "")
+
+            job.state.weights_only = weights_only
+            job.open(path, run_of, self.free)
             if not path and job.run.is_rerun:
                 raise UserError(
                     f"{self.path_final_save} holds a finished run: to take its model, give fit "
@@ -364,7 +367,7 @@ def _settings(destination: str, read_flags: bool) -> Settings:
             raise UserError(f"SaveCheckpoint has no use for --{unused[0]}: leave it out.")
     cfg.train_url = cfg.train_url or destination
     cfg.run_argument = "--ckpt_save_name" if read_flags else "path_final_save"
-    cfg.not_used = NOT_USED
+    cfg.not_used, cfg.takes_mode = NOT_USED, False
     if cfg.train_url:
         open_store(cfg.train_url)  # a malformed URL fails now
     return cfg

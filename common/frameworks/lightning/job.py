@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import signal
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from numbers import Real
@@ -55,11 +55,9 @@ class Job:
     def is_restored(self) -> bool:
         return bool(self.state.path)
 
-    def open(
-        self, chosen: Path | None, chosen_run: str, weights_only: bool | None, free: Collection[str]
-    ) -> None:
-        """`chosen` is the checkpoint that fit was given, and `chosen_run` the run that wrote it."""
-        trainer, cfg, self._weights_only = self.trainer, self.cfg, weights_only
+    def open(self, given: Any, run_of: Callable[[Path], str | None], free: Collection[str]) -> None:
+        """`given` is fit's checkpoint. `run_of` tells which run wrote one, or None if it is from inside an epoch."""
+        trainer, cfg = self.trainer, self.cfg
         has_own = cfg.output_dir and Path(cfg.output_dir, logs.NAME).exists()
         cfg.output_dir = cfg.output_dir or str(self._stack.enter_context(files.scratch_folder()))
         if trainer.strategy.root_device.type == "cpu":
@@ -74,7 +72,7 @@ class Job:
         self._stack.enter_context(run)
         self._stack.callback(self.wait_until_packed)
         store = FolderStore(Path(cfg.output_dir)) if has_own else open_store(cfg.train_url)
-        run.group.from_rank_0(lambda: self._choose_start(logs.Delivered(store, run.name), chosen, chosen_run))
+        run.group.from_rank_0(lambda: self._choose_start(logs.Delivered(store, run.name), given, run_of))
         run.resume(self.state)
 
     @contextmanager
@@ -109,11 +107,11 @@ class Job:
     def restore_after_search(self) -> None:
         """A search for a learning rate or a batch size makes Lightning drop the rest of what it was restoring."""
         if callbacks_of(self.trainer, *FINDERS):
-            self.trainer._checkpoint_connector.restore(self.state.path, self._weights_only)
+            self.trainer._checkpoint_connector.restore(self.state.path, self.state.weights_only)
 
     def restore_again(self) -> None:
         rest = self.state.stored_rest
-        self.trainer._checkpoint_connector.restore(self.state.path, self._weights_only)
+        self.trainer._checkpoint_connector.restore(self.state.path, self.state.weights_only)
         self._unsaved.load_state_dict(rest["unsaved"])
         if self.logger_files:
             self.logger_files.bring_back(self._logs, rest["rows"])
@@ -195,13 +193,17 @@ class Job:
         rows = self.logger_files.copy_to(self._logs) if self.logger_files else []
         return {"unsaved": self._unsaved.state_dict(), "position": batches.position(), "rows": rows}
 
-    def _choose_start(self, delivered: logs.Delivered, chosen: Path | None, chosen_run: str) -> None:
+    def _choose_start(
+        self, delivered: logs.Delivered, given: Any, run_of: Callable[[Path], str | None]
+    ) -> None:
         """The run's newest checkpoint counts, unless one was chosen by hand. That one may replace its own run."""
         self.delivered = delivered
-        if chosen and not (delivered.newest and logs.is_same(delivered.newest, chosen)):
-            is_own = bool(chosen_run and chosen_run == delivered.run) or delivered.holds(chosen)
-            self.cfg.pretrained = str(chosen)
-            self.cfg.may_replace = lambda run_id: is_own or run_id == chosen_run
+        if not given or (delivered.newest and logs.is_same(delivered.newest, Path(given))):
+            return
+        if (source := run_of(Path(given))) is not None:
+            is_own = bool(source and source == delivered.run) or delivered.holds(Path(given))
+            self.cfg.pretrained = str(Path(given).resolve())
+            self.cfg.may_replace = lambda run_id: is_own or run_id == source
 
     def _join(self, cfg: Settings) -> Group:
         trainer = self.trainer

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-import io
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,11 +11,12 @@ from typing import Any
 
 import torch
 
-from common.errors import NonFiniteError
+from common.errors import NonFiniteError, UserError
 from common.frameworks.generic import plain
 from common.frameworks.generic.digests import OPTIMIZER, WEIGHTS
 from common.frameworks.torch import devices, shards
 from common.frameworks.torch.digests import digests_of
+from common.frameworks.torch.weights_files import tensors_in, try_way_back
 from common.run import state
 
 REST_FILE = "rest.pth"
@@ -40,6 +40,7 @@ class State(state.State):
     def __init__(self, trainer: Any) -> None:
         self.trainer, self.module = trainer, trainer.lightning_module
         self.path: Path | None = None
+        self.weights_only: bool | None = None  # as fit was given it
         self.stored_rest: dict[str, Any] = {}
         self.rest: Callable[[], dict[str, Any]] | None = None
         self.before_commit: Callable[[], None] = lambda: None
@@ -71,6 +72,13 @@ class State(state.State):
         own = state.Part(lambda folder: torch.save(rest, folder / REST_FILE), is_per_rank=True)
         return [own] if rank else [own, state.Part(partial(self._write, self._copied(checkpoint)))]
 
+    def try_way_back(self) -> None:
+        checkpoint = self.trainer._checkpoint_connector.dump_checkpoint(False)
+        checkpoint |= checkpoint.pop("callbacks")
+        for key, content in checkpoint.items() if self.weights_only is not False else ():
+            if key not in HYPERPARAMETERS:
+                try_way_back(f"the checkpoint's {key}, unless fit has weights_only=False", content)
+
     def digests(self) -> dict[str, str]:
         """Of this rank's own pieces, since a sharded `state_dict` would wait for the others."""
         if not self.rest:
@@ -100,7 +108,7 @@ class State(state.State):
         }
         by_memory: dict[tuple[Any, ...], torch.Tensor] = {}  # tied weights are stored once
         copies = {}
-        for tensor in _tensors_in(content):
+        for tensor in tensors_in(content):
             key = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
             if key not in by_memory:
                 by_memory[key] = self._host.copy(len(by_memory), tensor)
@@ -118,16 +126,7 @@ class State(state.State):
 
 
 def _is_safe(value: Any) -> bool:
-    with suppress(Exception), io.BytesIO() as file:  # a stranger's object may raise anything
-        torch.save(value, file)
-        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    with suppress(UserError):
+        try_way_back("", value)
         return True
     return False
-
-
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if type(value) is torch.Tensor and value.layout == torch.strided and not value.is_quantized:
-        yield value
-    elif isinstance(value, (Mapping, list, tuple)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item)

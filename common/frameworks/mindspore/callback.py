@@ -13,8 +13,9 @@ import numpy as np
 from mindspore import nn
 
 from common.errors import UserError
+from common.frameworks.generic import callbacks
 from common.frameworks.mindspore.data import PipelineSource
-from common.frameworks.mindspore.state import State
+from common.frameworks.mindspore.shown import TrainerState
 from common.run import Run
 
 
@@ -36,7 +37,7 @@ class Resumable(ms.train.Callback):
         data: Any = "",
     ) -> None:
         super().__init__()
-        self.run, self.evaluate, self.state = run, evaluate, State(net, *others)
+        self.run, self.evaluate, self.state = run, evaluate, TrainerState(net, *others)
         self.sink_size = sink_size if run.cfg.mode == "train" else 0
         self.state.loads_in_threads = True
         run.resume(self.state, data)
@@ -88,6 +89,10 @@ class Resumable(ms.train.Callback):
         if self._dataset is None or facts.train_dataset is self._dataset:
             raise ValueError("call model.train(train_dataset=resumable.batches(...), **resumable.epochs)")
         self.state.check_has(facts.optimizer)
+        given = facts.list_callback
+        if any(map(callbacks.counters_of, given[given.index(self) :])):
+            raise ValueError("list Resumable last among the callbacks: it saves what the others have counted")
+        self.state.take(facts.train_network, [each for each in given if each is not self])
         self._sinks: Iterator[Any] | None = None
         if not self.sink_size:
             facts.cur_step_num = self.run.record.step  # for the callbacks that count steps

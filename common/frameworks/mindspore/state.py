@@ -72,7 +72,7 @@ class State(state.State):
             for parameter in (other.get_parameters() if isinstance(other, nn.Cell) else [other])
             if id(parameter) not in left_out
         }
-        self.rest = _by_name(list(rest.values()))
+        self.rest = by_name(list(rest.values()))
         constants = {**self.weights, **self.rest}.items()  # such as an attention mask of -inf
         self._never_finite = {
             name for name, p in constants if not p.requires_grad and not _is_finite(p.asnumpy())
@@ -152,12 +152,16 @@ class State(state.State):
     def capture_differing(self, names: Collection[str]) -> Callable[[Path], None]:
         members = self._members([name for name in self._parts if name in names]) | {MASKS: self._masks}
         copies = {key: parameter.asnumpy().copy() for key, parameter in members.items()}
-        return lambda folder: _write(copies, folder / DIFFERING_FILE)
+        return lambda folder: write_arrays(copies, folder / DIFFERING_FILE)
 
     def restore_differing(self, folder: Path) -> None:
         stored = read(folder / DIFFERING_FILE)
         assign(self._members(self._parts), stored)
         self._restore_masks(stored)
+
+    def holds(self, parameter: ms.Parameter) -> bool:
+        own = (self.weights.values(), self.rest.values(), self._rates.parameters.values(), self._counters)
+        return parameter is self._masks or any(parameter is each for group in own for each in group)
 
     def check_has(self, optimizer: nn.Optimizer | None) -> None:
         if optimizer is not None and not any(optimizer is each for each in self._cells):
@@ -177,9 +181,9 @@ class State(state.State):
                         # A dead unit's momentum decays to a denormal, which a new process's first steps flush.
                         array[np.abs(array) < np.finfo(np.float32).tiny] = 0
                 if arrays:
-                    _write(arrays, folder / file)
+                    write_arrays(arrays, folder / file)
             if rates:
-                _write(rates, folder / RATES_FILE)
+                write_arrays(rates, folder / RATES_FILE)
 
         return write
 
@@ -288,7 +292,7 @@ def assign(parameters: Mapping[str, ms.Parameter], arrays: Mapping[str, np.ndarr
         parameter.set_data(ms.Tensor(arrays[name].reshape(parameter.shape), parameter.dtype))
 
 
-def _write(arrays: Mapping[str, np.ndarray], path: Path) -> None:
+def write_arrays(arrays: Mapping[str, np.ndarray], path: Path) -> None:
     ms.save_checkpoint(
         [{"name": name, "data": ms.Tensor.from_numpy(a)} for name, a in arrays.items()], str(path)
     )
@@ -316,7 +320,7 @@ def _weights_of(net: nn.Cell) -> dict[str, ms.Parameter]:
     return {AMP_WRAPPER.sub("", name): parameter for name, parameter in net.parameters_and_names()}
 
 
-def _by_name(parameters: list[ms.Parameter]) -> dict[str, ms.Parameter]:
+def by_name(parameters: list[ms.Parameter]) -> dict[str, ms.Parameter]:
     """Two optimizers name their parameters alike. The last keeps the plain name, as in format 1."""
     left = Counter(parameter.name for parameter in parameters)
     named = {}

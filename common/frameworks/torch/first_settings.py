@@ -9,7 +9,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from common.frameworks.generic import plain
-from common.frameworks.torch.optimizers import options_of
+from common.frameworks.torch.optimizers import options_of, update
 
 LoadInto = Callable[[Any, Any], None]  # loads plain data into a scheduler
 
@@ -25,7 +25,7 @@ class FirstSettings:
 
     def use_options(self) -> None:
         for group, options in zip(self._groups(), self.options):
-            group.update(_cloned(options))
+            update(group, _cloned(options))
 
     def begin_again(self, load_into: LoadInto) -> None:
         """Each scheduler starts again, and the optimizers carry on."""
@@ -40,7 +40,7 @@ class FirstSettings:
         """A value that the script now sets differently beats the stored one."""
         options = plain.decode(stored_options, self.options)
         for group, then, now in zip(self._groups(), options, self.options):
-            group.update(_changed(then, now))
+            update(group, _changed(then, now))
         for scheduler, then, now in zip(
             self.schedulers, plain.decode(stored_schedules, None), self.schedules
         ):

@@ -28,6 +28,8 @@ class GradientWatch:
             for each in (optimizer, *held_by([optimizer]).values())
         }
         _call_after_each_step(self._note_step)
+        for optimizer in optimizers:  # a CUDA graph keeps its gradients, and runs no hooks
+            self._note_step(optimizer)
 
     def are_unused(self) -> bool:
         """Whether a backward pass has run since any optimizer last stepped."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -78,6 +79,33 @@ def undo_casts(optimizer: Optimizer, stored: Mapping[str, Any]) -> None:
             loaded = optimizer.state.get(parameter, {})
             for key in loaded.keys() & stored["state"].get(index, {}).keys() - {"step"}:
                 loaded[key] = _uncast(loaded[key], stored["state"][index][key])
+
+
+def update(entries: dict[str, Any], values: Mapping[str, Any]) -> None:
+    """A tensor is filled and not replaced, since the script or a CUDA graph may hold it by its address."""
+    for key, value in values.items():
+        own: Any = entries.get(key)
+        are_tensors = type(own) is type(value) is torch.Tensor and own.layout == value.layout == torch.strided
+        if are_tensors and (own.shape, own.dtype) == (value.shape, value.dtype):
+            own.detach().copy_(value)
+        else:
+            entries[key] = value
+
+
+@contextmanager
+def keeping_addresses(optimizer: Optimizer) -> Iterator[None]:
+    """Around `load_state_dict`, which makes new groups and new tensors."""
+    groups, states = list(optimizer.param_groups), dict(optimizer.state)
+    yield
+    for number, group in enumerate(groups):
+        update(group, optimizer.param_groups[number])
+        optimizer.param_groups[number] = group
+    for parameter in states.keys() & optimizer.state.keys():
+        own, loaded = states[parameter], optimizer.state[parameter]
+        if isinstance(own, dict) and isinstance(loaded, dict):
+            kept = {key: own[key] for key in loaded if key in own}
+            update(kept, loaded)
+            loaded.update(kept)
 
 
 def fit_to_device(optimizer: Any) -> None:

@@ -53,10 +53,18 @@ def is_sharded(owner: Any) -> bool:
         for name in UNSUPPORTED.keys() & _kinds(part):
             raise UserError(f"the state of {name} cannot be saved: {UNSUPPORTED[name]}.")
     if isinstance(owner, nn.Module):
-        return any(map(is_dtensor, owner.state_dict().values()))
+        has_shards = any(map(is_dtensor, owner.state_dict().values()))
+        if has_shards and torch.__version__ < "2.7":
+            raise UserError(f"PyTorch {torch.__version__} cannot load shards again: use 2.7 or later.")
+        return has_shards
     if isinstance(owner, Optimizer):
         return is_zero(owner) or any(map(is_dtensor, parameters_of(owner)))
-    if any(is_dtensor(leaf) for _, leaf in leaves(plain.encode(owner.state_dict(), lambda _, each: each))):
+    if not (hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")):
+        raise UserError(
+            f"State cannot save a {type(owner).__name__}: give it state_dict and load_state_dict."
+        )
+    encoded = plain.encode(owner.state_dict(), lambda _, each: each, type(owner).__name__)
+    if any(is_dtensor(leaf) for _, leaf in leaves(encoded)):
         raise UserError(
             f"the sharded tensors in {type(owner).__name__} cannot be saved: keep them in a module or an optimizer."
         )

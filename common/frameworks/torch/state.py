@@ -22,7 +22,15 @@ from common.frameworks.torch.copies import TRAINER_FILE, Copier, own_copy
 from common.frameworks.torch.digests import digests_of
 from common.frameworks.torch.first_settings import FirstSettings
 from common.frameworks.torch.gradients import GradientWatch
-from common.frameworks.torch.weights_files import load_fitting, make_room_in_buffers, read, shapes_of, unwrap
+from common.frameworks.torch.weights_files import (
+    load_all,
+    load_fitting,
+    make_room_in_buffers,
+    read,
+    shapes_of,
+    try_way_back,
+    unwrap,
+)
 from common.run import state
 
 DIFFERING_FILE = "parts.pth"
@@ -44,6 +52,7 @@ class State(state.State):
     def __init__(
         self, model: nn.Module, *others: Any, published: nn.Module | None = None, trainable_only: bool = False
     ) -> None:
+        others = tuple(other for other in others if other is not None)
         self.has_shards = bool(
             [each for each in (model, *others, published) if each is not None and shards.is_sharded(each)]
         )
@@ -86,6 +95,7 @@ class State(state.State):
             [],
         )  # the options and schedules that the stored run began with
         self._has_same_precision = True
+        self._classes: dict[str, type] = {}  # of the objects that a restart finds in the state
         self._restored: tuple[Any, ...] = ()  # a checkpoint, and how this state stood after its restore
 
     def shapes(self) -> dict[str, list[int]]:
@@ -128,6 +138,14 @@ class State(state.State):
         if any(map(shards.is_dtensor, optimized)) and self._gradient_watch.are_carried_over():
             reasons.add("sharded gradients are not saved: call step_done only after the optimizer's step")
         return sorted(reasons)
+
+    def try_way_back(self) -> None:
+        contents = {name: content for name, (_, content) in self._parts().items()}
+        self._classes = self._classes or plain.classes_in(contents)
+        for name, content in contents.items():
+            stored = plain.encode(content, lambda _, tensor: _as_stored(tensor), name)
+            try_way_back(name, stored)
+            plain.check_classes(stored, self._classes)
 
     def digests(self) -> dict[str, str]:
         parts = {name: content for name, (_, content) in self._parts().items()}
@@ -286,16 +304,17 @@ class State(state.State):
         # The scaler of another kind of device may have stored fewer keys, or none.
         if hasattr(owner, "unscale_"):
             content = live | content
-        groups = list(owner.param_groups) if isinstance(owner, Optimizer) else []
-        owner.load_state_dict(content)
-        # The script may hold on to a group, so it stays the same dict.
-        for number, group in enumerate(groups):
-            group.update(owner.param_groups[number])
-            owner.param_groups[number] = group
-        if shards.is_zero(owner):
-            owner.state.clear()  # a second copy, beside that of the optimizer inside it
-        elif groups and self._has_same_precision:
-            optimizers.undo_casts(owner, content)
+        if isinstance(owner, nn.Module):
+            load_all(owner, content)
+        elif not isinstance(owner, Optimizer):
+            owner.load_state_dict(content)
+        else:
+            with optimizers.keeping_addresses(owner):
+                owner.load_state_dict(content)
+                if shards.is_zero(owner):
+                    owner.state.clear()  # a second copy, beside that of the optimizer inside it
+                elif self._has_same_precision:
+                    optimizers.undo_casts(owner, content)
 
     def _parts(self) -> dict[str, tuple[Any, Any]]:
         """Each part's owner and its content, by a name for people."""
@@ -349,7 +368,9 @@ class State(state.State):
     def _set_gradients(self, gradients: Mapping[str, torch.Tensor]) -> None:
         parameters = self._parameters()
         for name, gradient in gradients.items():
-            parameters[name].grad = gradient.to(parameters[name].device)
+            own = {"grad": parameters[name].grad}
+            optimizers.update(own, {"grad": gradient.to(parameters[name].device)})
+            parameters[name].grad = own["grad"]
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -364,6 +385,12 @@ class State(state.State):
     def _layers(self) -> dict[str, nn.Module]:
         modules = enumerate(self._modules())
         return {f"{number}.{name}": layer for number, each in modules for name, layer in each.named_modules()}
+
+
+def _as_stored(tensor: torch.Tensor) -> torch.Tensor:
+    """Of the type that a checkpoint would have, but without its bytes if it is an ordinary one."""
+    is_ordinary = nn.parameter.is_lazy(tensor) or type(tensor.detach()) is torch.Tensor
+    return torch.empty(0) if is_ordinary else own_copy(tensor)
 
 
 def _is_loss_scale(stored: Any) -> bool:

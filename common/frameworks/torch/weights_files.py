@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
+import io
 import math
 import pickle
 import re
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ from common.run import state
 
 COMPILED = "_orig_mod."  # torch.compile puts this before the names of whatever it wraps
 PARALLEL = "module."  # and DataParallel and DDP put this
+UNSAFE = re.compile(r"(?:GLOBAL|Unsupported class) (\S+)")
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -56,16 +59,22 @@ def portable(value: Any, name: str = "") -> Any:
     )
 
 
-def read(path: Path) -> Any:
-    """A .pth file's content, on the CPU. No code in it is ever run."""
+def _load(file: Path | io.BytesIO) -> Any:
     scalar = np.float64(0).__reduce__()[0]
     numbers = [scalar, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefd"}]
     if torch.__version__ >= "2.6":  # NumPy 1 and 2 spell it differently
         numbers += [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+    if torch.__version__ < "2.4":  # MultiStepLR holds one, and there is no public way to allow it
+        torch._weights_only_unpickler._get_allowed_globals()["collections.Counter"] = Counter
     allowing = getattr(torch.serialization, "safe_globals", nullcontext)
+    with allowing(numbers):
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def read(path: Path) -> Any:
+    """A .pth file's content, on the CPU. No code in it is ever run."""
     try:
-        with allowing(numbers):
-            return torch.load(path, map_location="cpu", weights_only=True)
+        return _load(path)
     except FileNotFoundError:
         raise
     except (
@@ -77,12 +86,39 @@ def read(path: Path) -> Any:
         IndexError,
         ValueError,
     ) as error:
-        if found := re.search(r"(?:GLOBAL|Unsupported class) (\S+)", str(error)):
+        if found := UNSAFE.search(str(error)):
             raise UserError(
                 f"{path} holds a {found[1]} object, and loading that could run code: where you trust "
                 "the file, save its state_dict alone, and use that."
             ) from None
         raise UserError(f"{path} is not a complete PyTorch file: check the name, or copy it again.") from None
+
+
+def try_way_back(name: str, content: Any) -> None:
+    """Refuse now what the restricted reader would refuse at a restart. Ordinary tensors travel with no bytes."""
+    emptied = {id(each): torch.empty(0) for each in tensors_in(content)}
+    with io.BytesIO() as file:
+        try:
+            torch.save(copy.deepcopy(content, emptied), file)
+            file.seek(0)
+            _load(file)
+        except (pickle.PickleError, TypeError, AttributeError, RuntimeError) as error:
+            found = UNSAFE.search(str(error))
+            reason = f"it holds a {found[1]} object" if found else str(error).partition("\n")[0]
+            raise UserError(f"a restart could not load {name}, since {reason}: store plain data.") from None
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """The ordinary ones."""
+    if (
+        type(value) in (torch.Tensor, nn.Parameter)
+        and value.layout == torch.strided
+        and not value.is_quantized
+    ):
+        yield value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
 
 
 def load_fitting(model: nn.Module, path: Path, content: Any, partial: bool) -> None:
@@ -103,6 +139,20 @@ def load_fitting(model: nn.Module, path: Path, content: Any, partial: bool) -> N
         for name in {*names, *shapeless}
     }
     model.load_state_dict(loaded, strict=False)
+
+
+def load_all(model: nn.Module, content: Mapping[str, Any]) -> None:
+    """A layer may write entries that it does not load, as bitsandbytes' do. Those are filled in place."""
+    if type(model).load_state_dict is not nn.Module.load_state_dict:
+        model.load_state_dict(content)
+        return
+    live = model.state_dict()
+    missing, unexpected = model.load_state_dict(content, strict=False)
+    if misfits := [*missing, *(name for name in unexpected if name not in live)]:
+        raise UserError(f"the checkpoint and the model differ in {misfits[0]}: make the model as before.")
+    for name in unexpected:
+        if isinstance(live[name], torch.Tensor) and live[name].shape == content[name].shape:
+            live[name].copy_(content[name])
 
 
 def make_room_in_buffers(model: nn.Module, stored: Mapping[str, Any]) -> None:

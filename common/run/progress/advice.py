@@ -58,7 +58,7 @@ def log_results(cfg: Settings, record: Record, url: str) -> None:
         place, _, name = url.rpartition("/")
         log.info("The weights are in shards. To get them as one file, run:")
         log.info(f"  {shlex.join(['training-runs', 'pull', place, name, 'weights'])}")
-    elif record.scores.ranking and cfg.run_argument:
+    elif record.scores.ranking and not cfg.takes_mode:
         log.info(f"The best weights are in {url}/{record.identity.best_copy}.")
     elif record.scores.ranking:
         log.info(f"The best weights are in {url}/{record.identity.best_copy}. To evaluate them, run:")

@@ -22,6 +22,7 @@ class TrainingLog:
 
     def __init__(self, record: Record, state: State) -> None:
         self.record = record
+        self._is_on_screen = state.prints_metrics
         self.speed_unit = "samples"
         self._read_learning_rate = state.learning_rate
         self._points_without_losses: dict[int, dict[str, Any]] = {}
@@ -70,7 +71,7 @@ class TrainingLog:
             parts.append(f"{self._time_left(seconds / steps)} left")
         if record.best.get("row") is record.history[-1]:
             parts.append("* new best")
-        log.info("  ".join(filter(None, parts)))
+        log.info("  ".join(filter(None, parts)), extra={"is_on_screen": self._is_on_screen})
         self.epoch_begins()
 
     def _time_left(self, seconds_a_step: float) -> timedelta:

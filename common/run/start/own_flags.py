@@ -39,8 +39,9 @@ def settings_from(given: Any, free: Collection[str], defaults: Mapping[str, Any]
     """The script's own settings, and ours: those values with the usual flags that are on the command line."""
     config = with_defaults(**defaults)
     names = [declared.name for declared in fields(config)]
+    is_parser = isinstance(given, argparse.ArgumentParser)
     with exit_on_error():
-        if isinstance(given, argparse.ArgumentParser):
+        if is_parser:
             given, usual_words, own_words = _read_with(given, config, names)
         elif isinstance(given, argparse.Namespace):
             usual_words, own_words = _read_beside(vars(given), names)
@@ -57,6 +58,9 @@ def settings_from(given: Any, free: Collection[str], defaults: Mapping[str, Any]
     config.YAML_KEYS = dict.fromkeys(own)
     cfg = parse(config, usual_words)
     cfg.own_words, cfg.own_names = _printable(own_words, own), set(own)
+    # Argparse takes --mode for a shortened --model, and Hydra takes no flags of ours at all.
+    like_mode = [name for name in own if name == "mode" or (name.startswith("mode") and not is_parser)]
+    cfg.takes_mode = not like_mode and (isinstance(given, argparse.Namespace) or bool(usual_words))
 
     # In a single process, `rank` may be LoRA's.
     is_distributed = isinstance(own.get("world_size"), int) and own["world_size"] > 1

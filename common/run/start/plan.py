@@ -25,7 +25,11 @@ from common.run.start.inherited import other_script_error
 from common.run.start.lookup import Lookup, uses_best
 
 # Whatever else changes may change what a score means, as another validation split or image size does.
-SCHEDULE_SETTINGS = ("epoch_size", "batch_size", "lr", "learning_rate", "base_lr")
+SCHEDULE_SETTINGS: tuple[str, ...] = ("epoch_size", "batch_size", "lr", "learning_rate", "base_lr")
+SCHEDULE_SETTINGS += tuple(
+    f"trainer.{name}"
+    for name in ("num_train_epochs", "max_steps", "learning_rate", "per_device_train_batch_size")
+)
 
 
 class Model(NamedTuple):
@@ -325,7 +329,7 @@ class Planner:
         record, identity, own = plan.record, plan.record.identity, self.lookup.own
         owned.refuse_foreign_results(own, record)
         if not record.finished:
-            identity.settings = self.cfg.of_kind("training", "model", "free")
+            identity.settings = self.cfg.to_store()
         identity.damaged = [name for name in own.checkpoints if name in own.skipped + identity.damaged]
         others = [each.record.identity for each in (own.newest, *(head for _, head in own.heads)) if each]
         replaced = {run_id for other in others for run_id in (other.run_id, *other.replaces)}
