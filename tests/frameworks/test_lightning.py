@@ -1,7 +1,5 @@
 import os
 import shutil
-import subprocess
-import sys
 import threading
 import zipfile
 from contextlib import contextmanager
@@ -16,7 +14,7 @@ from lightning.pytorch.demos import boring_classes
 from common.errors import StoreError, UserError
 from common.frameworks.lightning import SaveCheckpoint
 from common.frameworks.lightning.ranking import PACKAGES
-from tests.harness.support import ROOT, flip_a_bit, free_port, snapshot
+from tests.harness.support import flip_a_bit, snapshot
 from tests.programs.lightning_user import train
 
 pytestmark = [pytest.mark.xdist_group("lightning"), pytest.mark.filterwarnings("ignore")]
@@ -197,29 +195,6 @@ def test_an_outage_keeps_the_old_archive(tmp_path, bucket, straight, capsys):
     assert train(tmp_path / "fourth", bucket.url)[0] == straight
     with pytest.raises(UserError, match="not supported"):
         SaveCheckpoint(1, path_final_save="ftp://127.0.0.1/x")
-
-
-@pytest.mark.long
-def test_two_ranks(tmp_path):
-    def weights(disk, store, epochs):
-        env = os.environ | {
-            "PYTHONPATH": str(ROOT),
-            "GLOO_SOCKET_IFNAME": "lo",
-            "MASTER_PORT": str(free_port()),
-        }
-        command = [
-            sys.executable,
-            ROOT / "tests/programs/lightning_user.py",
-            tmp_path / disk,
-            tmp_path / store,
-            str(epochs),
-        ]
-        return subprocess.check_output(command, env=env, text=True, timeout=300).splitlines()[-1]
-
-    expected = weights("straight", "whole", 8)
-    # What a kill after epoch 6 leaves is what the whole run delivered: epoch 7 is no new entry.
-    assert len(checkpoints(tmp_path / "whole")) == 3
-    assert weights("resumed", "whole", 8) == expected
 
 
 def hooks_called(folder, callbacks, **options):

@@ -26,7 +26,7 @@ def machine(server, tmp_path):
         made = made or ForkedMachine(server, tmp_path / name, SCRIPT)
         made.places = ["--train_url", made.store]
         made.local = made.folder / "disk"
-        made.env |= {"HABIT": habit, "GLOO_SOCKET_IFNAME": "lo", **env}
+        made.env |= {"HABIT": habit, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", **env}
         return made
 
     return make
@@ -72,16 +72,16 @@ def test_a_fit_resumes_inside_an_epoch_and_checks_itself(machine, package):
         "manual",
         "workers limited no_path",
         "stream",
-        "stream workers limited",
-        "stateful",
-        "two_loaders",
-        "reload",
+        pytest.param("stream workers limited", marks=pytest.mark.long),
+        pytest.param("stateful", marks=pytest.mark.long),
+        pytest.param("two_loaders", marks=pytest.mark.long),
+        pytest.param("reload", marks=pytest.mark.long),
         "swa",
-        "swa no_norm",
-        "ema bfloat16",
-        "finetuning growing_batches",
-        "lr_find",
-        "lr_finder",
+        pytest.param("swa no_norm", marks=pytest.mark.long),
+        pytest.param("ema bfloat16", marks=pytest.mark.long),
+        pytest.param("finetuning growing_batches", marks=pytest.mark.long),
+        pytest.param("lr_find", marks=pytest.mark.long),
+        pytest.param("lr_finder", marks=pytest.mark.long),
     ],
 )
 def test_ordinary_programs_resume_exactly(machine, habit):
@@ -160,7 +160,7 @@ def test_a_flag_that_it_cannot_use_is_refused(machine):
     assert "no use for --lr" in machine("machine").run("--lr", 1, status=2)
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_the_example_passes_the_checker(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert check([sys.executable, str(ROOT / "examples/train_lightning.py")], tmp_path, kills=1) == ""

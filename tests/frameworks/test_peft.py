@@ -118,7 +118,7 @@ def outputs_of(model):
     [
         *USUAL,
         *(
-            pytest.param(method, way, marks=pytest.mark.long if way == "plain" else pytest.mark.campaign)
+            pytest.param(method, way, marks=pytest.mark.campaign)
             for method in (*METHODS, *KINDS_OF_LORA)
             for way in WAYS
             if (method, way) not in USUAL

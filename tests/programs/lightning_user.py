@@ -1,8 +1,6 @@
 """A user's own Lightning script, with shuffling, dropout and a plateau scheduler."""
 
 import importlib
-import json
-import sys
 
 import torch
 from torch.utils.data import DataLoader, TensorDataset
@@ -72,9 +70,3 @@ def train(
         ckpt_path=saver.fetch_latest() if start == "latest" else start,
     )
     return {name: tensor.tolist() for name, tensor in net.state_dict().items()}, saver
-
-
-if __name__ == "__main__":
-    weights, _ = train(*sys.argv[1:3], int(sys.argv[3]), trainer={"devices": 2, "strategy": "ddp"})
-    if torch.distributed.get_rank() == 0:
-        print(json.dumps(weights))

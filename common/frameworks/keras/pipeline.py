@@ -39,6 +39,7 @@ class Draw(NamedTuple):
     given: Hashable | None  # equal where the script's numbers are equal; None if it gave no seed
     varies: bool  # from pass to pass
     caller: Any = None  # of an operator: the map or the filter
+    use: int = 1  # of a data set that the pipeline reads more than once
 
 
 class Pipeline:
@@ -107,7 +108,8 @@ class Pipeline:
             is_shared = draw.node.op.startswith("Shuffle") and not draw.varies
             if is_shared or (draw.given and not draw.varies and not (seeds_all_operators and draw.caller)):
                 continue
-            if draw.given and draw.kind == "dataset" and draw.node.name in cached and not seeds_all_operators:
+            is_cached = draw.given and draw.kind == "dataset" and draw.node.name in cached
+            if is_cached and draw.use == 1 and not seeds_all_operators:
                 self._set(draw, list(self._seeds_of(draw.node)))  # the validation data may share the cache
                 continue
             count = 2 if draw.kind in ("dataset", "operator") else 1
@@ -132,7 +134,7 @@ class Pipeline:
                 handle = self._value(node.input[-1]).SerializeToString() if varies else node.name
                 uses[handle] += 1
                 given = None if seeds == UNSEEDED else (node.op, seeds, varies, uses[handle])
-                yield Draw("dataset", node, given, varies)
+                yield Draw("dataset", node, given, varies, use=uses[handle])
             elif node.op == "AssignVariableOp":
                 state = tf.make_ndarray(self._value(node.input[1])).tobytes()
                 for (kind, known), count in generators.items():
