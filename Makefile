@@ -16,7 +16,8 @@ COMPILE = PYTHONWARNINGS=ignore $(BIN)/python -m compileall -qq -j 0 -x 'site-pa
 # The tests need only torchvision's transforms. Later releases do not import beside a CPU-only PyTorch.
 TORCHVISION = torchvision==0.16.2
 
-.PHONY: demo test test-core test-long test-campaigns test-floor test-transformers-4 test-libraries lint
+.PHONY: demo test test-core test-long test-campaigns test-floor test-transformers-4 test-libraries test-slurm \
+	test-two-machines lint
 
 demo: .venv/.demo  ## train LeNet on the built-in sample
 	$(BIN)/python train_lenet_ms.py
@@ -44,6 +45,12 @@ test-transformers-4: .venv/.dev $(TRANSFORMERS_4)/.ready  ## Trainer and acceler
 
 test-libraries: .venv/.dev $(LIBRARIES)/.ready  ## programs on TRL, diffusers and others, under kills
 	PYTHONPATH=$(CURDIR)/$(LIBRARIES) $(BIN)/python -m pytest --numprocesses 2 -ra tests/frameworks/test_libraries.py
+
+test-slurm: .venv/.dev  ## as root: a job that a real Slurm pre-empts
+	$(BIN)/python -m pytest -ra tests/machine/test_slurm.py
+
+test-two-machines: .venv/.dev  ## as root: nodes in network namespaces that die, freeze and are cut off
+	$(BIN)/python -m pytest -ra tests/machine/test_two_machines.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@ import compileall
 import gc
 import os
 import re
+import signal
 import sys
 import textwrap
 
@@ -134,6 +135,13 @@ def moxing(tmp_path, monkeypatch):
     monkeypatch.setenv("MOXING_FAULTS", str(tmp_path / "faults.json"))
     monkeypatch.syspath_prepend(DOUBLES)
     return root
+
+
+@pytest.fixture(autouse=True, scope="session")
+def signals_are_not_ignored():
+    """As they are in a shell's background, or under nohup. Jobs would inherit that, and leave them alone."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -148,11 +148,15 @@ class Job:
         then = {} if is_new_schedule else record.exactness.environment  # it has no unbroken run to match
         state.restore_environment(then)
         now = environment.describe(state, group.size)
+        # Every rank takes its digests at the same moments, since a `state_dict` may be collective.
+        restored_digests = state.digests() if record.commit.digests and not record.finished else {}
         if plan and self.saver and not record.finished:  # in this thread, since it reads the state
             known.check_environment(record, then, now)
+            option = "Trainer deterministic=True" if cfg.run_argument else "--deterministic true"
+            environment.tell_if_bits_repeat(now, option)
             digests = Digests(state, self.saver.make_room_within, can_write=group.size == 1)
             self.check = ResumeCheck(
-                plan, digests, self.saver.manager.claim.status, self.saver.heartbeat.request
+                plan, digests, self.saver.manager.claim.status, self.saver.heartbeat.request, restored_digests
             )
         group.together(lambda: self._begin_saving(plan) if plan else None)
         self.watchdog.start(group.network, record)
@@ -257,6 +261,8 @@ class Job:
     def _check_devices(self, state: State) -> None:
         """By now the script has imported its framework, and placed its model."""
         self._choose_kernels()
+        if self.group.size == 1 and launch.live_size() > 1:
+            raise UserError("each process takes itself for the only one: start the process group before Run.")
         found, chosen = state.environment(), self.group.device
         if found and (device := found.get("device", chosen or "CPU")) != chosen:
             launch.check_device(device, self.cfg)

@@ -369,8 +369,12 @@ class Run:
         feed.count_steps(steps)
         is_last = self.record.position.is_after_last_step
         self._log.step_done(is_last)
-        if self._job.check:
-            self._job.check.step_done(is_rehearsal=boundaries.phase is Phase.REHEARSING)
+        check, is_rehearsal = self._job.check, boundaries.phase is Phase.REHEARSING
+        takes_digests = self.group.share(bool(check and check.wants_digests(is_rehearsal)))
+        if check:
+            check.step_done(is_rehearsal, takes_digests)
+        elif takes_digests:
+            self._state.digests()  # rank 0 may be waiting in a collective `state_dict`
         if self._values.is_due:
             self._read_values()
         feed.seed_next_step()
@@ -514,8 +518,9 @@ class Run:
 
     def compare_restored(self) -> None:
         """A trainer that restores itself has done so."""
+        digests = self._state.digests() if self.record.step else {}
         if self._job.check:
-            self._job.check.compare_restored()
+            self._job.check.compare_restored(digests)
 
     def begin_own_batches(self, samples: int, samples_per_step: int, doubt: str = "") -> None:
         """A trainer that `keeps_position` is about to train. A `doubt` says why it cannot in this epoch."""

@@ -87,6 +87,9 @@ class State:
         """On a rank other than 0: copy the parts whose digests differ from those of rank 0."""
         return self.capture()
 
+    def expect_differing(self, folder: Path) -> None:
+        """Before `restore`, for a state whose parts of rank 0 may not fit this rank."""
+
     def restore_differing(self, folder: Path) -> None:
         """Take those parts back. It follows `restore`."""
         self.restore(folder)
@@ -138,8 +141,10 @@ def write_parts(parts: Iterable[Part], root: Path) -> None:
 
 
 def restore_parts(state: State, folder: Path, rank: int) -> None:
-    state.restore(folder)
     own = folder / RANKS_FOLDER / str(rank)
+    if (own / DIFFERING_FOLDER).is_dir():
+        state.expect_differing(own / DIFFERING_FOLDER)
+    state.restore(folder)
     if (own / DIFFERING_FOLDER).is_dir():
         state.restore_differing(own / DIFFERING_FOLDER)
     elif own.is_dir():

@@ -43,3 +43,10 @@ def run_two(toy, first=(), second=(), status=0):
         toy.start(*flags, env={**group, "RANK": str(rank)}) for rank, flags in enumerate((first, second))
     ]
     return [toy.end(rank, status) for rank in ranks]
+
+
+def ending_of(said):
+    """Of tests/programs/launched.py, which must have stayed exact."""
+    line = said.rpartition("ended with ")[2].splitlines()[0]
+    assert line.endswith("and exact"), said
+    return line

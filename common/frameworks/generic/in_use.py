@@ -100,6 +100,14 @@ def seed_globals(seed: int | Mapping[str, int]) -> None:
         torch.default_generator.manual_seed(seeds["torch"])
 
 
+def seed_devices(seed: int) -> None:
+    """The generators of the accelerators that PyTorch has begun to use. A loader's worker uses none."""
+    for kind in ("cuda", "npu"):
+        module = getattr(sys.modules.get("torch"), "__dict__", {}).get(kind)
+        if module and getattr(module, "is_initialized", bool)():
+            module.manual_seed_all(seed)
+
+
 def global_states() -> tuple[Any, ...]:
     torch = sys.modules.get("torch")
     return random.getstate(), np.random.get_state(), torch.get_rng_state() if torch else None

@@ -72,8 +72,8 @@ def encode(value: Any, keep_tensor: KeepTensor, place: str = "") -> Any:
     if isinstance(value, (np.ndarray, np.generic)):
         array = np.asarray(value)
         if torch and array.nbytes > LARGE_BYTES and not array.dtype.hasobject:
-            content = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
-            return tagged("array", _described(array, torch.from_numpy(content)))
+            flat = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
+            return tagged("array", _described(array, torch.from_numpy(flat)))
         content = array.ravel().tolist() if array.dtype == object else array.tobytes()
         return tagged("array" if isinstance(value, np.ndarray) else "scalar", _described(array, content))
     if isinstance(value, (bytes, bytearray)):

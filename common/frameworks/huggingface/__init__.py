@@ -150,7 +150,9 @@ class Resumable(TrainerCallback):
         run.load_best(self.state)
         self.trainer.state.best_model_checkpoint = str(run.output_dir / run.name / self.state.best_file)
         for tensor in self.trainer.model.state_dict().values() if run.group.size > 1 else ():
-            torch.distributed.broadcast(tensor, 0)
+            on_device = tensor.to(self.trainer.args.device).contiguous()  # NCCL takes no other
+            torch.distributed.broadcast(on_device, 0)
+            tensor.copy_(on_device)
 
     def _mean_loss(self) -> float:
         record = self.run.record

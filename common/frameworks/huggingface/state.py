@@ -121,6 +121,8 @@ class State(state.State):
             "last_logged": self.trainer._globalstep_last_logged,
             "unlogged_loss": float(self._loss_since_the_log()),
         }
+        if self.trainer.args.n_gpu > 1:  # in one process, Trainer keeps only the first one's generator
+            own["generators"] = torch.cuda.get_rng_state_all()
         torch.save(own, folder / OWN_FILE)
         of_rank = [folder / OWN_FILE, *folder.glob("rng_state*.pth")]
         parts = [state.Part(_mover(of_rank), is_per_rank=True)]
@@ -205,9 +207,7 @@ class State(state.State):
     def begin(self, loader: Any) -> None:
         """Once Trainer has restored itself: take back what it leaves out."""
         trainer, own = self.trainer, self._own
-        self.position = Position(
-            trainer, loader, own.get("position"), lambda: self._load_generators(self.stored)
-        )
+        self.position = Position(trainer, loader, own.get("position"), self._load_all_generators)
         self._has_begun = True
         if not self.stored:
             self._note_first_options()
@@ -229,6 +229,11 @@ class State(state.State):
         self._summed_since = self.trainer._globalstep_last_logged
         earlier, self._loss_to_add = self._loss_to_add, 0.0
         return loss + earlier if earlier else loss
+
+    def _load_all_generators(self) -> None:
+        self._load_generators(self.stored)
+        for device, stored in zip(range(self.trainer.args.n_gpu), self._own.get("generators", ())):
+            torch.cuda.set_rng_state(stored, device)
 
     def _note_first_options(self) -> None:
         groups = self.trainer.optimizer.param_groups
@@ -257,11 +262,13 @@ class State(state.State):
 
     def _check_finite(self) -> state.Writer:
         trained = {name: p.detach() for name, p in self.trainer.model.named_parameters() if p.requires_grad}
-        are_finite = {name: each.sum(dtype=torch.float32).isfinite() for name, each in trained.items()}
+        sums = [each.sum(dtype=torch.float32).to(self.trainer.args.device) for each in trained.values()]
+        are_finite = torch.stack(sums).isfinite().tolist()  # with one wait for the device, in this thread
 
         def check(_: Path) -> None:
-            if name := next((name for name in are_finite if not are_finite[name]), None):
-                raise NonFiniteError(name)
+            for name, is_finite in zip(trained, are_finite):
+                if not is_finite:
+                    raise NonFiniteError(name)
 
         return check
 

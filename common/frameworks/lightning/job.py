@@ -26,6 +26,7 @@ from common.report import Progress
 from common.run import Run
 from common.run.machine.launch import Launch
 from common.run.machine.ranks import Group, join
+from common.run.machine.stopping import WARNINGS
 from common.settings import LIMITS, Settings
 from common.storage import FolderStore, open_store
 from common.storage.threads import in_background
@@ -71,6 +72,9 @@ class Job:
         run.add_to_command({LIMITS: [trainer.max_epochs, trainer.max_steps, timers]}, "free")
         self._stack.enter_context(run)
         self._stack.callback(self.wait_until_packed)
+        cluster = trainer._accelerator_connector.cluster_environment
+        if getattr(cluster, "auto_requeue", False):  # Lightning requeues the job, unless the signal is taken
+            trainer._signal_connector._register_signal(cluster.requeue_signal, signal.SIG_DFL)
         store = FolderStore(Path(cfg.output_dir)) if has_own else open_store(cfg.train_url)
         run.group.from_rank_0(lambda: self._choose_start(logs.Delivered(store, run.name), given, run_of))
         run.resume(self.state)
@@ -80,8 +84,10 @@ class Job:
         """Lightning's own handler would end the job at SIGTERM with no save, and with status 0."""
         trainer = self.trainer
         handlers = trainer._signal_connector._original_handlers
-        for number in {signal.SIGTERM, signal.SIGINT} & handlers.keys():
-            trainer._signal_connector._register_signal(number, handlers.pop(number))
+        for number in handlers.keys() & WARNINGS:
+            handler = handlers.pop(number)  # it would come back after the run has closed
+            if number == signal.SIGTERM:
+                trainer._signal_connector._register_signal(number, handler)
         self._unsaved, self._epochs = Unsaved(trainer), self.run.epochs()
         self._stack.callback(setattr, trainer, "num_sanity_val_steps", trainer.num_sanity_val_steps)
         self._stack.callback(setattr, Progress, "bar", None)

@@ -51,6 +51,8 @@ def _become_torchrun(node: Launch, devices: int) -> None:
     """ModelArts starts one process on each node, however many devices it has."""
     options = [f"--nnodes={node.size}", f"--node_rank={node.rank}", f"--nproc_per_node={devices}"]
     options += [f"--master_addr={node.host}", f"--master_port={node.port}"]
+    # Its default is 30 seconds from SIGTERM to SIGKILL. An older torchrun would refuse the flag for this.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
     os.execv(sys.executable, [sys.executable, "-m", "torch.distributed.run", *options, *sys.argv])
 
 

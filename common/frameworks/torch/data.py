@@ -15,7 +15,13 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from common.checkpoint.record import Record
 from common.errors import UserError
-from common.frameworks.generic.in_use import digest_of, keeping_globals, one_thread, seed_globals
+from common.frameworks.generic.in_use import (
+    digest_of,
+    keeping_globals,
+    one_thread,
+    seed_devices,
+    seed_globals,
+)
 from common.report import log
 from common.run.data.batches import derive_seed
 from common.run.data.generators import OF_ORDER, OF_SAMPLES, Generators, are_seeded, find
@@ -238,6 +244,7 @@ def _seed_and_return(
 ) -> Iterable[int]:
     of_globals, of_held = seeds
     seed_globals(of_globals)
+    seed_devices(of_globals["torch"])
     (held or _of_worker).seed(of_held)
     return indices
 

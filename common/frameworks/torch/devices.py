@@ -20,6 +20,7 @@ from common.settings import Settings
 # Each adds its maker's card to PyTorch. Newer ones load with PyTorch, whether or not they are named here.
 PLUG_INS = ("torch_npu", "torch_mlu", "torch_gcu", "torch_br")
 MAX_THREADS_A_CORE = 4  # more would make a resumed run crawl
+MOST_WASTED_BYTES = 2**30
 
 
 def accelerator() -> str:
@@ -68,13 +69,19 @@ def backend_of(own: torch.device) -> str:
 
 def count(model: torch.nn.Module) -> tuple[int, int]:
     """How many accelerators hold a part of the model, and how many this process sees."""
-    used = {p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")}
+    used = {own for own in map(_computes_on, model.parameters()) if own.type not in ("cpu", "meta")}
     seen = getattr(torch, next(iter(used)).type).device_count() if used else 0
     return len(model.device_ids if isinstance(model, torch.nn.DataParallel) else used), seen
 
 
+def _computes_on(parameter: torch.Tensor) -> torch.device:
+    """With FSDP2's CPUOffloadPolicy, a parameter lies on the CPU between steps."""
+    mesh = getattr(parameter, "device_mesh", None)
+    return torch.device(mesh.device_type) if mesh is not None and parameter.is_cpu else parameter.device
+
+
 def environment_of(model: torch.nn.Module) -> dict[str, Any]:
-    return environment_on(next((p.device for p in model.parameters()), torch.device("cpu")))
+    return environment_on(next(map(_computes_on, model.parameters()), torch.device("cpu")))
 
 
 def environment_on(own: torch.device) -> dict[str, Any]:
@@ -164,6 +171,7 @@ class HostCopies:
     def __init__(self) -> None:
         self._buffers: dict[object, torch.Tensor] = {}
         self._busy: set[torch.device] = set()
+        self._wasted_bytes = 0
 
     def copy(self, key: object, tensor: torch.Tensor) -> torch.Tensor:
         """The copy is complete after `wait`."""
@@ -171,8 +179,16 @@ class HostCopies:
             self._busy.add(tensor.device)
         buffer = self._buffers.get(key)
         if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-            buffer = self._buffers[key] = torch.empty_like(tensor, device="cpu", pin_memory=is_queued)
+            is_pinned = is_queued and self._may_pin(tensor.numel() * tensor.element_size())
+            buffer = self._buffers[key] = torch.empty_like(tensor, device="cpu", pin_memory=is_pinned)
         return buffer.copy_(tensor.detach(), non_blocking=is_queued)
+
+    def _may_pin(self, size: int) -> bool:
+        """PyTorch rounds pinned memory up to a power of two. Other memory is only slower to copy into."""
+        waste = 2 ** (size - 1).bit_length() - size
+        if is_affordable := self._wasted_bytes + waste <= MOST_WASTED_BYTES:
+            self._wasted_bytes += waste
+        return is_affordable
 
     def wait(self) -> None:
         while self._busy:

@@ -53,10 +53,16 @@ def is_sharded(owner: Any) -> bool:
         for name in UNSUPPORTED.keys() & _kinds(part):
             raise UserError(f"the state of {name} cannot be saved: {UNSUPPORTED[name]}.")
     if isinstance(owner, nn.Module):
-        has_shards = any(map(is_dtensor, owner.state_dict().values()))
-        if has_shards and torch.__version__ < "2.7":
+        pieces = list(filter(is_dtensor, owner.state_dict().values()))
+        is_of_fsdp = any("FSDPModule" in _kinds(part) for part in owner.modules())
+        is_split_twice = any(not place.is_replicate() for each in pieces for place in each.placements[:-1])
+        if pieces and (is_split_twice or not is_of_fsdp):
+            raise UserError(
+                "under tensor parallel, several ranks need the same batch: use fully_shard alone."
+            )
+        if pieces and torch.__version__ < "2.7":
             raise UserError(f"PyTorch {torch.__version__} cannot load shards again: use 2.7 or later.")
-        return has_shards
+        return bool(pieces)
     if isinstance(owner, Optimizer):
         return is_zero(owner) or any(map(is_dtensor, parameters_of(owner)))
     if not (hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")):

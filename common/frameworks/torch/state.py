@@ -95,6 +95,7 @@ class State(state.State):
             [],
         )  # the options and schedules that the stored run began with
         self._has_same_precision = True
+        self._differing: dict[str, Any] = {}  # this rank's own parts, by their names
         self._classes: dict[str, type] = {}  # of the objects that a restart finds in the state
         self._restored: tuple[Any, ...] = ()  # a checkpoint, and how this state stood after its restore
 
@@ -171,8 +172,11 @@ class State(state.State):
         copies = plain.encode(parts, lambda _, tensor: own_copy(tensor))
         return lambda folder: torch.save(copies, folder / DIFFERING_FILE)
 
+    def expect_differing(self, folder: Path) -> None:
+        self._differing = read(folder / DIFFERING_FILE)
+
     def restore_differing(self, folder: Path) -> None:
-        stored = read(folder / DIFFERING_FILE)
+        stored, self._differing = self._differing, {}
         for name, (owner, _) in self._parts().items():
             if isinstance(owner, nn.Module) and name in stored:
                 self._load_into(owner, {**owner.state_dict(), **stored[name]})
@@ -259,7 +263,7 @@ class State(state.State):
         for number, (other, stored) in enumerate(zip(self.others, trainer["others"])):
             left_out = trainer[frozen.KEY][number] if frozen.KEY in trainer else {}
             whole = frozen.completed(other, {"state_dict": stored, frozen.KEY: left_out})
-            self._load_into(other, whole["state_dict"])
+            self._load_into(other, self._of_this_rank(other, whole["state_dict"]))
         for place, each in self._inner().items():
             if place in trainer.get("inner", ()):
                 with suppress(ValueError):  # it has other groups now, which its digest shows
@@ -267,6 +271,13 @@ class State(state.State):
         self._set_gradients(trainer.get("gradients", {}))
         self._stored_first = trainer["options"], trainer.get("first_schedules", [])
         self._use_changed_settings()
+
+    def _of_this_rank(self, owner: Any, stored: Any) -> Any:
+        for name, (each, _) in self._parts().items() if self._differing else ():
+            if each is owner and name in self._differing:
+                own = self._differing[name]
+                stored = {**stored, **own} if isinstance(owner, nn.Module) else own
+        return stored
 
     def _to_store(self, owner: Any) -> dict[str, Any]:
         if not (of_owner := self._frozen.get(id(owner))):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from common.frameworks.generic import in_use
+from common.report import log
 from common.run.state import State
 
 CPU_INFO = Path("/proc/cpuinfo")
@@ -36,6 +37,18 @@ def cores() -> int:
 def is_deterministic(environment: dict[str, Any]) -> bool:
     """Whether a step that is repeated gives the same bits."""
     return bool(environment.get("deterministic", environment["device"] == "CPU"))
+
+
+def tell_if_bits_repeat(environment: dict[str, Any], option: str) -> None:
+    if environment["device"] == "CPU":
+        return
+    if is_deterministic(environment):
+        log.info("The kernels are deterministic, so a resume on the same kind of device gives the same bits.")
+    else:
+        log.info(
+            "A resume restores everything, but this device's kernels round differently in each run, so the last "
+            f"bits will differ. For the same bits, give {option}, which may be slower."
+        )
 
 
 def deciding_part(environment: dict[str, Any]) -> dict[str, Any]:

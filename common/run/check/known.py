@@ -13,7 +13,6 @@ from common.errors import UserError
 from common.report import log
 from common.run.check import environment
 from common.run.start.plan import Plan
-from common.run.state import State
 
 DATA_VARIES = "varies"  # in place of what identifies data that the script changes itself
 
@@ -28,11 +27,11 @@ def check_environment(record: Record, then: dict[str, Any], now: dict[str, Any])
     record.exactness.environment = now
 
 
-def check_restored(record: Record, state: State) -> None:
+def check_restored(record: Record, digests: dict[str, str]) -> None:
     """Compare what the objects hold after a restore with what they held at the save."""
     if record.exactness.inexact:  # other ranks hold other shards, for example
         return
-    if record.commit.digests and (changed := changes(record.commit.digests, state.digests())):
+    if record.commit.digests and (changed := changes(record.commit.digests, digests)):
         parts = " and ".join(each.name for each in changed)
         advice = "Its load_state_dict probably changes what it is given"
         record.mark_inexact(f"{parts} came back other than it was saved", advice)

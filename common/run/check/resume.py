@@ -25,8 +25,14 @@ class ResumeCheck:
     """Compares this job's steps with its predecessor's, and records its own in `status`."""
 
     def __init__(
-        self, plan: Plan, digests: Digests, status: Status, write_status: Callable[[], None]
+        self,
+        plan: Plan,
+        digests: Digests,
+        status: Status,
+        write_status: Callable[[], None],
+        restored: dict[str, str],
     ) -> None:
+        """`restored` are the digests of the state as it is now."""
         self.plan, self.record, self.exactness = plan, plan.record, plan.record.exactness
         self.digests, self.status, self.write_status = digests, status, write_status
         self.predecessor = _predecessor(plan)
@@ -41,7 +47,7 @@ class ResumeCheck:
         if plan.is_resume:
             # An older checkpoint may lack something.
             self.exactness.left_out = self.exactness.left_out or digests.state.left_out()
-            known.check_restored(self.record, digests.state)
+            known.check_restored(self.record, restored)
         self._comparison = self._begin_comparison()
         self._counts_before = self.exactness.resumes = self.exactness.resumes or {
             "checked": 0,
@@ -56,17 +62,30 @@ class ResumeCheck:
         if not self._comparison.ahead:
             self.conclude()
 
-    def compare_restored(self) -> None:
+    def compare_restored(self, restored: dict[str, str]) -> None:
         """For a trainer that restores itself only after `run.resume`."""
         if self.plan.is_resume:
-            known.check_restored(self.record, self.digests.state)
+            known.check_restored(self.record, restored)
 
     def batch_taken(self, batch: Any) -> None:
         step = self.record.step + 1
         if step in self._comparison.ahead or self._is_recorded(step):
             self._batch.append(of_batch(batch))
 
-    def step_done(self, is_rehearsal: bool) -> None:
+    def wants_digests(self, is_rehearsal: bool) -> bool:
+        """Of the step that has just been counted."""
+        step = self.record.step
+        if not self._comparison.is_deterministic:
+            return False
+        if is_rehearsal or self._has_recorded_digests(step):
+            return True
+        if self._saved_step is None:  # they would be evidence for no checkpoint of this job
+            return False
+        # Until the optimizer has stepped, a digest shows nothing of what decides its update.
+        is_first = self._awaits_update and self._last_step - self._saved_step < STEPS_AFTER_SAVE
+        return is_first or (self._is_recorded(step) and self.digests.is_affordable)
+
+    def step_done(self, is_rehearsal: bool, takes_digests: bool) -> None:
         """At the boundary itself. The step's values may follow later."""
         step, before, self._last_step = self.record.step, self._last_step, self.record.step
         if before == self._comparison.first_step:
@@ -76,7 +95,7 @@ class ResumeCheck:
             self.status.step = step
         # A restart may group the steps of a block differently.
         batch = " ".join(self._batch[-STEPS_AFTER_SAVE:]) if all(self._batch) and step == before + 1 else ""
-        digests = self._take_digests(step, before, is_rehearsal) if self._comparison.is_deterministic else {}
+        digests = self._take_digests(step, is_rehearsal) if takes_digests else {}
         self._batch = []
         if batch or digests:
             self._unread[step] = Step(batch, {}, digests)
@@ -158,18 +177,12 @@ class ResumeCheck:
         saved_step = self._comparison.first_step if self._saved_step is None else self._saved_step
         return steps.is_recorded(step - saved_step)
 
-    def _take_digests(self, step: int, before: int, is_rehearsal: bool) -> dict[str, str]:
-        recorded = self._comparison.ahead.get(step)
-        if is_rehearsal or (recorded and recorded.digests):
-            found = self.digests.take(DIGEST_PATIENCE_SECONDS)
-        elif self._saved_step is None:  # they would be evidence for no checkpoint of this job
-            return {}
-        else:
-            # Until the optimizer has stepped, a digest shows nothing of what decides its update.
-            is_first = self._awaits_update and before - self._saved_step < STEPS_AFTER_SAVE
-            if not (is_first or (self._is_recorded(step) and self.digests.is_affordable)):
-                return {}
-            found = self.digests.take()
+    def _has_recorded_digests(self, step: int) -> bool:
+        return step in self._comparison.ahead and bool(self._comparison.ahead[step].digests)
+
+    def _take_digests(self, step: int, is_rehearsal: bool) -> dict[str, str]:
+        is_needed = is_rehearsal or self._has_recorded_digests(step)
+        found = self.digests.take(DIGEST_PATIENCE_SECONDS) if is_needed else self.digests.take()
         self._awaits_update &= steps.have_same_weights(found, self.record.commit.digests)
         return found
 

@@ -14,6 +14,7 @@ from common.frameworks.generic.in_use import (
     adapter_of,
     digest_of,
     global_states,
+    seed_devices,
     seed_globals,
     set_global_states,
 )
@@ -90,6 +91,7 @@ class Source:
                 set_global_states(states)
             elif not self.is_threaded:
                 self._seed_batch(of_pass, index)
+            seed_devices(of_pass + index * seeds.group.size + seeds.peer_of("torch"))
             try:
                 batch = next(iterator)
             except StopIteration:

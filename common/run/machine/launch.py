@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+import socket
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +22,7 @@ DEVICE_FILES = Path("/dev")
 
 
 class Launch(NamedTuple):
-    launcher: str = ""  # "msrun", "torchrun", "mpirun", "one process for each device" or "... each node"
+    launcher: str = ""  # such as "msrun", "torchrun", "mpirun" or "srun"
     rank: int = 0
     size: int = 1
     device_id: int = 0  # on this machine
@@ -56,6 +58,11 @@ def find_launch(cfg: Settings) -> Launch:
     elif "RANK_ID" in env:
         rank, size = _number(env, "RANK_ID"), _number(env, "RANK_SIZE", default=1)
         found = Launch(PER_DEVICE, rank, size, device_id, host or _first_host_in_rank_table(), port)
+    elif group := _live_group():
+        rank, size, host, port = group
+        found = Launch("a process group", rank, size, rank % max(count_cards(), 1), host, port)
+    elif _number(env, "SLURM_STEP_NUM_TASKS") > 1:
+        found = _under_srun(host)
     else:
         node = _number({**env, **flags}, "rank", "VC_TASK_INDEX")
         nodes = _number({**env, **flags}, "world_size", "MA_NUM_HOSTS", default=1)
@@ -65,6 +72,42 @@ def find_launch(cfg: Settings) -> Launch:
     # Launchers name the machine even if there is only one, and others can reach it by that name.
     is_one_machine = found.size in (1, ranks_here) or _number(env, "MA_NUM_HOSTS", "VC_WORKER_NUM") == 1
     return found._replace(host=LOOPBACK) if is_one_machine or not found.host else found
+
+
+def _under_srun(host: str) -> Launch:
+    env = os.environ
+    if _number(env, "SLURM_STEP_NUM_NODES") == 1:
+        host = LOOPBACK
+    elif not host:
+        raise UserError("the tasks are on several nodes: set MASTER_ADDR to the first, in the job script.")
+    port = _number(
+        env, "MASTER_PORT", default=20000 + _number(env, "SLURM_JOB_ID") % 1000 * 10
+    )  # jobs share nodes
+    device_id = 0 if count_cards() == 1 else _number(env, "SLURM_LOCALID")  # a task may see only its own
+    return Launch(
+        "srun", _number(env, "SLURM_PROCID"), _number(env, "SLURM_STEP_NUM_TASKS"), device_id, host, port
+    )
+
+
+def _live_group() -> tuple[int, int, str, int] | None:
+    """The rank, the size and where to meet, if the script has started PyTorch's group, as under mp.spawn."""
+    distributed = sys.modules.get("torch.distributed")
+    if not (distributed and (size := live_size()) > 1):
+        return None
+    rank, store = distributed.get_rank(), distributed.distributed_c10d._get_default_store()
+    with socket.create_server((LOOPBACK, 0)) as unused:  # the first call decides
+        store.compare_set(
+            f"resumable-training/{rank}", "", f"{socket.gethostname()} {unused.getsockname()[1]}"
+        )
+    hosts, ports = zip(*(store.get(f"resumable-training/{each}").decode().split() for each in range(size)))
+    host = LOOPBACK if len(set(hosts)) == 1 else os.environ.get("MASTER_ADDR", hosts[0])
+    return rank, size, host, int(ports[0])
+
+
+def live_size() -> int:
+    """The ranks of PyTorch's process group, or 0 if there is none."""
+    distributed = sys.modules.get("torch.distributed")
+    return distributed.get_world_size() if distributed and distributed.is_initialized() else 0
 
 
 def devices_on_node(cfg: Settings) -> int:

@@ -34,7 +34,7 @@ KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3, "TCP_USE
 MAX_MESSAGE_BYTES = 1024 * files.MB
 KEY_VARIABLE = "RESUMABLE_TRAINING_JOB_KEY"
 # The ranks of one job share these, and two jobs differ in at least one if they meet at the same port.
-JOB_VARIABLES = (KEY_VARIABLE, "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "MA_VJ_NAME")
+JOB_VARIABLES = (KEY_VARIABLE, "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "MA_VJ_NAME", "SLURM_JOB_ID")
 
 # The first byte of a message.
 DATA, REPORT, GOODBYE, FAILURE, QUESTION, ANSWER = b"D", b"R", b"G", b"F", b"Q", b"A"

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import math
+import multiprocessing.util
 import os
 import signal
+import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from common.frameworks.generic.in_use import LIBRARY_FOLDERS
+
+NAMES = ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP")
+WARNINGS = [getattr(signal, name) for name in NAMES if hasattr(signal, name)]
+PACKAGE = str(Path(__file__).parents[2]) + os.sep
 IMPORTED = time.monotonic()
 EXIT_SECONDS = 1.5  # for the interpreter and a framework to shut down
 MARGIN_SECONDS = 4.0
@@ -44,13 +52,24 @@ class Stopper:
         self._gaps: list[float] = []
 
     def listen(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
-                self._previous[number] = signal.signal(number, self._on_signal)
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for number in filter(_is_free, WARNINGS):
+            self._previous[number] = signal.signal(number, self._on_signal)
+        # A signal to the whole group must not end the loaders' workers before the save.
+        for worker in multiprocessing.active_children() if hasattr(os, "setpgid") else ():
+            if worker.daemon and worker.pid:
+                with suppress(OSError):
+                    os.setpgid(worker.pid, worker.pid)
+        multiprocessing.util.register_after_fork(self, Stopper._in_child)
+
+    def listens_to(self, number: int) -> bool:
+        return number in self._previous
 
     def close(self) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
+        while self._previous:
+            number, handler = self._previous.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def is_time_up(self, saving_seconds: float) -> bool:
         """Whether to stop now, since one more stretch of work and a save might not fit."""
@@ -77,6 +96,15 @@ class Stopper:
         if not self.signal:
             self.signal, self._signalled = number, time.monotonic()
 
+    def _in_child(self) -> None:
+        """A worker leaves the group, and so must notice by itself when its parent has gone."""
+        parent = multiprocessing.parent_process()
+        if self._previous and parent and multiprocessing.current_process().daemon:
+            if self.listens_to(signal.SIGTERM):
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)  # so that its parent can end it
+            os.setpgrp()
+            threading.Thread(target=_exit_after, args=[parent], daemon=True).start()
+
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         # A launcher may repeat a signal at once; a second Ctrl-C after a pause means "now".
         if number == self._handled == signal.SIGINT and time.monotonic() - self._signalled > 1:
@@ -84,5 +112,23 @@ class Stopper:
         if not self._handled:
             self._handled = number
             self.hear(number)
+            # Slurm sends it to the workers too, and PyTorch would report their end in the middle of a step.
+            if number == signal.SIGTERM and hasattr(signal, "SIGCHLD"):
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             if self.is_immediate:
                 raise Stopped
+
+
+def _is_free(number: int) -> bool:
+    """Not if the script handles or ignores it. A library's handler may not keep SIGTERM or Ctrl-C from saving."""
+    handler = signal.getsignal(number)
+    if not callable(handler):
+        return handler != signal.SIG_IGN
+    home = getattr(sys.modules.get(getattr(handler, "__module__", "")), "__file__", None) or ""
+    is_foreign = handler is signal.default_int_handler or home.startswith((*LIBRARY_FOLDERS, PACKAGE))
+    return is_foreign and number in (signal.SIGTERM, signal.SIGINT)
+
+
+def _exit_after(parent: multiprocessing.process.BaseProcess) -> None:
+    parent.join()
+    os._exit(1)

@@ -16,7 +16,7 @@ from common.checkpoint.record import Record
 from common.files import MB
 from common.report import log
 from common.run.machine.network import Network
-from common.run.machine.stopping import Stopper
+from common.run.machine.stopping import WARNINGS, Stopper
 from common.settings import Settings
 from common.storage import folder
 from common.storage.threads import in_background
@@ -197,7 +197,7 @@ class Watchdog:
     def _hear_signals(self) -> None:
         with suppress(BlockingIOError):
             for number in self._signals.recv(256):
-                if number in (signal.SIGTERM, signal.SIGINT):
+                if self.stopper.listens_to(number) and number in WARNINGS:
                     self.stopper.hear(number)
 
     def _arm_backstop(self) -> None:
