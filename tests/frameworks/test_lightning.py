@@ -229,6 +229,18 @@ def test_our_loop_calls_the_hooks_as_lightnings_does(tmp_path, options):
     assert hooks_called(tmp_path, [saver], **options) == hooks_called(tmp_path, [], **options)
 
 
+def test_an_epoch_that_has_become_shorter_still_steps_its_scheduler(tmp_path):
+    class Shrinking(boring_classes.BoringModel):
+        def on_train_epoch_end(self):
+            data.len -= 2
+
+    for callbacks in ([], [SaveCheckpoint(3)]):
+        data = boring_classes.RandomDataset(32, 8)
+        trainer = pl.Trainer(max_epochs=3, callbacks=callbacks, default_root_dir=tmp_path, logger=False)
+        trainer.fit(Shrinking(), torch.utils.data.DataLoader(data))
+        assert (trainer.global_step, trainer.lr_scheduler_configs[0].scheduler.last_epoch) == (18, 3)
+
+
 def test_no_private_name_hides_one_of_lightnings():
     private = [
         name for each in SaveCheckpoint.__mro__[:2] for name in vars(each) if name[1] != "_" == name[0]

@@ -70,6 +70,7 @@ def test_a_fit_resumes_inside_an_epoch_and_checks_itself(machine, package):
         "often_validated early_stopping",
         "max_steps by_step often_validated",
         "manual",
+        "own_hooks",
         "workers limited no_path",
         "stream",
         pytest.param("stream workers limited", marks=pytest.mark.long),
@@ -152,6 +153,7 @@ def test_damaged_files_cost_only_what_they_held(machine):
     (broken.store / "logs.zip").write_bytes(b"cut")
     said = broken.run()
     assert "from step 10" in said and ending(said)["weights"] == expected["weights"]
+    assert "leaves the ranking" not in said  # the run has its own copy of the best
     assert ending(said)["rows"] == expected["rows"] and zipfile.is_zipfile(broken.store / "logs.zip")
     assert [path.read_bytes() for path in broken.store.glob("logs.damaged-*")] == [b"cut"]
 

@@ -69,7 +69,7 @@ class Data(pl.LightningDataModule):
         return [loader, data.DataLoader(Points(12, 0.1), size, True)] if "two_loaders" in HABITS else loader
 
     def val_dataloader(self):
-        return data.DataLoader(Points(16, 0.05), 8)
+        return data.DataLoader(data.Subset(Points(24, 0.05), torch.randperm(24)[:16].tolist()), 8)
 
 
 class Counting(data.IterableDataset):
@@ -103,23 +103,35 @@ class Net(pl.LightningModule):
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=2)
         self.best = torchmetrics.MinMetric()
         self.outputs = []
+        self.is_first_step, self.folder = False, None
+        self.temperature = torch.ones(1, requires_grad=True)
         self.automatic_optimization = "manual" not in HABITS
 
     def loss_of(self, x, y):
-        scores = self.head(self.backbone(x))
+        scores = self.head(self.backbone(x)) * self.temperature
         return nn.functional.cross_entropy(scores, y), scores
 
     def on_train_start(self):
         self.best.reset()
+        self.folder = os.path.join(self.logger.log_dir, str(os.getpid()))
+        if "own_hooks" in HABITS:
+            os.makedirs(self.folder)
+            self.backbone.requires_grad_(False)
 
     def on_train_epoch_start(self):
-        self.weight = 1 + random.random()
+        self.weight, self.is_first_step = 1 + random.random(), True
+        if "own_hooks" in HABITS and self.current_epoch == 1:
+            self.backbone.requires_grad_(True)
 
     def training_step(self, batch, index):
         x, y = map(torch.cat, zip(*batch)) if "two_loaders" in HABITS else batch
         loss, scores = self.loss_of(x, y)
         self.accuracy(scores, y)
         self.outputs.append(loss.detach())
+        if "own_hooks" in HABITS:
+            loss, self.is_first_step = loss * (1 + self.is_first_step), False
+            self.log("worst", loss, on_epoch=True, reduce_fx=max)
+            assert os.path.isdir(self.folder)
         self.log("accuracy", self.accuracy, on_step=False, on_epoch=True)
         self.log("train_loss", loss, on_step=True, on_epoch=True, sync_dist=True, batch_size=len(x))
         if self.automatic_optimization:
@@ -148,6 +160,9 @@ class Net(pl.LightningModule):
         if "manual" in HABITS:
             return [torch.optim.Adam(part.parameters(), lr) for part in (self.backbone, self.head)]
         optimizer = torch.optim.Adam((self.head if "finetuning" in HABITS else self).parameters(), lr)
+        if "own_hooks" in HABITS:
+            optimizer.add_param_group({"params": [self.temperature]})
+            return [optimizer], [schedulers.LambdaLR(optimizer, lambda epoch: np.cos(epoch / 4))]
         if "by_step" in HABITS:
             cycle = schedulers.OneCycleLR(optimizer, lr, int(self.trainer.estimated_stepping_batches))
             return [optimizer], [{"scheduler": cycle, "interval": "step"}]
@@ -226,7 +241,10 @@ def main():
     if trainer.is_global_zero:
         with open(logger.experiment.metrics_file_path) as file:
             rows = [{name: value for name, value in row.items() if value} for row in csv.DictReader(file)]
-        top = {Path(path).name: digest_of(torch.load(path)["state_dict"]) for path in saver.best_k_models}
+        top = {
+            Path(path).name: digest_of(torch.load(path, weights_only=False)["state_dict"])
+            for path in saver.best_k_models
+        }
         print(json.dumps({"weights": digest_of(net.state_dict()), "top": top, "rows": rows}, sort_keys=True))
 
 

@@ -59,12 +59,15 @@ class Adapter:
         changed = {name: each.detach().cpu() for name, each in changed.items() if torch.is_tensor(each)}
         self._sort_sets(folder)
         self._complete_export(folder, changed)
-        exported = {
-            digest: [path.relative_to(folder).as_posix(), key]
-            for path in sorted(folder.rglob(EXPORT_FILE))
-            for key, digest in digests_of(load_file(path)).items()
+        exported: dict[str, tuple[torch.Tensor, list[str]]] = {}
+        for path in sorted(folder.rglob(EXPORT_FILE)):
+            tensors, file = load_file(path), path.relative_to(folder).as_posix()
+            exported |= {digest: (tensors[key], [file, key]) for key, digest in digests_of(tensors).items()}
+        places = {
+            name: exported[digest][1]
+            for name, digest in digests_of(changed).items()
+            if digest in exported and torch.equal(exported[digest][0].flatten(), changed[name].flatten())
         }
-        places = {name: exported[each] for name, each in digests_of(changed).items() if each in exported}
         rest = {name: each.clone() for name, each in changed.items() if name not in places}
         torch.save({"places": places, "rest": rest}, folder / STATE_FILE)
 

@@ -23,7 +23,13 @@ from common.frameworks.torch import devices
 from common.frameworks.torch.digests import digests_of
 from common.frameworks.torch.optimizers import options_of
 from common.frameworks.torch.state import State as TorchState
-from common.frameworks.torch.weights_files import load_fitting, read, shapes_of, try_way_back
+from common.frameworks.torch.weights_files import (
+    allowing_numbers,
+    load_fitting,
+    read,
+    shapes_of,
+    try_way_back,
+)
 from common.run import state
 
 PROGRESS_FILE, OWN_FILE = "trainer_state.json", "position.pth"
@@ -192,7 +198,8 @@ class State(state.State):
         """A value that the script now sets differently beats the stored one. Trainer would ignore it."""
         optimizer, scheduler = self.trainer.optimizer, self.trainer.lr_scheduler
         self._note_first_options()
-        load(folder)
+        with allowing_numbers():
+            load(folder)
         for group, then, now in zip(
             optimizer.param_groups, self._own.get("options", ()), self._first_options
         ):

@@ -71,6 +71,8 @@ class Batches:
             reader.begin_pass(epoch)
         reader.source.find_generators(NEW_RUN, None, epoch)
         fetcher.iterator, fetcher.fetched = self._seeded(reader, epoch), reader.index
+        if fetcher.length is not None:  # it may change from epoch to epoch
+            fetcher.length = len(self._lightnings_iterator)
         fetcher.done = fetcher.length is not None and fetcher.fetched >= fetcher.length
         if hasattr(fetcher, "batches"):  # with no length, it reads one ahead to know which batch is the last
             fetcher.batches = list(islice(fetcher.iterator, int(fetcher.length is None)))
@@ -94,6 +96,7 @@ class Batches:
             loader = _batches_of(combined)
         elif isinstance(loader, Iterator):  # it cannot begin again
             loader = chain([batch for batch, *_ in getattr(fetcher, "batches", ())], loader)
+        self._lightnings_iterator = combined._iterator
         combined.reset()
         self._combined, fetcher._combined_loader = combined, None
         # With seed_everything(workers=True), each rank's workers draw other numbers.

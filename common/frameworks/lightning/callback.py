@@ -19,6 +19,7 @@ from common.frameworks.lightning import ending, logs, loop
 from common.frameworks.lightning.batches import Batches, EarlierBatches
 from common.frameworks.lightning.job import Job, hyperparameters
 from common.frameworks.lightning.ranking import PACKAGES, Ranking
+from common.frameworks.torch.weights_files import allowing_numbers
 from common.report import exit_on_error, log
 from common.run.data.seeds import Seeds
 from common.run.machine.ranks import Group
@@ -221,20 +222,25 @@ class SaveCheckpoint(Ranking):
     ) -> None:
         """Lightning restores itself, from the run's newest checkpoint if that is the one to go on from."""
         job, self._given_path = self._job, path
+        options = () if weights_only is None else (weights_only,)
+        is_recent = min(Version(PACKAGES[0].__version__), Version(torch.__version__)) >= Version("2.6")
+        is_restricted = is_recent if weights_only is None else weights_only
         if job:
 
             def run_of(given: Path) -> str | None:
-                checkpoint = torch.load(given, "cpu", weights_only=weights_only)
+                with allowing_numbers():
+                    checkpoint = torch.load(given, "cpu", weights_only=is_restricted)
                 return None if _is_inside_epoch(checkpoint) else self._state_in(checkpoint).get("run", "")
 
-            job.state.weights_only = weights_only
+            job.load_options, job.state.is_restricted = options, is_restricted
             job.open(path, run_of, self.free)
             if not path and job.run.is_rerun:
                 raise UserError(
                     f"{self.path_final_save} holds a finished run: to take its model, give fit "
                     "ckpt_path=saver.fetch_latest(). To train again, choose another path_final_save."
                 )
-        restore(job.state.path if job and job.is_restored else path, weights_only)
+        with allowing_numbers():
+            restore(job.state.path if job and job.is_restored else path, *options)
         checkpoint = trainer._checkpoint_connector._loaded_checkpoint
         self._stored = stored = self._state_in(checkpoint)
         if _is_inside_epoch(checkpoint) and not (job and job.is_restored):
@@ -300,7 +306,9 @@ class SaveCheckpoint(Ranking):
         if job:
             job.run.group.from_rank_0(lambda: job.continue_archive(self._own["run"], source))
         if source or is_restored:
-            self._take_over(trainer, source, stored, archive or None)
+            self._take_over(
+                trainer, source, stored, archive or None, job.best_checkpoint if job else lambda: None
+            )
         if job and job.delivered:
             epoch = trainer.fit_loop.epoch_progress.current.processed
             job.earlier = job.delivered.to_keep(epoch, self._own_files(), is_restored or bool(self._fits))

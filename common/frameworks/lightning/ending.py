@@ -28,16 +28,19 @@ def describe(trainer: Any) -> dict[str, Any]:
         "plateaus": [None if (epoch + 1) % each.frequency else metrics.get(each.monitor) for each in configs],
         "is_cut_short": is_ending and not trainer.is_last_batch,
     }
-    module = trainer.lightning_module
+    return {"ending": ending, "layers": layers_of(trainer.lightning_module)}
+
+
+def layers_of(module: Any) -> dict[str, list[str]]:
+    """What fine-tuning changes."""
     modules = dict(module.named_modules())
-    layers = {
+    return {
         "frozen": [name for name, parameter in module.named_parameters() if not parameter.requires_grad],
         "evaluating": [name for name, each in modules.items() if not each.training],
         "untracked": [
             name for name, each in modules.items() if not getattr(each, "track_running_stats", True)
         ],
     }
-    return {"ending": ending, "layers": layers}
 
 
 def make_up_for(trainer: Any, stored: dict[str, Any]) -> None:
@@ -46,8 +49,11 @@ def make_up_for(trainer: Any, stored: dict[str, Any]) -> None:
     for config, value in zip(_plateaus(trainer), ending.get("plateaus", ())):
         if value is not None:
             module.lr_scheduler_step(config.scheduler, value)
-    if not (layers := stored.get("layers")):
-        return
+    if layers := stored.get("layers"):
+        restore_layers(module, layers)
+
+
+def restore_layers(module: Any, layers: dict[str, list[str]]) -> None:
     for name, parameter in module.named_parameters():
         if parameter.is_floating_point():
             parameter.requires_grad = name not in layers["frozen"]

@@ -17,11 +17,13 @@ from tqdm import tqdm
 
 from common import files
 from common.errors import UserError
+from common.frameworks.generic.in_use import keeping_globals
 from common.frameworks.lightning import logs
 from common.frameworks.lightning.batches import Batches
 from common.frameworks.lightning.ending import FINDERS, callbacks_of
 from common.frameworks.lightning.state import State
 from common.frameworks.lightning.unsaved import Unsaved
+from common.frameworks.torch.weights_files import allowing_numbers
 from common.report import Progress
 from common.run import Run
 from common.run.machine.launch import Launch
@@ -46,6 +48,7 @@ class Job:
         self.state.before_commit = self.wait_until_packed
         self.delivered: logs.Delivered | None = None
         self.earlier: dict[str, Path] = {}  # what the archive keeps of those before it
+        self.load_options: tuple[bool, ...] = ()  # fit's weights_only, which Lightning 2.5 lacks
         self.has_trained = False
         self.ranked_by: tuple[str, bool] | None = None  # if this epoch has entered the top k
         self._loss: Any = None  # of the step so far
@@ -92,8 +95,13 @@ class Job:
         self._stack.callback(setattr, trainer, "num_sanity_val_steps", trainer.num_sanity_val_steps)
         self._stack.callback(setattr, Progress, "bar", None)
         Progress.bar = tqdm  # the run's lines must step around Lightning's bar
-        if self.is_restored:
-            trainer.num_sanity_val_steps = 0
+        if self.is_restored and trainer.num_sanity_val_steps and trainer.enable_validation:
+            trainer.num_sanity_val_steps, trainer.validating = 0, True
+            with (
+                keeping_globals()
+            ):  # the sanity check would have made these loaders, with these random numbers
+                trainer.fit_loop.epoch_loop.val_loop.setup_data()
+            trainer.training = True
         try:
             yield
         except BaseException as error:
@@ -113,16 +121,23 @@ class Job:
     def restore_after_search(self) -> None:
         """A search for a learning rate or a batch size makes Lightning drop the rest of what it was restoring."""
         if callbacks_of(self.trainer, *FINDERS):
-            self.trainer._checkpoint_connector.restore(self.state.path, self.state.weights_only)
+            self._let_lightning_restore()
 
     def restore_again(self) -> None:
         rest = self.state.stored_rest
-        self.trainer._checkpoint_connector.restore(self.state.path, self.state.weights_only)
+        self._let_lightning_restore()
         self._unsaved.load_state_dict(rest["unsaved"])
         if self.logger_files:
             self.logger_files.bring_back(self._logs, rest["rows"])
         self.state.rest = dict  # digests can be taken from now on
         self.run.compare_restored()
+
+    def best_checkpoint(self) -> Path | None:
+        """On rank 0: the run's own copy, in case logs.zip no longer has it."""
+        self.state.offered = None
+        if self.is_restored:
+            self.run.load_best(self.state)
+        return self.state.offered
 
     def epoch_begins(self, batches: Batches) -> None:
         trainer, run = self.trainer, self.run
@@ -194,6 +209,10 @@ class Job:
     @property
     def _logs(self) -> Path:
         return self.run.output_dir / self.run.name / "logs"
+
+    def _let_lightning_restore(self) -> None:
+        with allowing_numbers():
+            self.trainer._checkpoint_connector.restore(self.state.path, *self.load_options)
 
     def _rest(self, batches: Batches) -> dict[str, Any]:
         rows = self.logger_files.copy_to(self._logs) if self.logger_files else []

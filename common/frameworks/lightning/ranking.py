@@ -7,6 +7,7 @@ import importlib.util
 import itertools
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +91,12 @@ class Ranking(*(package.callbacks.ModelCheckpoint for package in PACKAGES)):  # 
         return path
 
     def _take_over(
-        self, trainer: Any, source: Path | None, stored: dict[str, Any], archive: Path | None
+        self,
+        trainer: Any,
+        source: Path | None,
+        stored: dict[str, Any],
+        archive: Path | None,
+        spare_best: Callable[[], Path | None],
     ) -> None:
         """Bring the run's files from beside the checkpoint that fit was given, or else from the archive."""
         ranked = {*self.best_k_models, self.best_model_path, self.last_model_path} - {""}
@@ -105,6 +111,8 @@ class Ranking(*(package.callbacks.ModelCheckpoint for package in PACKAGES)):  # 
         places: dict[str, str] = {}
         for name in sorted({*names, newest} - {""}) if trainer.is_global_zero else ():
             found = next((each / name for each in folders if _is_file_in(each, each / name)), None)
+            if not found and name == self._name_of(self.best_model_path):
+                found = spare_best()
             if not found or os.pardir in Path(name).parts:
                 log.warning(f"{name} is no longer there, and leaves the ranking")
                 continue

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.serialization import default_restore_location
 
 from common.errors import NonFiniteError, UserError
 from common.frameworks.generic import plain
@@ -40,7 +41,8 @@ class State(state.State):
     def __init__(self, trainer: Any) -> None:
         self.trainer, self.module = trainer, trainer.lightning_module
         self.path: Path | None = None
-        self.weights_only: bool | None = None  # as fit was given it
+        self.offered: Path | None = None
+        self.is_restricted = True  # Lightning's reader runs no code
         self.stored_rest: dict[str, Any] = {}
         self.rest: Callable[[], dict[str, Any]] | None = None
         self.before_commit: Callable[[], None] = lambda: None
@@ -51,7 +53,8 @@ class State(state.State):
         return {name: list(each.shape) for name, each in parameters if not torch.nn.parameter.is_lazy(each)}
 
     def load_weights(self, path: Path, partial: bool) -> None:
-        """Lightning loads the checkpoint that fit was given."""
+        """Lightning loads the checkpoint that fit was given. The run's best is only copied."""
+        self.offered = path
 
     def restore(self, folder: Path) -> None:
         self.path = folder / self.weights_file
@@ -61,7 +64,11 @@ class State(state.State):
         device = self.trainer.strategy.root_device
 
         def place(storage: Any, where: str) -> Any:
-            return storage if where == "cpu" or device.type == "cpu" else storage.to(device=device)
+            return (
+                storage
+                if where == "cpu" or device.type == "cpu"
+                else default_restore_location(storage, str(device))
+            )
 
         self.stored_rest = torch.load(folder / REST_FILE, place, weights_only=True)
 
@@ -75,7 +82,7 @@ class State(state.State):
     def try_way_back(self) -> None:
         checkpoint = self.trainer._checkpoint_connector.dump_checkpoint(False)
         checkpoint |= checkpoint.pop("callbacks")
-        for key, content in checkpoint.items() if self.weights_only is not False else ():
+        for key, content in checkpoint.items() if self.is_restricted else ():
             if key not in HYPERPARAMETERS:
                 try_way_back(f"the checkpoint's {key}, unless fit has weights_only=False", content)
 

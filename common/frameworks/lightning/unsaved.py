@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import copy
+import os
 from collections import deque
+from collections.abc import Iterator
 from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
 
+from common.errors import UserError
 from common.frameworks.generic import plain
+from common.frameworks.lightning.ending import layers_of, restore_layers
 from common.frameworks.lightning.ranking import PACKAGES
 from common.frameworks.torch import shards
 from common.frameworks.torch.digests import digests_of
+from common.uploader import warn_once
 
 INTERNAL = vars(PACKAGES[0].LightningModule()).keys()
 LOG_OPTIONS = (
@@ -27,6 +33,7 @@ LOG_OPTIONS = (
 )
 TOTALS = ("value", "cumulated_batch_size", "has_reset", "_forward_cache", "_update_count")
 LOGGING = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "_first_loop_iter", "_current_fx")
+OF_PYTHON = {"Python's max": max, "Python's min": min, "Python's sum": sum}
 DEEPEST = 6
 
 
@@ -38,15 +45,19 @@ class Unsaved:
 
     def __init__(self, trainer: Any) -> None:
         self.trainer, self.module = trainer, trainer.lightning_module
-        self._at_first = {place: _digest(value) for place, value in self._attributes().items()}
+        self._at_first = self._attributes()  # the very objects
+        self._first_digests = {place: _digest(value) for place, value in self._at_first.items()}
+        self._small_at_first = {at: copy.copy(each) for at, each in self._at_first.items() if _is_small(each)}
+        self._classes = plain.classes_in(self._at_first)
 
     def state_dict(self) -> dict[str, Any]:
-        module, found = self.module, self._attributes()
+        module = self.module
         results = self.trainer.fit_loop.epoch_loop._results
         # Under manual optimization, the script may sum the gradients of several batches.
         parameters = () if module.automatic_optimization else module.named_parameters()
         return {
-            "attributes": {at: each for at, each in found.items() if _digest(each) != self._at_first.get(at)},
+            "attributes": dict(self._changed()),
+            "layers": layers_of(module),
             "buffers": {name: each for name, each in module.named_buffers() if not shards.is_dtensor(each)},
             "gradients": {name: each.grad for name, each in parameters if not shards.is_dtensor(each)},
             "results": [_describe(each) for each in results.values()],
@@ -55,13 +66,17 @@ class Unsaved:
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         module, owners = self.module, self._owners()
-        for place, value in stored["attributes"].items():
+        for place, (value, is_first_object) in stored["attributes"].items():
             whose, _, name = place.rpartition("/")
             if whose in owners:
-                now = vars(owners[whose]).get(name)
-                value = plain.decode(value, now)
-                if not (_is_plain(now) and _digest(now) == _digest(value)):  # it may be another's alias
-                    vars(owners[whose])[name] = value
+                first = self._at_first.get(place) if is_first_object else None
+                vars(owners[whose])[name] = _filled(first, plain.decode(value, self._at_first.get(place)))
+        for place in (
+            self._small_at_first.keys() - stored["attributes"].keys()
+        ):  # a repeated hook may have set it
+            whose, _, name = place.rpartition("/")
+            vars(owners[whose])[name] = _filled(self._at_first[place], self._small_at_first[place])
+        restore_layers(module, stored["layers"])
         for name, buffer in stored["buffers"].items():
             whose, _, name = name.rpartition(".")
             buffers = module.get_submodule(whose)._buffers
@@ -76,12 +91,26 @@ class Unsaved:
         for options, totals, metric in stored["results"]:
             value = module.get_submodule(metric) if metric else totals["value"]
             options = {**options, "sync_dist_fn": self.trainer.strategy.reduce, "metric_attribute": metric}
+            options["reduce_fx"] = OF_PYTHON.get(options["reduce_fx"], options["reduce_fx"])
             # Lightning must make the entry, but its ranks have already reduced this value.
             results.log(value=value, batch_size=1, **{**options, "sync_dist": False})
             result = results[f"{options['fx']}.{options['name']}"]
             result.meta.sync.should = options["sync_dist"]
             vars(result).update(totals)
         vars(self.trainer._logger_connector).update(stored["logging"])
+
+    def _changed(self) -> Iterator[tuple[str, tuple[Any, bool]]]:
+        """Each value, and whether it is still the first object."""
+        for place, value in self._attributes().items():
+            is_first_object = place in self._at_first and value is self._at_first[place]
+            if _digest(value) == self._first_digests.get(place):
+                continue
+            try:
+                plain.check_classes(plain.encode(value, lambda _, tensor: tensor), self._classes)
+            except UserError:
+                warn_once(f"a restart will not have {place.strip('/')}: store it in on_save_checkpoint")
+            else:
+                yield place, (value, is_first_object)
 
     def _owners(self) -> dict[str, Any]:
         libraries = ("lightning.", "pytorch_lightning.", __name__.rpartition(".")[0])
@@ -98,13 +127,28 @@ class Unsaved:
             for whose, owner in self._owners().items()
             for name, value in vars(owner).items()
             if name not in INTERNAL and (_is_plain(value) or _is_meter(value))
+            if not (isinstance(value, str) and os.sep in value)  # a path belongs to this machine
         }
+
+
+def _filled(first: Any, value: Any) -> Any:
+    """An object that training has changed in place stays the same, since others may hold it."""
+    if isinstance(first, torch.Tensor) and first.shape == value.shape:
+        first.data.copy_(value)
+    elif isinstance(first, (list, np.ndarray)):
+        first[:] = value
+    elif isinstance(first, (dict, set)):
+        first.clear()
+        first.update(value)
+    else:
+        return value
+    return first
 
 
 def _describe(result: Any) -> list[Any]:
     meta = result.meta
     options = {name: getattr(meta, name) for name in LOG_OPTIONS}
-    options["reduce_fx"] = meta.reduce_fx.__name__
+    options["reduce_fx"] = "Python's " * (meta.reduce_fx in OF_PYTHON.values()) + meta.reduce_fx.__name__
     options |= {"sync_dist": meta.sync.should, "rank_zero_only": meta.sync.rank_zero_only}
     totals = {name: vars(result)[name] for name in TOTALS if _is_plain(vars(result).get(name, result))}
     return [options, totals, None if result.is_tensor else meta.metric_attribute]
@@ -117,6 +161,10 @@ def _is_plain(value: Any, depth: int = DEEPEST) -> bool:
     is_random = isinstance(value, (torch.Generator, np.random.Generator, np.random.RandomState))
     is_array = type(value) is torch.Tensor or (isinstance(value, np.ndarray) and value.dtype != object)
     return value is None or is_random or is_array or isinstance(value, (Number, str))
+
+
+def _is_small(value: Any) -> bool:
+    return value is None or isinstance(value, Number) or (isinstance(value, (list, dict, set)) and not value)
 
 
 def _is_meter(value: Any) -> bool:

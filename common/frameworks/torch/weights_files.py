@@ -10,7 +10,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -59,15 +59,19 @@ def portable(value: Any, name: str = "") -> Any:
     )
 
 
-def _load(file: Path | io.BytesIO) -> Any:
+def allowing_numbers() -> AbstractContextManager[Any]:
+    """Inside it, the restricted reader takes NumPy's numbers, which a schedule may have computed."""
     scalar = np.float64(0).__reduce__()[0]
     numbers = [scalar, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefd"}]
     if torch.__version__ >= "2.6":  # NumPy 1 and 2 spell it differently
         numbers += [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
     if torch.__version__ < "2.4":  # MultiStepLR holds one, and there is no public way to allow it
         torch._weights_only_unpickler._get_allowed_globals()["collections.Counter"] = Counter
-    allowing = getattr(torch.serialization, "safe_globals", nullcontext)
-    with allowing(numbers):
+    return getattr(torch.serialization, "safe_globals", nullcontext)(numbers)
+
+
+def _load(file: Path | io.BytesIO) -> Any:
+    with allowing_numbers():
         return torch.load(file, map_location="cpu", weights_only=True)
 
 
