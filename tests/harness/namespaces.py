@@ -19,7 +19,7 @@ class Node:
         self.name, self.address = name, address
 
     def command(self, *words):
-        return ["ip", "netns", "exec", self.name, *map(str, words)]
+        return ["nsenter", f"--net=/run/netns/{self.name}", *map(str, words)]  # Slurm needs /sys as it is
 
     def ip(self, words):
         subprocess.check_call(["ip", "-n", self.name, *words.split()])

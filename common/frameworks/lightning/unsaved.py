@@ -57,6 +57,7 @@ class Unsaved:
         parameters = () if module.automatic_optimization else module.named_parameters()
         return {
             "attributes": dict(self._changed()),
+            "no_longer_plain": sorted(self._small_at_first.keys() - self._attributes().keys()),
             "layers": layers_of(module),
             "buffers": {name: each for name, each in module.named_buffers() if not shards.is_dtensor(each)},
             "gradients": {name: each.grad for name, each in parameters if not shards.is_dtensor(each)},
@@ -71,9 +72,8 @@ class Unsaved:
             if whose in owners:
                 first = self._at_first.get(place) if is_first_object else None
                 vars(owners[whose])[name] = _filled(first, plain.decode(value, self._at_first.get(place)))
-        for place in (
-            self._small_at_first.keys() - stored["attributes"].keys()
-        ):  # a repeated hook may have set it
+        # These were as at first, but a hook that was repeated may have set them.
+        for place in self._small_at_first.keys() - {*stored["attributes"], *stored["no_longer_plain"]}:
             whose, _, name = place.rpartition("/")
             vars(owners[whose])[name] = _filled(self._at_first[place], self._small_at_first[place])
         restore_layers(module, stored["layers"])
