@@ -36,12 +36,11 @@ SlurmdSpoolDir={0}/spool
 SlurmctldPidFile={0}/controller.pid
 SlurmdPidFile={0}/node.pid
 ReturnToService=2
+SchedulerParameters=sched_interval=2
 NodeName=localhost NodeAddr=127.0.0.1 CPUs=2 State=UNKNOWN
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
-PROGRAM = (
-    f"{ROOT}/tests/programs/launched.py --epoch_size 8 --pause 0.2 --output_dir disk$SLURM_RESTART_COUNT"
-)
+PROGRAM = f"{ROOT}/tests/programs/launched.py --epoch_size 8 --pause 0.2"
 LAUNCHERS = {
     "srun": "srun python",
     "torchrun": "srun --ntasks 1 --cpus-per-task 2 torchrun --nproc-per-node 2 --master-addr 127.0.0.1",
@@ -78,7 +77,8 @@ def test_a_job_that_is_preempted_three_times_ends_identical(slurm, tmp_path, lau
     (manual,) = re.findall(r"(?s)```sh\n(#!/bin/bash.*?)```", (ROOT / "docs/clusters.md").read_text())
 
     def submit(name):
-        text = re.sub(r"(?m)^srun .*", f"{LAUNCHERS[launcher]} {PROGRAM} --train_url {name}", manual)
+        places = f"--train_url {name} --output_dir {name}-disk$SLURM_RESTART_COUNT"
+        text = re.sub(r"(?m)^srun .*", f"{LAUNCHERS[launcher]} {PROGRAM} {places}", manual)
         (tmp_path / f"{name}.sh").write_text(re.sub(r"#SBATCH --gpus.*\n", "", text))
         return slurm("sbatch", "--parsable", f"--output={name}.out", f"{name}.sh").strip()
 
@@ -87,13 +87,8 @@ def test_a_job_that_is_preempted_three_times_ends_identical(slurm, tmp_path, lau
             return (tmp_path / f"{name}.out").read_text()
         return ""
 
-    def wait_for(words, job):
-        def is_there():
-            if "PENDING" in slurm("squeue", "--noheader", "--format=%T"):  # Slurm would hold it for a while
-                slurm("sh", "-c", f"scontrol update JobId={job} StartTime=now || true")
-            return words in said("broken")
-
-        wait_until(is_there, 300)
+    def wait_for(words):
+        wait_until(lambda: words in said("broken"), 300)
 
     submit("straight")
     wait_until(lambda: "ended with" in said("straight"), 300)
@@ -101,9 +96,9 @@ def test_a_job_that_is_preempted_three_times_ends_identical(slurm, tmp_path, lau
     # The warning before the time limit, and two pre-emptions, which send SIGTERM to every process.
     warning, requeue = ["scancel", "--signal=TERM", job], ["scontrol", "requeue", job]
     for step, command in ((10, warning), (30, requeue), (50, requeue)):
-        wait_for(f"step {step}\n", job)
+        wait_for(f"step {step}\n")
         slurm(*command)
-    wait_for("ended with", job)
+    wait_for("ended with")
     assert ending_of(said("broken")) == ending_of(said("straight"))
     resumed = [int(step) for step in re.findall(r"Continuing 'checkpoint' from step (\d+)", said("broken"))]
     assert len(resumed) == 3 and all(kept >= step for kept, step in zip(resumed, (10, 30, 50))), said(

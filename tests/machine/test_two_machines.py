@@ -17,11 +17,11 @@ from tests.harness.namespaces import needs_root, network
 from tests.harness.support import ROOT, wait_until
 
 pytestmark = [pytest.mark.campaign, needs_root]
-LAUNCHED = [ROOT / "tests/programs/launched.py", "--epoch_size=40", "--pause=0.2"]
+LAUNCHED = [ROOT / "tests/programs/launched.py", "--epoch_size=24", "--pause=0.2"]
 PROGRAMS = {
     "data parallel": LAUNCHED,
     "FSDP2": [*LAUNCHED, "--sharded=true"],
-    "LeNet": [ROOT / "train_lenet_ms.py", "--epoch_size=40"],
+    "LeNet": [ROOT / "train_lenet_ms.py", "--epoch_size=24"],
 }
 SECONDS_TO_END = 300
 
@@ -60,12 +60,12 @@ class Cluster:
         self.disks = [self.folder / f"start-{self.starts}-node-{number}" for number in range(2)]
         self.jobs, first, port = [], self.nodes[0].address, 29000 + 20 * self.starts
         for number, (node, disk) in enumerate(zip(self.nodes, self.disks)):
-            launcher = (
-                f"torchrun --nnodes=2 --max-restarts=1 --rdzv-conf=timeout=60 --local-addr={node.address}"
-            )
+            launcher = "torchrun --nnodes=2 --max-restarts=1 --rdzv-backend=c10d --rdzv-id=job"
+            launcher += f" --rdzv-endpoint={first}:{port} --local-addr={node.address}"
+            launcher += f" --rdzv-conf=is_host={int(not number)},join_timeout=45,read_timeout=30"
             if "lenet" in str(self.program[0]):
                 launcher = "msrun --worker_num=2 --local_worker_num=1 --join=True --cluster_time_out=60"
-            launcher += f" --node_rank={number} --master_addr={first} --master_port={port}"
+                launcher += f" --node_rank={number} --master_addr={first} --master_port={port}"
             flags = f"--output_dir={disk}/output", f"--train_url=s3://runs/{name}", "--save_every_seconds=2"
             (disk / "tmp").mkdir(parents=True)
             with (disk / "said.log").open("w") as log:
