@@ -78,7 +78,7 @@ def test_a_job_that_is_preempted_three_times_ends_identical(slurm, tmp_path, lau
 
     def submit(name):
         places = f"--train_url {name} --output_dir {name}-disk$SLURM_RESTART_COUNT"
-        text = re.sub(r"(?m)^srun .*", f"{LAUNCHERS[launcher]} {PROGRAM} {places}", manual)
+        text = re.sub(r"(?m)^srun .*", f"{LAUNCHERS[launcher]} {PROGRAM} {places} &", manual)
         (tmp_path / f"{name}.sh").write_text(re.sub(r"#SBATCH --gpus.*\n", "", text))
         return slurm("sbatch", "--parsable", f"--output={name}.out", f"{name}.sh").strip()
 
@@ -94,7 +94,7 @@ def test_a_job_that_is_preempted_three_times_ends_identical(slurm, tmp_path, lau
     wait_until(lambda: "ended with" in said("straight"), 300)
     job = submit("broken")
     # The warning before the time limit, and two pre-emptions, which send SIGTERM to every process.
-    warning, requeue = ["scancel", "--signal=TERM", job], ["scontrol", "requeue", job]
+    warning, requeue = ["scancel", "--batch", "--signal=USR1", job], ["scontrol", "requeue", job]
     for step, command in ((10, warning), (30, requeue), (50, requeue)):
         wait_for(f"step {step}\n")
         slurm(*command)
