@@ -15,6 +15,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks import gpu_segmentation
 from benchmarks.gpu_workloads import WORKLOADS
 from benchmarks.measure import ROOT
 from common.errors import JobError
@@ -58,6 +59,7 @@ def main() -> None:
     for workload, seconds, verdict in zip(args.workloads, times, verdicts):
         ratios = " | ".join(f"{seconds[way] / seconds['bare']:.2f}×" for way in ("run", "deterministic"))
         print(f"| {workload} | {1000 * seconds['bare']:.1f} ms | {ratios} | {verdict} |")
+    gpu_segmentation.main()
 
 
 if __name__ == "__main__":

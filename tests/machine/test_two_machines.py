@@ -17,7 +17,7 @@ from tests.harness.namespaces import needs_root, network
 from tests.harness.support import ROOT, wait_until
 
 pytestmark = [pytest.mark.campaign, needs_root]
-LAUNCHED = [ROOT / "tests/programs/launched.py", "--epoch_size=24", "--pause=0.2"]
+LAUNCHED = [ROOT / "tests/programs/launched.py", "--epoch_size=24"]
 PROGRAMS = {
     "data parallel": LAUNCHED,
     "FSDP2": [*LAUNCHED, "--sharded=true"],
@@ -67,6 +67,8 @@ class Cluster:
                 launcher = "msrun --worker_num=2 --local_worker_num=1 --join=True --cluster_time_out=60"
                 launcher += f" --node_rank={number} --master_addr={first} --master_port={port}"
             flags = f"--output_dir={disk}/output", f"--train_url=s3://runs/{name}", "--save_every_seconds=2"
+            if name == "broken" and "torchrun" in launcher:
+                flags += ("--pause=0.2",)  # so that the faults come before the end
             (disk / "tmp").mkdir(parents=True)
             with (disk / "said.log").open("w") as log:
                 command = node.command(*launcher.split(), *self.program, *flags)
@@ -121,7 +123,7 @@ def test_a_run_ends_identical_whatever_happens_to_a_node(tmp_path, program):
         assert "Finished at" not in cluster.said() and cluster.wait_for_the_end()[1]
 
         cluster.start("broken")
-        wait_until(lambda: "epoch" in cluster.said().partition("Saving about")[2], SECONDS_TO_END)
+        wait_until(lambda: "  loss " in cluster.said().partition("Continuing")[2], SECONDS_TO_END)
         with second.cut_off_from(first):
             cluster.wait_for_the_end()
         assert "Continuing" in cluster.said() and "Finished at" not in cluster.said()
