@@ -58,6 +58,7 @@ def train(rank=None):
         loader = DataLoader(X, 4, sampler=DistributedSampler(X, group.size, group.rank))
         validation = DataLoader(X, 32, num_workers=1, persistent_workers=True)
         for _ in run.epochs():
+            net.train()
             for batch in run.iterate(loader):
                 optimizer.zero_grad()
                 (loss := (net(batch) - own.counts.sum() / 100).square().mean()).backward()
@@ -70,6 +71,7 @@ def train(rank=None):
                     warn_if_told(run.record.step + 1)
                 time.sleep(run.cfg.pause)
                 run.step_done(loss=loss)
+            net.eval()
             with torch.no_grad():
                 run.epoch_done(val_loss=sum(net(batch).mean().item() for batch in validation))
         weights = [getattr(each, "full_tensor", each.detach)() for each in net.state_dict().values()]
