@@ -95,12 +95,12 @@ def update(entries: dict[str, Any], values: Mapping[str, Any]) -> None:
 @contextmanager
 def keeping_addresses(optimizer: Optimizer) -> Iterator[None]:
     """Around `load_state_dict`, which makes new groups and new tensors."""
-    groups, states = list(optimizer.param_groups), dict(optimizer.state)
+    groups, states = list(optimizer.param_groups), dict(getattr(optimizer, "state", {}))
     yield
     for number, group in enumerate(groups):
         update(group, optimizer.param_groups[number])
         optimizer.param_groups[number] = group
-    for parameter in states.keys() & optimizer.state.keys():
+    for parameter in states.keys() & getattr(optimizer, "state", {}).keys():
         own, loaded = states[parameter], optimizer.state[parameter]
         if isinstance(own, dict) and isinstance(loaded, dict):
             kept = {key: own[key] for key in loaded if key in own}
