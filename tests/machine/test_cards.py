@@ -401,7 +401,7 @@ def test_a_save_waits_for_each_gpu_that_it_copies_from(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     host, copies = torch_devices.HostCopies(), []
     for device in queues:
-        tensor = SimpleNamespace(device=device, is_cuda=True, value=device.index)
+        tensor = SimpleNamespace(device=device, is_cuda=True, value=device.index, nbytes=4)
         tensor.detach = lambda tensor=tensor: tensor
         copies.append(host.copy(device, tensor))
     host.wait()

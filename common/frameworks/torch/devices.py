@@ -179,7 +179,7 @@ class HostCopies:
             self._busy.add(tensor.device)
         buffer = self._buffers.get(key)
         if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-            is_pinned = is_queued and self._may_pin(tensor.numel() * tensor.element_size())
+            is_pinned = is_queued and self._may_pin(tensor.nbytes)
             buffer = self._buffers[key] = torch.empty_like(tensor, device="cpu", pin_memory=is_pinned)
         return buffer.copy_(tensor.detach(), non_blocking=is_queued)
 
