@@ -91,9 +91,9 @@ def before_next_run(places: Places) -> None:
         if not (is_same and each.record and each.record.finished and places.cfg.mode == "train"):
             continue
         if not places.cfg.has_other_limits(each.record.identity.settings):
-            own = places.cfg.run_argument or 'name, as in Run(ckpt_save_name=f"fold-{fold}")'
+            example = places.cfg.run_argument or 'Run(ckpt_save_name=f"fold-{fold}")'
             raise UserError(
-                f"this script has already trained {name!r}: give each fold or stage its own {own}."
+                f"this script has already trained {name!r}: give each fold or stage a name of its own, with {example}."
             )
     if closed:
         process.job_began_ns = time.time_ns()

@@ -212,6 +212,7 @@ def test_eval_never_trains(forked):
     assert "no --mode export" in machine.run("--mode", "export", "--ckpt_load_name", "checkpoint", status=2)
 
 
+@pytest.mark.long
 def test_the_example_learns_and_resumes_on_other_workers(forked):
     script = ROOT / "examples/train_torch_loader.py"
     straight, broken = (forked(name, script, ["--epochs", 2]) for name in ("straight", "broken"))

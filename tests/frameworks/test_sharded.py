@@ -79,6 +79,7 @@ def test_other_numbers_of_ranks_go_on_from_the_same_state(cluster, sharding):
     assert state_at_start("one", "one-two", "2") == state_at_start("one", "one-one", "1")
 
 
+@pytest.mark.long
 def test_the_tools_a_fork_and_a_damaged_shard(cluster, expected, tmp_path):
     machine = cluster("machine")
     machine.run("--stop_after_steps", 14)

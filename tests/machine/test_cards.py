@@ -72,6 +72,7 @@ def train(folder, state, step, steps, leaves=False, **settings):
 # ---- Overflows ----
 
 
+@pytest.mark.long
 def test_ranks_agree_about_an_overflow_that_only_one_card_sees(tmp_path):
     machine = Machine(tmp_path, ROOT / "tools/platform_probe.py")
     machine.launcher = [sys.executable, ROOT / "tests/doubles/cards/ascend_910a.py"]

@@ -147,6 +147,7 @@ def test_a_rank_that_fails_is_named(toy):
     assert "rank 1 failed: No space left" in toy.end(first, status=1)
 
 
+@pytest.mark.long
 def test_a_stuck_and_a_frozen_rank_are_named(toy):
     first, second = start_ranks(toy, 2, "--stall_minutes", 0.08, last=["--hang_at", 7, "--stall_minutes", 9])
     assert "rank 1 is in hang (toy.py:" in toy.end(first, status=1)

@@ -47,6 +47,7 @@ def fit(make_data, folder=None, steps=None, stops=()):
     return [[column.ravel().tolist() for column in batch] for batch in SEEN]
 
 
+@pytest.mark.long
 def test_two_stages_need_a_run_and_a_name_each(tmp_path):
     def stage(run, model, is_frozen):
         model.layers[0].trainable = not is_frozen

@@ -241,6 +241,7 @@ def test_the_commands_that_train_further(tmp_path):
     assert (result["status"], result["epoch"]) == ("finished", 5)
 
 
+@pytest.mark.long
 def test_the_kill_demo_shows_a_resume(tmp_path):
     demo = next(block for block in blocks("README.md", "sh") if "kill -9" in block)
     said = shell(demo.replace(". .venv/bin/activate\n", "").replace("size 30", "size 6"), tmp_path)

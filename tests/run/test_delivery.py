@@ -89,6 +89,7 @@ def test_every_byte_below_the_limit_counts(tmp_path):
     assert len(seen) == 31
 
 
+@pytest.mark.long
 def test_a_signal_sends_the_newest_checkpoint_and_skips_the_others(toy, bucket):
     toy.places[-1] = bucket.url
     bucket.fault = lambda method, path: time.sleep(2) if method == "PUT" and "/checkpoints/" in path else None

@@ -40,6 +40,7 @@ def test_pending_uploads_are_finished_first(toy, bucket):
     assert any(path.endswith("manifest.json") for path in bucket.paths("PUT"))
 
 
+@pytest.mark.long
 def test_a_signal_and_the_time_limit_end_a_job_that_is_stuck_in_native_code(toy):
     flags = ["--hang_at", 2, "--hang_in", "native code"]
     signalled = toy.start(*flags)

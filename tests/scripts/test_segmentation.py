@@ -81,12 +81,14 @@ def test_sample_needs_no_flags_and_no_download(tmp_path):
     assert user.result()["best"]["miou"] > 0.7 and (user.store / "checkpoint/predictions.jpg").exists()
 
 
+@pytest.mark.long
 def test_kills_with_a_changing_worker_count(segmenter, trained):
     segmenter.flags += ["--save_every_steps", 2]
     trial = segmenter.trial(flags=lambda start: ["--num_workers", (2, 0, 1)[start]])
     assert_survives_kills(trial, trained.outcome(), kills=2)
 
 
+@pytest.mark.long
 def test_signal_to_the_whole_group_saves_and_leaves_no_workers(segmenter, trained):
     process = segmenter.start("--num_workers", 2)
     wait_until(lambda: len(psutil.Process(process.pid).children()) == 2)
@@ -189,6 +191,7 @@ def test_loss_equals_the_plain_formulas():
     assert train_torch_seg.criterion(logits, torch.full_like(targets, 255), weights, 0.5) == 0
 
 
+@pytest.mark.long
 def test_imagenet_weights_from_the_hub_or_a_file_are_needed_once(segmenter, tmp_path):
     from safetensors.numpy import save_file
 

@@ -18,6 +18,7 @@ def delivered(toy, bucket):
     return outcome(toy.trial(open_store(bucket.url)).newest())
 
 
+@pytest.mark.long
 def test_kills(toy, bucket, unbroken):
     toy.flags = ["--save_every_steps", 1, "--pause", 0.12]
     assert_survives_kills(toy.trial(open_store(bucket.url)), unbroken, kills=4)

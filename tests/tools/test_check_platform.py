@@ -34,6 +34,7 @@ def without_training(machine):
     machine.env["PYTHONPATH"] = f"{machine.folder / 'broken'}:{machine.env['PYTHONPATH']}"
 
 
+@pytest.mark.long
 def test_on_modelarts(job, tmp_path, bucket):
     (tmp_path / "input").mkdir()
     job.places = []

@@ -118,6 +118,7 @@ def test_the_checker_explains_a_script_that_it_cannot_check(tmp_path, capsys, co
     assert status == 2 and message in said
 
 
+@pytest.mark.long
 def test_the_lightning_example(tmp_path):
     env = os.environ | {"PYTHONPATH": str(ROOT)}
     subprocess.run([sys.executable, "-c", CODE["Lightning"]], cwd=tmp_path, env=env, check=True)
