@@ -113,7 +113,7 @@ class Net(pl.LightningModule):
 
     def on_train_start(self):
         self.best.reset()
-        self.folder = os.path.join(self.logger.log_dir, str(os.getpid()))
+        self.folder = os.path.join(self.logger.log_dir or ".", str(os.getpid()))
         if "own_hooks" in HABITS:
             os.makedirs(self.folder)
             self.backbone.requires_grad_(False)

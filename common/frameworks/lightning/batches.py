@@ -13,7 +13,7 @@ from common.checkpoint.command import Command
 from common.checkpoint.parts import Identity, Position
 from common.checkpoint.record import Record
 from common.frameworks.generic import plain
-from common.frameworks.generic.in_use import seed_globals
+from common.frameworks.generic.in_use import keeping_globals, seed_globals
 from common.frameworks.torch.data import generators_of, held_by, restart_workers
 from common.run.data.batches import derive_seed, stream
 from common.run.data.generators import OF_SAMPLES, Generators
@@ -34,13 +34,11 @@ class Batches:
         self.reader: Reader | None = None
         self.stored: dict[str, Any] = {}  # the position to go on from
         self._combined: Any = None
-        self._before_latest: dict[
-            str, Any
-        ] = {}  # the position before the batch that Lightning has read ahead
+        self._before_latest: dict[str, Any] = {}  # the position before the batch that is read ahead
 
     def seed(self, purpose: str, *position: int) -> None:
         seeds = self.seeds
-        if purpose in ("loaders", "epoch"):  # the ranks may shuffle there
+        if purpose in ("loaders", "validation loaders", "epoch"):  # the ranks may shuffle there
             of_globals = seeds.shared(derive_seed(seeds.seed, purpose, *position))
         else:
             of_globals = seeds.for_rank(lambda rank: derive_seed(seeds.seed, purpose, *position, rank))
@@ -57,6 +55,26 @@ class Batches:
         now, progress.completed = progress.completed, made_in
         self.loop.setup_data()
         progress.completed = now
+
+    def make_validation_loaders(self, noted: dict[str, Any], setup_data: Callable[[], None]) -> None:
+        """In place of Lightning's `setup_data`, since a script may draw its subset there.
+
+        `noted` is stored, so that a restart first makes the loaders that the last job had.
+        """
+        loop, progress = self.loop.epoch_loop.val_loop, self.loop.epoch_progress.current
+        if noted and loop._combined_loader is None:
+            now, progress.completed = progress.completed, noted["epoch"]
+            self._make_seeded(setup_data)
+            progress.completed, loop._last_val_dl_reload_epoch = now, noted["reloaded_in"]
+        before = loop._combined_loader
+        self._make_seeded(setup_data)
+        if loop._combined_loader is not before:
+            noted.update(epoch=progress.completed, reloaded_in=loop._last_val_dl_reload_epoch)
+
+    def _make_seeded(self, setup_data: Callable[[], None]) -> None:
+        with keeping_globals():
+            self.seed("validation loaders", self.trainer.current_epoch)
+            setup_data()
 
     def epoch_begins(self) -> None:
         """Among the callbacks' hooks."""

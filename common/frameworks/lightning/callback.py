@@ -276,6 +276,9 @@ class SaveCheckpoint(Ranking):
         with job.training() if job else nullcontext():
             batches = self._batches = self._begin(trainer)
             self._wrap(trainer.fit_loop, "run", lambda _: loop.fit(trainer, batches, job, self._check))
+            if not batches.seeds.is_earlier:
+                make = partial(batches.make_validation_loaders, self._own["validation_loaders"])
+                self._wrap(trainer.fit_loop.epoch_loop.val_loop, "setup_data", make)
             try:
                 run_stage()
             finally:
@@ -299,6 +302,7 @@ class SaveCheckpoint(Ranking):
             "seeding": seeds.stored,
             "first_epoch": stored.get("first_epoch", trainer.fit_loop.epoch_progress.current.processed),
             "validated_in": stored.get("validated_in"),
+            "validation_loaders": dict(stored.get("validation_loaders", {})),
             "options": self._options,
         }
         self._check_start(stored)

@@ -17,7 +17,6 @@ from tqdm import tqdm
 
 from common import files
 from common.errors import UserError
-from common.frameworks.generic.in_use import keeping_globals
 from common.frameworks.lightning import logs
 from common.frameworks.lightning.batches import Batches
 from common.frameworks.lightning.ending import FINDERS, callbacks_of
@@ -95,13 +94,8 @@ class Job:
         self._stack.callback(setattr, trainer, "num_sanity_val_steps", trainer.num_sanity_val_steps)
         self._stack.callback(setattr, Progress, "bar", None)
         Progress.bar = tqdm  # the run's lines must step around Lightning's bar
-        if self.is_restored and trainer.num_sanity_val_steps and trainer.enable_validation:
-            trainer.num_sanity_val_steps, trainer.validating = 0, True
-            with (
-                keeping_globals()
-            ):  # the sanity check would have made these loaders, with these random numbers
-                trainer.fit_loop.epoch_loop.val_loop.setup_data()
-            trainer.training = True
+        if self.is_restored:
+            trainer.num_sanity_val_steps = 0
         try:
             yield
         except BaseException as error:
