@@ -138,6 +138,8 @@ def assert_finishes(machine, expected, stored_step, *flags, name="checkpoint"):
     # The job rightly says so if this machine's processor, threads or libraries differ. Nothing else may.
     is_other_machine = str(result.get("inexact_reason")).startswith(f"at step {stored_step}, ")
     unbroken = {key: value for key, value in expected["result"].items() if key != "resumes"}
+    if "evaluations" in result:  # a Trainer run's, which the release called epochs
+        unbroken["evaluations"] = unbroken.pop("epoch")
     assert_holds(result | ({"exact": True} if is_other_machine else {}), unbroken)
     assert_holds(machine.rows(name), expected["rows"])
     assert [path for path in expected["outputs"] if not (machine.store / path).is_file()] == []
