@@ -9,6 +9,7 @@ from pathlib import Path
 from common.errors import UserError
 from common.tasks import images
 from common.tasks.splits import split_of
+from tasks.names import plain
 
 
 class Album:
@@ -22,18 +23,18 @@ class Album:
         self._by_path: dict[Path, Path] = {}
         for path in filter(images.is_image, paths):
             self._by_path[path] = path
-            parents = tuple(map(images.plain, path.parent.parts))
+            parents = tuple(map(plain, path.parent.parts))
             self._folder_names.update(parents[-1:])
             # Endings above the data's own folder cannot tell its images apart.
             starts = range(max(len(folder.parts) - 1, 0), len(parents) + 1)
             for split in {"", split_of(path.parent, folder)}:
-                for name in {images.plain(path.name), images.plain(path.stem)}:
+                for name in {plain(path.name), plain(path.stem)}:
                     for start in starts:
                         self._found[(*parents[start:], name), split].append(path)
 
     def find(self, name: str, split: str = "") -> list[Path]:
         """The images that share the longest ending with `name`. Of several, those in `split` win."""
-        parts = tuple(images.plain(name).replace("\\", "/").split("/"))
+        parts = tuple(plain(name).replace("\\", "/").split("/"))
         ending = parts[-1:]
         for length in range(2, len(parts) + 1):
             if (parts[-length:], "") in self._found:

@@ -15,9 +15,9 @@ from PIL import Image, ImageDraw
 from common import files
 from common.errors import UserError
 from common.report import log
-from common.tasks import images
 from common.tasks.scan import Scan
 from tasks.album import Album
+from tasks.names import is_true, plain
 
 LIMIT_MB = 256  # a file may hold a copy of its image
 MAX_COORDINATE = 100_000
@@ -133,8 +133,7 @@ def _shape(content: Any, where: str) -> Shape:
             f"{where} has a coordinate that is no number up to {MAX_COORDINATE:,}: give them in pixels."
         )
     mask, description = (str(content.get(key) or "") for key in ("mask", "description"))
-    is_difficult = str(content.get("difficult")).lower() in ("true", "1")  # converters write "false" too
-    return Shape(images.plain(label), kind, points, mask, description.strip(), is_difficult)
+    return Shape(plain(label), kind, points, mask, description.strip(), is_true(content.get("difficult")))
 
 
 def _stencil(shape: Shape, path: Path) -> Image.Image:

@@ -27,6 +27,9 @@ LIMIT_VARIABLE = "RESUMABLE_TRAINING_UNPACK_GB"
 DEFAULT_LIMIT_GB = 200
 MAX_FILES = 5_000_000
 UTF8_FLAG = 0x800
+# The record that counts the files of a large zip. Only its locator, the plain record and a comment follow it.
+ZIP64_END = re.compile(rb"PK\x06\x06.{28}(?P<count>.{8}).{16}PK\x06\x07", re.DOTALL)
+ZIP_END_BYTES = 66_000
 DAMAGE = (
     zipfile.BadZipFile,
     tarfile.TarError,
@@ -39,7 +42,8 @@ DAMAGE = (
 )
 DISK_FAULTS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EACCES, errno.EROFS
 
-Member = tuple[str, int, Callable[[], "IO[bytes] | None"]]  # name, size, opener
+Opener = Callable[[], "IO[bytes] | None"]
+Member = tuple[str, int, Opener]  # with its name and size
 
 
 def is_archive(path: Path) -> bool:
@@ -81,9 +85,7 @@ def unpack(archive: Path, folder: Path) -> None:
         ) from None
 
 
-def _checked(
-    archive: Path, members: Iterator[Member], folder: Path
-) -> list[tuple[Path, Callable[[], IO[bytes] | None]]]:
+def _checked(archive: Path, members: Iterator[Member], folder: Path) -> list[tuple[Path, Opener]]:
     """Every member's target, all checked before a byte is written."""
     try:
         limit_gb = float(os.environ.get(LIMIT_VARIABLE, DEFAULT_LIMIT_GB))
@@ -101,10 +103,10 @@ def _checked(
             raise UserError(f"{archive} would unpack over another file, {name}: rename the archive.")
         total += size
         targets.append((target, opener))
-        if total > limit_gb * 1e9 or len(targets) > MAX_FILES:
+        _check_file_count(archive, len(targets))
+        if total > limit_gb * 1e9:
             raise UserError(
-                f"{archive} unpacks to over the limit of {limit_gb:g} GB or {MAX_FILES:,} files: "
-                f"unpack it yourself, or raise {LIMIT_VARIABLE}."
+                f"{archive} unpacks to over the limit of {limit_gb:g} GB: raise {LIMIT_VARIABLE}."
             )
         if total > free:
             raise UserError(
@@ -113,12 +115,21 @@ def _checked(
     return targets
 
 
+def _check_file_count(archive: Path, count: int) -> None:
+    if count > MAX_FILES:
+        raise UserError(f"{archive} has over {MAX_FILES:,} files: unpack it yourself, and give that folder.")
+
+
 def _zip_members(archive: Path, stack: ExitStack) -> Iterator[Member]:
+    with archive.open("rb") as file:  # ZipFile would load the list of all files before it tells their number
+        file.seek(max(archive.stat().st_size - ZIP_END_BYTES, 0))
+        if end := ZIP64_END.search(file.read()):
+            _check_file_count(archive, int.from_bytes(end["count"], "little"))
     zipped = stack.enter_context(zipfile.ZipFile(archive))
     unmarked = {
         info: info.filename.encode("cp437")
         for info in zipped.infolist()
-        if not info.flag_bits & UTF8_FLAG and _is_cp437(info.filename)
+        if not info.flag_bits & UTF8_FLAG and info.filename == info.orig_filename
     }
     # Windows writes names in its code page, and macOS in UTF-8, both without saying so.
     encoding = "cp437"
@@ -130,10 +141,6 @@ def _zip_members(archive: Path, stack: ExitStack) -> Iterator[Member]:
         name = unmarked[info].decode(encoding) if info in unmarked else info.filename
         if not name.endswith(("/", "\\")):
             yield name, info.file_size, partial(zipped.open, info)
-
-
-def _is_cp437(name: str) -> bool:
-    return name.encode("cp437", "replace").decode("cp437") == name
 
 
 def _tar_members(archive: Path, stack: ExitStack) -> Iterator[Member]:

@@ -9,7 +9,7 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from common import files, platforms
@@ -133,14 +133,11 @@ def fingerprint(paths: Iterable[Path]) -> str:
     # Runs in checkpoint format 1 stored only this part: the names, the sizes and both ends.
     hashed = hashlib.sha256()
     for path in paths:
-        try:
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                hashed.update(os.fsencode(f"{path.name}:{size}:") + file.read(SAMPLED_BYTES))
-                file.seek(max(size - SAMPLED_BYTES, file.tell()))
-                hashed.update(file.read())
-        except OSError as error:
-            raise UserError(f"cannot read {path} ({error.strerror}): repair or remove it.") from None
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            hashed.update(os.fsencode(f"{path.name}:{size}:") + file.read(SAMPLED_BYTES))
+            file.seek(max(size - SAMPLED_BYTES, file.tell()))
+            hashed.update(file.read())
     top = os.path.commonpath([path.absolute().parent for path in paths]) if paths else ""
     places = b"\0".join(os.fsencode(str(path.absolute())[len(top) :]) for path in paths)
     return f"{hashed.hexdigest()}{of_content}<places: {files.digest(places)[:16]}>"
@@ -171,9 +168,7 @@ def _download(url: str, timeout: float) -> Path | None:
             store.get(key, folder / key)
             progress.advance(entries[key].size)
 
-        try:
+        with closing(progress):
             in_parallel(fetch_one, entries)
-        finally:
-            progress.close()
 
     return cached((store.url, sorted(entries.items())), fetch) / name if entries else None

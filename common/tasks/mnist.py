@@ -25,6 +25,7 @@ IMAGE_FILE = re.compile(r"(.+)-images[-.]idx3-ubyte(?:\.gz)?", re.IGNORECASE)
 MEAN, STD = 0.1307, 0.3081
 MAX_DIGITS = 1_000_000
 UNSIGNED_BYTES = 0x0800
+EMNIST = "emnist-"  # its files' names begin with this, and its images are stored transposed
 # How far each of `distort`'s patterns typically moves a pixel: a shift, two slopes, three bends and two waves.
 MOVE_PIXELS = np.array([1.2, 1.8, 1.8, 1.5, 1.5, 1.5, 0.4, 0.4], np.float32)
 
@@ -57,11 +58,8 @@ class Digits:
 
 def load(folder: Path, split: str, scan: Scan | None = None) -> Digits:
     """Read the split "train" or "t10k" from anywhere under a folder."""
-    image_file, label_file = (
-        _find(folder, f"{split}-images-idx3-ubyte"),
-        _find(folder, f"{split}-labels-idx1-ubyte"),
-    )
-    pixels, labels = _read_idx(image_file, (28, 28)), _read_idx(label_file, ())
+    image_file, pixels = _find_and_read(folder, split, "images", (28, 28))
+    label_file, labels = _find_and_read(folder, split, "labels", ())
     if len(pixels) != len(labels):
         raise UserError(
             f"{image_file} has {len(pixels)} images, but {label_file} has {len(labels)} labels: use a matching pair."
@@ -186,44 +184,49 @@ def sheet(digits: Digits, predicted: np.ndarray) -> Image.Image:
     return picture
 
 
-def _find(folder: Path, name: str) -> Path:
-    pattern = re.compile(re.escape(name).replace(r"\-idx", "[-.]idx") + r"(\.gz)?", re.IGNORECASE)
-    found = [path for path in files.visible_files(folder) if pattern.fullmatch(path.name)]
+def _find_and_read(
+    folder: Path, split: str, kind: str, item_shape: tuple[int, ...]
+) -> tuple[Path, np.ndarray]:
+    ending = rf"-{kind}[-.]idx{1 + len(item_shape)}-ubyte(\.gz)?"
+    paths = list(files.visible_files(folder))
+    found = [path for path in paths if re.fullmatch(re.escape(split) + ending, path.name, re.IGNORECASE)]
+    in_emnist = rf"{EMNIST}\w+-{re.escape(split.replace('t10k', 'test'))}{ending}"
+    found = found or [path for path in paths if re.fullmatch(in_emnist, path.name, re.IGNORECASE)]
     if not found:
         raise UserError(
-            f"there is no {name}, raw or .gz, under {folder}: point --data_url at MNIST's four idx files."
+            f"there is no {split}-{kind}-idx{1 + len(item_shape)}-ubyte, raw or .gz, under {folder}: "
+            "point --data_url at MNIST's four idx files."
         )
-    if different := [path for path in found[1:] if _content(path) != _content(found[0])]:
-        raise UserError(
-            f"{found[0]} and {different[0]} differ: remove one, or point --data_url at one data set."
-        )
-    return found[0]
-
-
-def _content(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            is_packed = file.read(2) == b"\x1f\x8b"  # browsers unpack a download and keep its name
-        with gzip.open(path) if is_packed else path.open("rb") as file:
-            return files.read_up_to(file, 17 + 784 * MAX_DIGITS)
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"{path} is damaged or cut short ({error}): download it again.") from None
+    items = _read_idx(found[0], item_shape)
+    for path in found[1:]:
+        if not np.array_equal(_read_idx(path, item_shape), items):
+            raise UserError(f"{found[0]} and {path} differ: remove one, or point --data_url at one data set.")
+    if item_shape and found[0].name.lower().startswith(EMNIST):
+        log.info(f"Turning the images of {found[0].name} upright, since EMNIST stores them transposed.")
+        items = items.swapaxes(1, 2)
+    return found[0], items
 
 
 def _read_idx(path: Path, item_shape: tuple[int, ...]) -> np.ndarray:
-    content, header = _content(path), struct.Struct(f">{2 + len(item_shape)}I")
-    if len(content) < header.size:
-        raise UserError(f"{path} is empty or cut short: download it again.")
-    magic, count, *shape = header.unpack_from(content)
-    if magic != UNSIGNED_BYTES + 1 + len(item_shape) or tuple(shape) != item_shape:
-        wanted = "28x28 images" if item_shape else "labels"
+    header = struct.Struct(f">{2 + len(item_shape)}I")
+    try:
+        with path.open("rb") as raw:
+            is_packed = raw.peek(2).startswith(b"\x1f\x8b")  # browsers unpack a download and keep its name
+            file = gzip.GzipFile(fileobj=raw) if is_packed else raw
+            magic, count, *shape = header.unpack(file.read(header.size))
+            if magic != UNSIGNED_BYTES + 1 + len(item_shape) or tuple(shape) != item_shape:
+                wanted = "28x28 images" if item_shape else "labels"
+                raise UserError(
+                    f"{path} is not an idx file of {wanted}: check that the files were not swapped or renamed."
+                )
+            if not 0 < count <= MAX_DIGITS:
+                raise UserError(f"{path} holds {count} items: use a set of 1 to {MAX_DIGITS:,} digits.")
+            size = count * math.prod(shape)
+            content = file.read(size + 1)
+    except (OSError, EOFError, zlib.error, struct.error) as error:
+        raise UserError(f"{path} is empty, damaged or cut short ({error}): download it again.") from None
+    if len(content) != size:
         raise UserError(
-            f"{path} is not an idx file of {wanted}: check that the files were not swapped or renamed."
+            f"{path} does not have the {count} items that its header promises: download it again."
         )
-    if not 0 < count <= MAX_DIGITS:
-        raise UserError(f"{path} holds {count} items: use a set of 1 to {MAX_DIGITS:,} digits.")
-    if len(content) != (size := header.size + count * math.prod(shape)):
-        raise UserError(
-            f"{path} has {len(content)} bytes of the {size} that its header promises: download it again."
-        )
-    return np.frombuffer(content, np.uint8, offset=header.size).reshape(count, *shape)
+    return np.frombuffer(content, np.uint8).reshape(count, *shape)

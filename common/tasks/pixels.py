@@ -22,7 +22,7 @@ def read(file: Any, pixel_range: Sequence[float] = ()) -> Image.Image:
     values = deep_values(file) if pixel_range else None
     if values is None:
         with Image.open(file) as image:
-            return to_rgb(_upright(without_extra_band(image)))
+            return to_rgb(upright(without_extra_band(image)))
     low, high = pixel_range
     scaled = (np.nan_to_num(values, nan=low).clip(low, high) - low) * (255 / (high - low))
     return Image.fromarray(scaled.round().astype(np.uint8)).convert("RGB")
@@ -69,16 +69,16 @@ def deep_values(file: Any) -> np.ndarray | None:
     with Image.open(file) as image:
         if not is_deep(image):
             return None
-        values = np.asarray(_upright(image), np.float32)
+        values = np.asarray(upright(image), np.float32)
     if values.ndim == 2:
         return values
     with Image.open(file) as image:
         image.tile = [_for_low_bytes(tile) for tile in image.tile]
-        low_bytes = np.asarray(_upright(image), np.float32)
+        low_bytes = np.asarray(upright(image), np.float32)
     return (256 * values + low_bytes)[..., :3]
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def upright(image: Image.Image) -> Image.Image:
     image.load()
     return ImageOps.exif_transpose(image) or image
 

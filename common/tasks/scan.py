@@ -23,6 +23,12 @@ PROBLEMS_SHOWN = 10
 LEFT_OUT_SHOWN = 200
 THREADS = 4
 CHUNK = 64  # files between two updates of the progress
+IMAGE_FAULTS = {
+    "is_dark": "has 16-bit or float values, and would be read as almost black: save it with 8 bits, "
+    "or give --pixel_range LOW,HIGH if this script has that flag.",
+    "is_faint": "is mostly half transparent, and would fade to white. If its last band is infrared, save it "
+    "without that band, or as TIFF. If it is transparency, give --strict_data false.",
+}
 
 
 class Scan:
@@ -32,11 +38,12 @@ class Scan:
         cfg = cfg or Settings()
         self.mode, self.skip_bad = cfg.mode, cfg.skip_bad
         self.encoding, self.is_strict = cfg.text_encoding, cfg.strict_data
-        self._has_pixel_range = bool(getattr(cfg, "pixel_range", ()))  # only some scripts have it
+        self._has_range = bool(getattr(cfg, "pixel_range", ()))  # only some scripts have it
         self._run_names = {cfg.ckpt_save_name, cfg.ckpt_load_name, Settings.ckpt_save_name} - {""}
         self._remember = remember
         self._unreported: list[str] = []
         self._problem_count = 0
+        self._warned_faults: set[str] = set()
 
     def data_files(self, folder: Path) -> list[Path]:
         """The files under a folder, without the runs and pictures that our own jobs have written there."""
@@ -65,25 +72,17 @@ class Scan:
             raise UserError(text)
         log.warning(f"this run goes on, since --strict_data is off, but {text}")
 
-    def is_too_dark(self, path: Path, facts: dict[str, Any]) -> bool:
-        """Note the problem if the network would get this image almost black. `facts` are `images.inspect`'s."""
-        is_problem = self.is_strict and facts.get("is_dark", False)
-        if is_problem:
-            self.problem(
-                f"{path} has 16-bit or float values, and would be read as almost black: save it with 8 bits, "
-                "or give --pixel_range LOW,HIGH if this script has that flag."
-            )
-        return is_problem
-
-    @contextmanager
-    def trying_a_file(self) -> Iterator[None]:
-        """For a file that may be no part of the data. In an unknown encoding, nothing tells whether it is."""
-        try:
-            yield
-        except files.EncodingError as error:
-            self.doubt(str(error))
-        except UserError:
-            pass
+    def refuses_image(self, path: Path, facts: dict[str, Any], has_range: bool = False) -> bool:
+        """Note the problem if the network could hardly see this image. `facts` are `images.inspect`'s."""
+        fault = next(filter(facts.get, IMAGE_FAULTS), "")
+        if not fault or (has_range and facts["is_deep"]):
+            return False
+        if self.is_strict:
+            self.problem(f"{path} {IMAGE_FAULTS[fault]}")
+        elif fault not in self._warned_faults:
+            self._warned_faults.add(fault)
+            self.doubt(f"{path} {IMAGE_FAULTS[fault]}")
+        return self.is_strict
 
     @contextmanager
     def noting_problems(self) -> Iterator[None]:
@@ -99,10 +98,7 @@ class Scan:
 
         A restart takes the values from the run, if the files in `paths` and the `options` are the same.
         """
-
-        def inspect_all() -> list[Any]:
-            return _inspect_all(items, inspect)
-
+        inspect_all = functools.partial(_inspect_all, items, inspect)
         if self._remember:
             key = [options, len(items), self.encoding, _readers_digest()]
             results = self._remember(paths, key, inspect_all)
@@ -116,20 +112,20 @@ class Scan:
         return good
 
     def readable_images(self, paths: Sequence[Path]) -> list[Path]:
-        """The images that decode to their last pixel, and can be seen as 8 bits."""
-        return list(self.inspected_images(paths))
-
-    def inspected_images(self, paths: Sequence[Path]) -> dict[Path, dict[str, Any]]:
-        """As `readable_images`, each with the facts of `images.inspect`."""
-        found = {}
-        for path, facts in self.examine(paths, images.inspect, paths):
-            if self._has_pixel_range or not self.is_too_dark(path, facts):
-                found[path] = facts
-        return found
+        """The images that decode to their last pixel, and that the network can see."""
+        examined = self.examine(paths, images.inspect, paths)
+        return [path for path, facts in examined if not self.refuses_image(path, facts, self._has_range)]
 
     def images_at(self, location: Path) -> dict[str, Path]:
-        """As `images.find`, without our own pictures."""
-        return images.find(location, self.data_files)
+        """One image, or all under a folder, by their names relative to it."""
+        if location.is_file():
+            return {location.name: location}
+        paths = list(filter(images.is_image, self.data_files(location)))
+        if not paths:
+            raise UserError(
+                f"{location} holds no images: give a file or folder of {', '.join(images.SUFFIXES)}."
+            )
+        return {path.relative_to(location).as_posix(): path for path in paths}
 
     def images_to_predict(self, location: Path) -> dict[str, Path]:
         """As `images_at`, without the unreadable ones."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from common import files
 from common.report import log
-from common.tasks import images
 
 T = TypeVar("T")
 
@@ -38,15 +39,19 @@ def with_validation(
     found = {split: items for split, items in splits.items() if items}
     if mode == "eval" and list(found) == ["train"]:
         found[ALL] = found["train"]  # Run.choose_split takes it if the run was trained on other data
-    if "val" not in found and len(found.get("train", ())) > 1:
-        found["train"], found["val"] = images.hold_out(found["train"], share, name)
+    if "val" not in found and len(items := found.get("train", [])) > 1:
+        # Names alone seed the choice, so every run of a data set agrees.
+        shuffled = sorted(range(len(items)), key=lambda index: files.digest(os.fsencode(name(items[index]))))
+        count = min(max(1, round(share * len(items))), len(items) - 1)
+        found["train"] = [items[index] for index in sorted(shuffled[count:])]
+        found["val"] = [items[index] for index in sorted(shuffled[:count])]
     return found
 
 
-def log_sizes(splits: Mapping[str, Sequence[object]], noun: str = "Images") -> None:
+def log_sizes(splits: Mapping[str, Sequence[object]]) -> None:
     if ALL not in splits:
         sizes = (f"{len(splits[split])} {split}" for split in ("train", "val", "test") if split in splits)
-        log.info(f"{noun}: {', '.join(sizes)}.")
+        log.info(f"Images: {', '.join(sizes)}.")
 
 
 def log_shares(names: Sequence[str], counts: Sequence[float], unit: str) -> None:

@@ -19,6 +19,7 @@ from common.tasks.scan import Scan
 from common.tasks.splits import SPLIT_WORD, SPLITS, log_sizes, split_of, with_validation
 from tasks.album import Album
 from tasks.captions import formats, words
+from tasks.names import plain
 
 
 @dataclass
@@ -49,7 +50,8 @@ def load(folder: Path, chosen: str = "", val_share: float = 0.1, scan: Scan | No
             scan.problem(f"{place}: {path.name} is in both the {owners[path]} and the {split} split")
         else:
             found[split].setdefault(path, Photo(path)).captions.append(caption)
-    readable = scan.inspected_images(list(owners))
+    examined = scan.examine(list(owners), images.inspect, list(owners))
+    readable = {path: facts for path, facts in examined if not scan.refuses_image(path, facts)}
     scan.report()
     if not readable:
         raise UserError(f"{sources[0]} holds no captions: check --captions.")
@@ -57,7 +59,7 @@ def load(folder: Path, chosen: str = "", val_share: float = 0.1, scan: Scan | No
     for path, facts in readable.items():
         photo = found[owners[path]][path]
         photo.digest = files.digest(path)
-        if facts.get("has_extra_band"):  # the features are those of the other bands
+        if facts["has_extra_band"]:  # the features are those of the other bands
             photo.digest = files.digest(f"{photo.digest} without its extra band".encode())
         splits[owners[path]].append(photo)
     splits = with_validation(splits, val_share, lambda photo: photo.path.name, scan.mode)
@@ -126,9 +128,11 @@ def _lines(path: Path, scan: Scan) -> Iterator[tuple[str, str]]:
 
 def _is_list(path: Path, album: Album, scan: Scan) -> bool:
     """Whether a text file is a list of these images."""
-    with scan.trying_a_file():
+    try:
         return any(album.find(_stem(line)) for _, line in islice(_lines(path, scan), 100))
-    return False
+    except UserError as error:  # nothing tells whether an unreadable file is a list
+        scan.doubt(str(error))
+        return False
 
 
 def _captions(
@@ -147,11 +151,14 @@ def _captions(
 
     for source in sources:
         own = split_of(source, folder)
-        for place, image, text, said in formats.read(source, scan):
+        rejected = 0
+        for place, image, text, said, is_rejected in formats.read(source, scan):
             uncaptioned.pop(_stem(image), None)
             split = SPLITS.get(said.lower()) if said else listed.get(_stem(image), own)
             if not image:
                 scan.problem(f"{place}: this should be {text}")
+            elif is_rejected:
+                rejected += 1
             elif split is None:
                 scan.problem(f"{place}: the split {said!r} is not train, val or test")
             elif not split and has_training_list:
@@ -162,11 +169,14 @@ def _captions(
                 scan.problem(f"{place}: a caption of {image} is empty")
             else:
                 yield place, split or split_of(paths[0].parent, folder) or "train", paths[0], caption
+        if rejected:
+            marks = " or ".join(formats.REJECTION_MARKS)
+            log.info(f"Leaving out {rejected} captions that {source.name} marks as {marks}.")
     if not any(split_of(source, folder) for source in sources):  # else the lists may be another set's
         for name, place in uncaptioned.items():
             scan.problem(f"{place}: {name!r} has no caption")
 
 
 def _stem(name: str) -> str:
-    last = images.plain(name).replace("\\", "/").rpartition("/")[2]
+    last = plain(name).replace("\\", "/").rpartition("/")[2]
     return re.sub(rf"{formats.IMAGE_SUFFIX}$", "", last)

@@ -13,6 +13,7 @@ from common import files
 from common.errors import UserError
 from common.tasks import images
 from common.tasks.scan import Scan
+from tasks.names import is_true
 
 LIMIT_MB = 512
 HEAD_LINES = 20  # a header may follow a title
@@ -20,6 +21,7 @@ PEEK_BYTES = 64 * 1024
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".token")
 IMAGE_COLUMNS = ("image", "image_name", "image_path", "image_id", "file_name", "filename", "file")
 CAPTION_COLUMNS = ("caption", "comment", "text")
+REJECTION_MARKS = ("is_rejected", "is_precanned")  # VizWiz: spam, and the stock sentence for a poor photo
 IMAGE_SUFFIX = rf"(?i:{'|'.join(map(re.escape, images.SUFFIXES))})"
 KARPATHY_RECORD = '{"filename": "a.jpg", "split": "train", "sentences": [{"raw": "A dog runs."}]}'
 TOKEN_ROW = re.compile(r'"?([^#\t]+)(?:#[a-z]+)?#\d+"?(?:\s+([^\t]*))?')
@@ -30,6 +32,7 @@ class Row(NamedTuple):
     image: str = ""  # empty if the record is malformed, and then `text` says what it should be
     text: str = ""
     split: str = ""
+    is_rejected: bool = False
 
 
 def has_captions(path: Path) -> bool:
@@ -67,6 +70,10 @@ def lines_of(path: Path, text: str) -> Iterator[tuple[str, str]]:
             yield f"{path}, line {number}", line
 
 
+def _is_rejected(record: dict[str, Any]) -> bool:
+    return any(is_true(record.get(mark)) for mark in REJECTION_MARKS)
+
+
 def _token_rows(path: Path, text: str) -> Iterator[Row]:
     for place, line in lines_of(path, text):
         match = TOKEN_ROW.fullmatch(line)
@@ -98,17 +105,15 @@ def _json_rows(path: Path, content: Any) -> Iterator[Row]:
 def _karpathy_rows(place: str, entry: Any) -> list[Row]:
     try:
         image = "/".join(filter(None, [entry.get("filepath"), entry["filename"]]))
-        texts = [sentence["raw"].strip() for sentence in entry["sentences"]]
+        texts = [(sentence["raw"].strip(), _is_rejected(sentence)) for sentence in entry["sentences"]]
         split = entry["split"].strip().lower()
     except (AttributeError, KeyError, TypeError):
         return [Row(place, text=KARPATHY_RECORD)]
     # The rest of COCO's validation images, which the usual recipes train on.
     split = "train" if split == "restval" else split
-    return (
-        [Row(place, image, text, split) for text in texts or [""]]
-        if image
-        else [Row(place, text=KARPATHY_RECORD)]
-    )
+    if not image:
+        return [Row(place, text=KARPATHY_RECORD)]
+    return [Row(place, image, text, split, is_rejected) for text, is_rejected in texts or [("", False)]]
 
 
 def _record_rows(place: str, record: dict[str, Any], names: dict[str, Any] | None) -> list[Row]:
@@ -117,7 +122,7 @@ def _record_rows(place: str, record: dict[str, Any], names: dict[str, Any] | Non
     texts = texts if isinstance(texts, list) else [texts]
     if not (image and isinstance(image, (str, int)) and all(isinstance(text, str) for text in texts)):
         return [Row(place, text=f"a caption and an image_id{'' if names is None else ' that images lists'}")]
-    return [Row(place, str(image), text) for text in texts or [""]]
+    return [Row(place, str(image), text, is_rejected=_is_rejected(record)) for text in texts or [""]]
 
 
 def _column_names(line: str, delimiter: str) -> list[str]:
@@ -158,6 +163,7 @@ def _csv_rows(path: Path, text: str, scan: Scan) -> Iterator[Row]:
         next(names.index(name) for name in choices if name in names)
         for choices in (IMAGE_COLUMNS, CAPTION_COLUMNS)
     )
+    keys = [name.replace(" ", "_") for name in names]
     reader, number = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), 0
     try:
         for cells in reader:
@@ -175,6 +181,7 @@ def _csv_rows(path: Path, text: str, scan: Scan) -> Iterator[Row]:
                 yield Row(place, text=delimiter.join(names))
             else:
                 split = cells[names.index("split")].strip() if "split" in names else ""
-                yield Row(place, cells[image_at].strip(), cells[caption_at], split)
+                is_rejected = _is_rejected(dict(zip(keys, cells)))
+                yield Row(place, cells[image_at].strip(), cells[caption_at], split, is_rejected)
     except csv.Error as error:
         raise UserError(f"{path}, line {number + 1} is not valid CSV ({error}): close its quotes.") from None

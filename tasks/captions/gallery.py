@@ -26,7 +26,7 @@ def write(path: Path, photos: Sequence[Photo], captions: Sequence[str], square_s
     """With a `square_size`, the photos are squeezed as they are for the encoder."""
     page = HEAD
     for photo, caption in zip(photos[:MAX_PHOTOS], captions):
-        image, buffer = images.to_rgb(images.upright(photo.path)), io.BytesIO()
+        image, buffer = images.read(photo.path), io.BytesIO()
         if square_size:
             image = Image.fromarray(images.square(photo.path, square_size))
         image.thumbnail((240, 240))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from common import files
 from common.errors import UserError
-from common.tasks import images
+from tasks.names import plain
 from tasks.segmentation.color_table import IGNORE, NAME_COLUMNS
 from tasks.segmentation.pairs import BACKGROUND_NAMES, IGNORE_NAME
 
@@ -44,7 +44,7 @@ def read(path: Path, encoding: str = "") -> dict[int, str]:
     """Each name by its value in the masks."""
     lines = []
     for number, line in enumerate(files.read_text(path, limit_mb=1, encoding=encoding).split("\n"), 1):
-        line = images.plain(line).strip("\ufeff\x1a").strip()
+        line = plain(line).strip("\ufeff\x1a").strip()
         if len(line) > MAX_LINE:
             raise UserError(f"{path}, line {number} is too long for a name: write one class on each line.")
         if line.strip('",; \t') and not line.startswith("#") and IGNORE_NAME not in line:

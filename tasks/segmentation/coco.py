@@ -21,6 +21,7 @@ from common.tasks.scan import Scan
 from common.tasks.splits import split_in, split_of
 from tasks import outlines
 from tasks.album import Album
+from tasks.names import plain
 from tasks.segmentation.pairs import Labels, Pair, class_number
 
 LIMIT_MB = 1024
@@ -121,7 +122,7 @@ def _doubt_outlines(entries: list[Entry], scan: Scan) -> None:
 def _name_of(category: dict[str, Any]) -> str:
     """Categories with the same name are one class, so those with none go by their ids."""
     name = "" if category["name"] is None else str(category["name"]).strip()
-    return images.plain(name) or str(category["id"])
+    return plain(name) or str(category["id"])
 
 
 def _draw(entries: dict[Path, Entry], pair: Pair, names: Sequence[str]) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
@@ -17,15 +18,17 @@ from common.errors import UserError
 from common.report import log
 from common.settings import Settings
 from common.tasks import images, splits
+from common.tasks.pixels import deep_values
 from common.tasks.scan import Scan
 from tasks import orientation
-from tasks.segmentation import classes, color_table, layout, masks
+from tasks.segmentation import classes, color_table, layout, masks, palettes
 from tasks.segmentation.classes import Census
 from tasks.segmentation.color_table import IGNORE, ColorTable
 from tasks.segmentation.pairs import Labels, Pair, class_order
 
 BINARY_NAMES = ["background", "object"]
 SUM_NAMES = ("total", "totals", "grand total", "sum", "合计", "总计")
+OUTLIER_PERCENT = 0.1  # of the pixels at each end, such as dead and hot ones, which set no range
 PLAIN_SPLIT_FOLDERS = {"", *splits.SPLITS} - {"dev"}
 
 Facts = dict[Pair, dict[str, Any]]  # what the scan learned of each pair
@@ -46,12 +49,18 @@ class Options:
     pixel_range: tuple[float, ...] = ()
     label_orientation: str = "upright"
     has_names_of_other_data: bool = False  # no setting: `class_names` came from a run, and the data did not
+    has_classes_of_run: bool = False  # no setting: a loaded run has settled the classes
 
     @classmethod
     def of(cls, cfg: Settings) -> Options:
         values = {each.name: getattr(cfg, each.name) for each in fields(cls) if hasattr(cfg, each.name)}
         is_data_chosen = "data_url" in cfg.given or bool(platforms.current())
-        return cls(**values, has_names_of_other_data=is_data_chosen and "class_names" not in cfg.given)
+        inherited = {"class_names", "num_classes"} - cfg.given
+        return cls(
+            **values,
+            has_names_of_other_data=is_data_chosen and "class_names" in inherited,
+            has_classes_of_run=any(getattr(cfg, name, None) for name in inherited),
+        )
 
 
 @dataclass
@@ -111,6 +120,7 @@ def load(
     if not facts:
         raise UserError(f"{folder} has no usable pair of an image and a mask: check --data_url.")
 
+    _doubt_palettes(facts, table, options, scan)
     census = {pair: Census(pair.mask, *each["values"]) for pair, each in facts.items()}
     all_masks = list(census.values())
     is_renumbered = False
@@ -133,8 +143,7 @@ def load(
     usable = _usable_splits(labels, census, settled, scan)
     found = splits.with_validation(usable, val_share, lambda pair: pair.image.name, scan.mode)
     pixel_range = _pixel_range(options, [facts[pair] for pair in found.get("train", [])], scan.mode)
-    if not pixel_range:
-        found = _without_dark_images(found, facts, scan)
+    found = _without_refused_images(found, facts, bool(pixel_range), scan)
     if not found:
         raise UserError(f"{folder} has no usable pair of an image and a mask: check --data_url.")
     if scan.mode != "eval" and not ("train" in found and "val" in found):
@@ -147,7 +156,7 @@ def load(
     order = settled.names if labels.draw or is_renumbered else []
     reading = _reading(folder, labels, table, order, used if is_named else []) + of_labels
     eight_bit = [pair for pair in facts if not (pixel_range and "range" in facts[pair])]
-    if any(facts[pair].get("has_extra_band") for pair in eight_bit):
+    if any(facts[pair]["has_extra_band"] for pair in eight_bit):
         reading += " without extra bands"
     return Data(found, table, *settled, pixels, pixel_range, read_values, turns, reading)
 
@@ -203,7 +212,32 @@ def _inspect(read_values: Callable[[Pair], np.ndarray], pair: Pair) -> dict[str,
     facts, values = images.inspect(pair.image), read_values(pair)
     facts["mask_size"], facts["values"] = values.shape[::-1], classes.count_values(values)
     facts["mask_turn"] = images.pending_turn(pair.mask) if images.is_image(pair.mask) else 1
+    facts["palette"] = palettes.read(pair.mask) if images.is_image(pair.mask) else []
+    if facts["is_deep"] and (own_range := _range_of_values(pair.image)):
+        facts["range"] = own_range
     return facts
+
+
+def _range_of_values(path: Path) -> list[float]:
+    """Of a 16-bit or float image. Empty if it has no finite value."""
+    with images.opened(path):
+        values = deep_values(io.BytesIO(path.read_bytes()))
+    if values is None or not (finite := values[np.isfinite(values)]).size:
+        return []
+    low, high = np.percentile(finite, [OUTLIER_PERCENT, 100 - OUTLIER_PERCENT]).tolist()
+    return [low, high] if low < high else [float(finite.min()), float(finite.max())]
+
+
+def _doubt_palettes(facts: Facts, table: ColorTable | None, options: Options, scan: Scan) -> None:
+    colors = {pair.mask: dict(each["palette"]) for pair, each in facts.items()}
+    conflict = palettes.conflict(colors, table, options.binary_masks)
+    if not conflict or options.soft_edges:  # that flag reads the colours
+        return
+    is_scoring_new_data = scan.mode == "eval" and options.has_names_of_other_data
+    if options.has_classes_of_run and not is_scoring_new_data:  # a restart must not be refused
+        log.warning(f"this run goes on with the masks' indices as its classes, but {conflict}")
+    else:
+        scan.doubt(f"{conflict} If the indices are the classes, give --strict_data false.")
 
 
 def _choose_turns(facts: Facts, labels: Labels, setting: str, scan: Scan) -> dict[Path, int]:
@@ -266,11 +300,13 @@ def _usable_splits(
     return usable
 
 
-def _without_dark_images(found: dict[str, list[Pair]], facts: Facts, scan: Scan) -> dict[str, list[Pair]]:
+def _without_refused_images(
+    found: dict[str, list[Pair]], facts: Facts, has_range: bool, scan: Scan
+) -> dict[str, list[Pair]]:
     kept: dict[str, list[Pair]] = {}
     for split, pairs in found.items():
         for pair in pairs:
-            if not scan.is_too_dark(pair.image, facts[pair]):
+            if not scan.refuses_image(pair.image, facts[pair], has_range):
                 kept.setdefault(split, []).append(pair)
     scan.report()
     return kept

@@ -13,8 +13,8 @@ from itertools import takewhile
 from pathlib import Path
 
 from common.errors import UserError
-from common.tasks import images
 from common.tasks.splits import SPLITS, split_in
+from tasks.names import plain
 from tasks.segmentation import masks
 
 IMAGE_FOLDER = re.compile(r"(?:^|[_-])(?:images?|imgs?|img_dir)$")
@@ -58,7 +58,7 @@ class Group:
     @cached_property
     def names(self) -> list[list[str]]:
         """Three ways to name each file, from its exact stem down to the part that varies within the group."""
-        stems = [images.plain(path.stem) for path in self.paths]
+        stems = [plain(path.stem) for path in self.paths]
         tails = Counter(match[0] for stem in stems if (match := TAIL.search(stem)))
         tail = self.tail or next((each for each, count in tails.items() if count > len(stems) / 2), "")
         untailed = [stem.removesuffix(tail) if tail else MASK_SUFFIX.sub("", stem) for stem in stems]

@@ -18,7 +18,7 @@ FLAT_SHARE = 0.9  # of a mask's pixels, which equal their neighbour
 
 def read(path: Path, table: ColorTable | None, soft_edges: bool = False) -> np.ndarray:
     """A mask's values, from 0 to 255."""
-    mask = images.load(path)
+    mask = _load(path)
     if soft_edges and not table:
         return (np.asarray(mask.convert("RGB")).max(2) > 127).astype(np.uint8) * 255
     if mask.format == "JPEG":  # compression blurs the values, and only black and white survive that
@@ -54,7 +54,7 @@ def read(path: Path, table: ColorTable | None, soft_edges: bool = False) -> np.n
 
 def read_binary(path: Path, ignore_index: int) -> np.ndarray:
     """1 for every value but 0, at any depth and in any colour. `ignore_index` gives IGNORE."""
-    mask = images.load(path)
+    mask = _load(path)
     if mask.format == "JPEG":
         return read(path, None) // 255
     values = np.asarray(mask.convert("RGB")).max(2) if len(mask.getbands()) > 1 else np.asarray(mask)
@@ -66,11 +66,18 @@ def read_binary(path: Path, ignore_index: int) -> np.ndarray:
 
 def looks_like_mask(path: Path) -> bool:
     """A mask has few colours, or large areas of one colour. A photo has neither."""
-    image = images.load(path)
+    image = _load(path)
     values = _color_codes(image) if len(image.getbands()) > 1 else np.asarray(image)
     colors = len(np.unique(values))
     is_flat = np.mean(values[:, 1:] == values[:, :-1]) > FLAT_SHARE if image.width > 1 else False
     return bool(colors <= FEW_COLORS or (is_flat and colors <= MANY_COLORS))
+
+
+def _load(path: Path) -> Image.Image:
+    """The decoded image as it is stored, in its own mode."""
+    with images.opened(path) as image:
+        image.load()
+        return image
 
 
 def _color_codes(image: Image.Image) -> np.ndarray:

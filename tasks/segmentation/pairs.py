@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from common.errors import UserError
-from common.tasks import images
 from common.tasks.scan import Scan
+from tasks.names import plain
 from tasks.segmentation.color_table import IGNORE
 
 BACKGROUND_NAMES = ("background", "_background_", "__background__", "背景")
@@ -39,7 +39,7 @@ class Labels:
 
 def class_order(found: Iterable[str], given: Sequence[str], scan: Scan) -> list[str]:
     """For formats that name each object's class. The background is class 0, and `given` fixes the others."""
-    names = [name for name in dict.fromkeys(map(images.plain, given or found)) if name != IGNORE_NAME]
+    names = [name for name in dict.fromkeys(map(plain, given or found)) if name != IGNORE_NAME]
     backgrounds = [name for name in names if name.lower() in BACKGROUND_NAMES] or ["background"]
     names = [backgrounds[0], *(name for name in names if name not in backgrounds)]
     spellings: dict[str, str] = {}

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from common import files
+from common.errors import UserError
 from common.report import log
-from common.tasks import images
 from common.tasks.scan import Scan
 from common.tasks.splits import SPLITS
 from tasks.album import Album
+from tasks.names import plain
 from tasks.segmentation.pairs import Labels, Pair
 
 LIMIT_MB = 64
@@ -88,15 +89,17 @@ def _word(path: Path) -> str:
 
 def _lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(files.read_text(path, LIMIT_MB, encoding).split("\n"), 1):
-        line = images.plain(line).strip("\ufeff\x1a").strip()
+        line = plain(line).strip("\ufeff\x1a").strip()
         if line.replace(",", "").strip():
             yield number, line
 
 
 def _names_an_image(path: Path, index: Index, scan: Scan) -> bool:
-    with scan.trying_a_file():
+    try:
         return any(index.find(line) for _, line in _lines(path, scan.encoding))
-    return False
+    except UserError as error:  # nothing tells whether an unreadable file is a list
+        scan.doubt(str(error))
+        return False
 
 
 def _listed(path: Path, split: str, index: Index, scan: Scan) -> set[Pair]:

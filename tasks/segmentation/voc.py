@@ -7,6 +7,7 @@ from pathlib import Path
 from common.errors import UserError
 from common.tasks import images
 from common.tasks.scan import Scan
+from tasks.names import plain
 from tasks.segmentation import class_list, split_lists
 from tasks.segmentation.pairs import Labels, Pair
 
@@ -64,4 +65,4 @@ def _by_name(pictures: list[Path], folder: Path) -> dict[str, Path]:
     """CVAT keeps the subfolders that the images came in, so a name may be day1/frame_7."""
     depth = len(folder.parts)
     inside = (path for path in pictures if path.parts[:depth] == folder.parts)
-    return {images.plain("/".join([*path.parts[depth:-1], path.stem])): path for path in inside}
+    return {plain("/".join([*path.parts[depth:-1], path.stem])): path for path in inside}

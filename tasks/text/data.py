@@ -106,14 +106,14 @@ def _checked(found: dict[str, list[Labelled]], setting: str, scan: Scan) -> dict
     splits: dict[str, list[LabelledImage]] = {}
     unusable: dict[str, list[Path]] = {split: [] for split in found}
     for (split, each), facts in examined:
-        if scan.is_too_dark(each.image, facts):
+        if scan.refuses_image(each.image, facts):
             continue
         turn, size = turns.get(each.image, 1), tuple(facts["size"])
         if each.size and orientation.turned_size(each.size, turn) != size:
             sizes = "{}x{}, but it was labelled at {}x{}".format(*size, *each.size)
             scan.problem(f"{each.image} is {sizes}: restore the image, or label it again.")
             continue
-        item = LabelledImage(each.image, _turned(each.regions, turn, size), bool(facts.get("has_extra_band")))
+        item = LabelledImage(each.image, _turned(each.regions, turn, size), facts["has_extra_band"])
         splits.setdefault(split, []).append(item)
         count = facts["unusable"] if turn == 1 else _count_unusable(item.regions, size)
         unusable[split] += [item.image] * count

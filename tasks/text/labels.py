@@ -17,8 +17,11 @@ from common import files
 from common.errors import UserError
 from common.report import log
 from common.tasks.scan import Scan
+from tasks.names import is_true
 
-UNREADABLE = ("###", "*")  # transcripts of regions that are neither trained on nor scored
+# Transcripts of regions that are neither trained on nor scored. The last two are ### and # after a WORD_PREFIX.
+UNREADABLE = ("###", "*", "#######", "#####")
+WORD_PREFIX = "####"  # begins each transcript in the scoring files of Total-Text and CTW1500
 COORDINATE = re.compile(r"\s*[-+]?(0|[1-9]\d*)(\.\d*)?([eE][-+]?\d+)?\s*", re.ASCII)
 FIRST_SEPARATOR = re.compile(r"[^,;\t]*([;\t])(?!\s*,)")
 THOUSANDS_POINT = re.compile(r'\d\.\d{3}"?;')  # where semicolons separate, 1.376 may mean 1376
@@ -26,6 +29,7 @@ GROUPED_DIGITS = re.compile(r"\d{1,3}(,\d{3}){1,2}")
 MAX_COORDINATE = 100_000
 LEAST_CORNERS, MAX_POINTS = 3, 1000
 LIMIT_MB, PADDLE_LIMIT_MB = 16, 1024
+CTW_NUMBERS = 32
 LEAST_CORNER_SINE = 0.7  # a box has corners of 45 to 135 degrees
 
 
@@ -53,10 +57,18 @@ def parse_icdar(path: Path, text: str, scan: Scan) -> list[Region]:
     longer = [fields for (_, fields), count in zip(rows, counts) if count > 8]
     if 8 in counts and has_transcripts and all(map(_may_be_four_corners, longer)):
         counts = [_corners_or_text(*row, count, scan) for row, count in zip(rows, counts)]
-    regions = [
-        Region(_leading_points(fields, count, where), _transcript(fields[count:]))
-        for (where, fields), count in zip(rows, counts)
-    ]
+    regions = []
+    for (where, fields), count in zip(rows, counts):
+        if ",".join(fields[count:]).strip() == WORD_PREFIX:
+            scan.doubt(
+                f"{where} has only {WORD_PREFIX}: write ### if the word is unreadable, or else the word."
+            )
+        regions.append(Region(_leading_points(fields, count, where), _transcript(fields[count:])))
+        if _is_box_with_offsets(regions[-1].points):
+            scan.doubt(
+                f"{where} has a box and 14 offsets, as in CTW1500: add the box's first two numbers to each "
+                "offset, and write only those corners, as x1,y1,x2,y2 and so on."
+            )
     return regions
 
 
@@ -87,7 +99,7 @@ def parse_paddle_row(where: str, line: str) -> tuple[str, list[Region]]:
         regions = [
             Region(
                 to_points([str(value) for point in item["points"] for value in point], where),
-                str(item["transcription"]),
+                UNREADABLE[0] if is_true(item.get("illegibility")) else str(item["transcription"]),
             )
             for item in items
         ]
@@ -147,8 +159,9 @@ def _leading_points(fields: list[str], count: int, where: str) -> np.ndarray:
 def _transcript(fields: list[str]) -> str:
     """The mark of unreadable text may be quoted or padded, or may follow a language, as in MLT's Latin,###."""
     filled = [text for field in fields if (text := field.strip('" \t'))]
-    is_marked = filled[-1:] == [UNREADABLE[0]] or filled == [UNREADABLE[1]]
-    return filled[-1] if is_marked else ",".join(fields).strip()
+    if filled[-1:] == [UNREADABLE[0]] or (len(filled) == 1 and filled[0] in UNREADABLE):
+        return filled[-1]
+    return ",".join(fields).strip().removeprefix(WORD_PREFIX)
 
 
 def _leading_numbers(fields: list[str]) -> int:
@@ -166,7 +179,7 @@ def _count_coordinates(fields: list[str], numbers: int, has_transcripts: bool) -
 
 def _corners_or_text(where: str, fields: list[str], count: int, scan: Scan) -> int:
     """How many numbers are coordinates, in a row that begins with a box, among rows that have four corners."""
-    if count <= 8:
+    if count <= 8 or fields[count].lstrip().startswith(WORD_PREFIX):
         return count
     points = np.array(fields[: count - count % 2], np.float64).reshape(-1, 2)
     whole, box, rest = Polygon(points), Polygon(points[:4]), ",".join(fields[8:]).strip()
@@ -182,6 +195,14 @@ def _corners_or_text(where: str, fields: list[str], count: int, scan: Scan) -> i
         )
         return 8
     return count
+
+
+def _is_box_with_offsets(points: np.ndarray) -> bool:
+    """Whether the first two points are a box that the others fill, if they are counted from its corner."""
+    if points.size != CTW_NUMBERS:
+        return False
+    box_size, offsets = points[1] - points[0], points[2:]
+    return bool(np.allclose([offsets.min(0), offsets.max(0)], [(0, 0), box_size], atol=1))
 
 
 def _may_be_four_corners(fields: list[str]) -> bool:

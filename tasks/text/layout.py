@@ -13,6 +13,7 @@ from common.tasks.scan import Scan
 from common.tasks.splits import split_of
 from tasks import labelme
 from tasks.album import Album
+from tasks.names import plain
 from tasks.text import labelme_regions, labels, total_text
 
 
@@ -67,7 +68,7 @@ def by_image(paths: list[Path], prefix: str, scan: Scan | None = None) -> dict[s
     """Label files by their image's stem: gt_img_1.txt, img_1.txt and img_1.jpg.txt all give img_1."""
     found: dict[str, Path] = {}
     for path in paths:
-        stem = images.plain(path.stem)
+        stem = plain(path.stem)
         stem = stem.removeprefix(
             total_text.PREFIX if prefix and stem.startswith(total_text.PREFIX) else prefix
         )

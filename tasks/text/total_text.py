@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import re
+import struct
+import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +17,7 @@ from tasks.text.labels import LEAST_CORNERS, UNREADABLE, Region, to_points
 PREFIX = "poly_gt_"
 LIMIT_MB = 16
 DO_NOT_CARE = "#"
+MAT_HEADER_BYTES, MAT_COMPRESSED = 128, 15
 # NumPy printed these, so a long list goes on in the next line.
 RECORD_START = re.compile(r"^[\ufeff \t]*x *: *\[", re.MULTILINE)
 RECORD = re.compile(
@@ -49,7 +53,8 @@ def read_mat(path: Path) -> list[Region]:
     """A cell array with a row for each word: "x:", the xs, "y:", the ys, the word, and its orientation."""
     from scipy.io import loadmat  # MindSpore depends on SciPy
 
-    if path.stat().st_size > LIMIT_MB * files.MB:
+    limit = LIMIT_MB * files.MB
+    if path.stat().st_size > limit or _unpacks_to_over(path.read_bytes(), limit):
         raise UserError(f"{path} is over the limit of {LIMIT_MB} MB: check that it is the right file.")
     try:
         content = loadmat(path)
@@ -61,6 +66,20 @@ def read_mat(path: Path) -> list[Region]:
     for number, (xs, ys, word) in enumerate(rows, 1):
         regions += _region(list(map(str, xs)), list(map(str, ys)), word, f"{path}, row {number}")
     return regions
+
+
+def _unpacks_to_over(content: bytes, limit: int) -> bool:
+    """MATLAB compresses each variable, so a small file may hold gigabytes."""
+    tag = struct.Struct(">II" if content[126:128] == b"MI" else "<II")
+    start, total = MAT_HEADER_BYTES, 0
+    while start + tag.size <= len(content) and total <= limit:
+        kind, size = tag.unpack_from(content, start)
+        start += tag.size
+        if kind == MAT_COMPRESSED:
+            with suppress(zlib.error):  # SciPy reports the damage
+                total += len(zlib.decompressobj().decompress(content[start : start + size], limit + 1))
+        start += size
+    return total > limit
 
 
 def _region(xs: list[str], ys: list[str], word: str, where: str) -> list[Region]:

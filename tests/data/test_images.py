@@ -6,6 +6,7 @@ from itertools import chain
 import cv2
 import numpy as np
 import pytest
+from matplotlib.font_manager import findfont
 from PIL import Image, ImageOps
 
 from common.errors import UserError
@@ -143,3 +144,23 @@ def test_an_image_that_would_be_almost_black_is_a_problem(tmp_path, name, shape,
         assert len(items(Scan(SegmentationConfig(skip_bad=True)))) == 2
         assert len(items(stored_scan())) == 3
     assert len(Scan(SegmentationConfig(pixel_range=(0, 4095))).images_to_predict(folder)) == 3
+
+
+@pytest.mark.parametrize("stem", ["a" * 245, "图" * 81 + "ab"], ids=["latin", "chinese"])
+def test_long_names_leave_room_for_the_endings_of_results(tmp_path, stem):
+    for name in (f"{stem}1.jpg", f"{stem}2.jpg", f"{'b' * 243}.jpg"):
+        put(tmp_path, f"in/sub/{name}")
+    paths = images.by_stem(Scan().images_to_predict(tmp_path / "in"))
+    for name, path in paths.items():
+        images.save(images.read(path), tmp_path / f"out/{name}_overlay.jpg")
+    assert len(list(tmp_path.glob("out/sub/*"))) == 3 and f"sub/{'b' * 243}" in paths
+
+
+def test_a_legend_has_no_boxes_for_letters_that_its_font_lacks(monkeypatch):
+    def legend(text):
+        return images.with_legend(Image.new("RGB", (200, 8)), [((255, 0, 0), text)]).tobytes()
+
+    monkeypatch.setattr(images, "CHINESE_FONTS", ())
+    assert legend("1 道路") == legend("1") != legend("1 road")
+    monkeypatch.setattr(images, "CHINESE_FONTS", ("absent.ttc", findfont("DejaVu Sans")))
+    assert legend("1 дорога") != legend("1")

@@ -7,6 +7,7 @@ import pytest
 
 from common.errors import UserError
 from common.tasks import mnist
+from common.tasks.scan import Scan
 from tests.harness.data_sets import unpack_sample
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
@@ -60,3 +61,25 @@ def test_a_distortion_moves_pixels_and_depends_only_on_its_image():
     assert np.allclose(mnist.distort(pixels, moves)[..., :30, :29], pixels[..., :30, 2:31])
     moves = mnist.random_distortions(6, 1.0, [1, 0]).reshape(moves.shape)
     assert np.array_equal(mnist.distort(pixels, moves)[1:], mnist.distort(pixels[1:], moves[1:]))
+
+
+def test_emnist_is_turned_upright_and_never_hides_mnist(tmp_path):
+    upright = np.random.default_rng(0).integers(0, 256, (3, 28, 28), np.uint8)
+    for split in ("train", "test"):
+        (tmp_path / f"emnist-digits-{split}-images-idx3-ubyte").write_bytes(
+            struct.pack(">4I", 0x803, 3, 28, 28) + upright.swapaxes(1, 2).tobytes()
+        )
+        (tmp_path / f"emnist-digits-{split}-labels-idx1-ubyte").write_bytes(
+            struct.pack(">2I", 0x801, 3) + bytes(3)
+        )
+    for digits in (mnist.load(tmp_path, "train"), mnist.load_to_score(tmp_path, Scan())):
+        assert np.array_equal(digits.pixels, mnist.enlarge(upright))
+    assert len(mnist.load(unpack_sample(tmp_path), "train")) == 5000
+
+
+@pytest.mark.parametrize(("count", "expected"), [(2_000_000, "1 to 1,000,000"), (1, "its header promises")])
+def test_an_oversized_file_is_refused_before_its_end_is_read(tmp_path, count, expected):
+    packed = gzip.compress(struct.pack(">4I", 0x803, count, 28, 28) + bytes(1 << 20))
+    (tmp_path / IMAGES).write_bytes(packed + b"damage that only a complete read finds")
+    with pytest.raises(UserError, match=expected):
+        mnist.load(tmp_path, "train")

@@ -7,14 +7,18 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.io import savemat
 
 from common.errors import UserError
 from common.settings import Settings
 from common.tasks import images, pixels
 from common.tasks.scan import Scan
+from config import SegmentationConfig
 from tasks.captions import data as caption_data
+from tasks.segmentation import split_lists
+from tasks.segmentation.data import Options, load
 from tasks.text import data as text_data
-from tasks.text import labels
+from tasks.text import labels, scores, total_text
 from tests.harness.data_sets import (
     MASK,
     SIZE,
@@ -233,3 +237,146 @@ def test_the_only_other_column_has_the_captions_under_any_name(tmp_path):
     (tmp_path / "captions.csv").write_text("image,description\na.jpg,A dog\n")
     found = caption_data.load(tmp_path, scan=Scan(Settings(mode="eval")))
     assert next(iter(found.values()))[0].captions == [["a", "dog"]]
+
+
+RED, GREEN, BLACK = (200, 0, 0), (0, 200, 0), (0, 0, 0)
+COLOR_TABLE = "background,0,0,0\ncat,200,0,0\ndog,0,200,0\n"
+
+
+def put_quantized(folder, *masks, suffix="png"):
+    """Each mask is a list of the colours of its four columns."""
+    for name, colors in zip("abcd", masks):
+        put(folder, f"images/{name}.jpg")
+        put(folder, f"masks/{name}.{suffix}", Image.fromarray(np.array([colors] * 3, np.uint8)).quantize())
+
+
+@pytest.mark.parametrize("suffix", ["png", "gif"])
+def test_masks_with_palettes_of_their_own_need_a_colour_table(tmp_path, suffix):
+    put_quantized(tmp_path, [BLACK, BLACK, RED, RED], [BLACK, BLACK, GREEN, GREEN], suffix=suffix)
+    for options in ({}, {"binary_masks": True}):
+        with pytest.raises(UserError, match=rf"different palettes.*a\.{suffix}.*b\.{suffix}.*--color_table"):
+            read(tmp_path, **options)
+    (tmp_path / "colors.csv").write_text(COLOR_TABLE)
+    data = read(tmp_path)
+    assert [data.read(pair)[1][0].tolist() for pair in pairs_of(data)] == [[0, 0, 1, 1], [0, 0, 2, 2]]
+
+
+def test_a_palette_mask_with_a_colour_that_the_table_lacks_is_not_read_by_its_indices(tmp_path):
+    put_quantized(tmp_path, [BLACK, BLACK, RED, RED], [BLACK, BLACK, GREEN, (0, 0, 200)])
+    (tmp_path / "colors.csv").write_text(COLOR_TABLE)
+    with pytest.raises(UserError, match=r"b\.png has the colour \[0, 0, 200\]: add it"):
+        read(tmp_path)
+
+
+def test_black_is_not_taken_for_the_object_of_a_binary_palette_mask(tmp_path):
+    put_quantized(tmp_path, *[[BLACK, BLACK, RED, RED]] * 2)
+    with pytest.raises(UserError, match="black for the object"):
+        read(tmp_path, binary_masks=True)
+
+
+def test_a_run_that_began_on_different_palettes_goes_on_with_a_warning(tmp_path, capsys):
+    put_quantized(tmp_path, [BLACK, BLACK, RED, RED], [BLACK, BLACK, GREEN, GREEN])
+    cfg = SegmentationConfig(data_url=str(tmp_path))
+    cfg.inherit({"num_classes": 2, "class_names": ["0", "1"]}, str(tmp_path))
+    load(tmp_path, 2, -1, "", 0.5, Options.of(cfg), Scan(cfg))
+    assert "different palettes" in capsys.readouterr().err
+    cfg.mode = "eval"
+    with pytest.raises(UserError, match="different palettes"):
+        load(tmp_path, 2, -1, "", 0.5, Options.of(cfg), Scan(cfg))
+
+
+def test_transcripts_that_begin_with_four_number_signs(tmp_path):
+    fifth_corner = "10,50,90,50,90,80,10,80,2,65"
+    put_rows(tmp_path, f"{QUAD},####1,5", f"{fifth_corner},####go", "70,90,90,90,80,99,#######")
+    found = regions(tmp_path)
+    assert [(len(region.points), region.is_ignored) for region in found] == [
+        (4, False),
+        (5, False),
+        (3, True),
+    ]
+    assert [region.text for region in found[:2]] == ["1,5", "go"]
+    for name, text in {
+        "gt": f"{QUAD},####go\n70,90,90,90,80,99,#######",
+        "res": f"{QUAD},0.9,####go",
+    }.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "0000001.txt").write_text(text)
+    (counts,) = scores.count_files(tmp_path / "res", tmp_path / "gt").values()
+    assert scores.summary(counts)["hmean"] == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "advice"),
+    [
+        (f"{QUAD},####", "write ### if the word is unreadable"),
+        (
+            "20,30,80,50,"
+            + ",".join(f"{x},0" for x in range(0, 61, 10))
+            + "".join(f",{x},20" for x in range(60, -1, -10)),
+            "a box and 14 offsets",
+        ),
+    ],
+)
+def test_a_row_that_could_mean_something_else_is_refused(tmp_path, row, advice):
+    (tmp_path / "gt.txt").write_text(row)
+    with pytest.raises(UserError, match=rf"gt\.txt, line 1.*{advice}"):
+        labels.read_icdar(tmp_path / "gt.txt")
+
+
+def test_marks_of_unreadable_words_in_paddleocr_files():
+    marks = [{"illegibility": False}, {"illegibility": True}, {"transcription": "#######"}]
+    row = "a.png\t" + json.dumps([{"transcription": "a", "points": BOX, **mark} for mark in marks])
+    assert [region.is_ignored for region in labels.parse_paddle_row("", row)[1]] == [False, True, True]
+
+
+@pytest.mark.parametrize("name", ["coco.json", "list.json", "karpathy.json", "table.csv"])
+def test_rejected_captions_are_left_out(tmp_path, name, capsys):
+    rows = [("a.jpg", "good", False, False), ("a.jpg", "spam", True, False), ("b.jpg", "poor", False, True)]
+    records = [dict(zip(("image_id", "caption", "is_rejected", "is_precanned"), row)) for row in rows]
+    listed = [{"id": image, "file_name": put(tmp_path, image).name} for image in ("a.jpg", "b.jpg")]
+    by_image = [
+        {"filename": each["image_id"], "split": "train", "sentences": [{"raw": each["caption"], **each}]}
+        for each in records
+    ]
+    table = [("image", "caption", "Is Rejected", "is_precanned"), *rows]
+    texts = {
+        "coco.json": json.dumps({"images": listed, "annotations": records}),
+        "list.json": json.dumps(records),
+        "karpathy.json": json.dumps({"images": by_image}),
+        "table.csv": "\n".join(",".join(map(str, row)) for row in table),
+    }
+    (tmp_path / name).write_text(texts[name])
+    assert [photo.captions for photo in caption_data.load(tmp_path)["train"]] == [[["good"]]]
+    assert "Leaving out 2 captions" in capsys.readouterr().out
+
+
+def test_a_fourth_band_that_would_fade_a_png_is_a_problem_in_every_reader(tmp_path, capsys):
+    folder = tmp_path / "images"
+    for name, fourth in {"a": 30, "b": [0, 0, 0, 128], "c": 254}.items():
+        put_bands(folder / f"{name}.png", fourth)
+        put(tmp_path, f"masks/{name}.png", MASK)
+        (folder / f"gt_{name}.txt").write_text("0,0,3,0,3,2,0,2,word")
+    (folder / "captions.csv").write_text("".join(f"{name}.png,word\n" for name in "abc"))
+    for reader in (
+        lambda scan: scan.images_to_predict(folder),
+        lambda scan: read(tmp_path, scan),
+        lambda scan: read(tmp_path, scan, pixel_range=(0, 1000)),
+        lambda scan: load_text(folder, scan),
+        lambda scan: caption_data.load(folder, scan=scan),
+    ):
+        with pytest.raises(UserError, match=r"(?s)1 problem.*a\.png is mostly half transparent.*infrared"):
+            reader(Scan())
+        reader(Scan(Settings(strict_data=False)))
+        assert "half transparent" in capsys.readouterr().err
+
+
+def test_oversized_labels_are_refused_and_not_passed_over(tmp_path, monkeypatch):
+    savemat(tmp_path / "poly_gt_a.mat", {"polygt": np.zeros(2 << 20, np.uint8)}, do_compression=True)
+    monkeypatch.setattr(total_text, "LIMIT_MB", 1)
+    with pytest.raises(UserError, match="over the limit"):
+        total_text.read_mat(tmp_path / "poly_gt_a.mat")
+    lay_out(tmp_path)
+    (tmp_path / "val.txt").write_text("a.jpg\n")
+    monkeypatch.setattr(split_lists, "LIMIT_MB", 0)
+    with pytest.raises(UserError, match=r"val\.txt is over the limit"):
+        read(tmp_path)

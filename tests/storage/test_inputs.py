@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 from common.errors import UserError
-from common.storage import inputs, open_store
+from common.storage import archives, inputs, open_store
 from common.storage.threads import in_parallel
 from tests.harness.support import snapshot
 
@@ -149,3 +149,24 @@ def test_folder_url(tmp_path, bucket):
     assert unpacked(f"{bucket.url}/data/") == {"sub/f": b"1"}
     with pytest.raises(UserError, match="nothing at"):
         unpacked(f"{bucket.url}/dat")
+
+
+@PACKERS
+def test_too_many_files_are_refused_with_advice_that_works(tmp_path, monkeypatch, make, name):
+    monkeypatch.setattr(archives, "MAX_FILES", 2)
+    archive = make(tmp_path / name, dict.fromkeys("abc", b"1"))
+    with pytest.raises(UserError, match="over 2 files: unpack it yourself"):
+        unpacked(archive)
+    shutil.unpack_archive(archive, tmp_path / "data")
+    assert len(unpacked(tmp_path / "data")) == 3
+
+
+def test_a_large_zip_is_refused_before_its_list_of_files_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(zipfile, "ZIP_FILECOUNT_LIMIT", 2)  # so that three files get a large zip's record
+    archive = make_zip(tmp_path / "d.zip", dict.fromkeys("abc", b"1"))
+    monkeypatch.setattr(archives, "MAX_FILES", 3)
+    assert len(unpacked(archive)) == 3
+    archive.write_bytes(archive.read_bytes().replace(b"PK\1\2", b"lost"))
+    monkeypatch.setattr(archives, "MAX_FILES", 2)
+    with pytest.raises(UserError, match="over 2 files"):
+        archives.unpack(archive, tmp_path / "out")
