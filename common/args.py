@@ -47,11 +47,12 @@ SYNONYMS = {
 }
 # Programs that run a script's code under a command line of their own.
 HOST_PROGRAM = re.compile(r"(kernel_launcher|ipykernel|pytest|py\.test|unittest)(\.py|\.exe|.__main__\.py)?$")
-# --help lists these first.
+# --help lists these, and --help_all the others too.
 COMMON_FLAGS = (
     *("data_url", "train_url", "ckpt_save_name", "ckpt_load_name", "mode", "input"),
     *("epoch_size", "batch_size", "lr", "config_path"),
 )
+HELP_FLAGS = {"-h", "--help", "--help_all", "--help-all"}
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -60,9 +61,8 @@ def parse(config: type[S], argv: Sequence[str] | None = None, description: str |
     """Read the command line, and the YAML file that it names. Bad input exits with status 2."""
     names = [declared.name for declared in fields(config)]
     with exit_on_error():
-        known, unknown = _parser(config, description).parse_known_args(
-            command_line() if argv is None else argv
-        )
+        words = command_line() if argv is None else argv
+        known, unknown = _parser(config, description, words).parse_known_args(words)
         _check_unknown(unknown, names)
         flags = vars(known)
         texts = {name: (f"--{name}", text) for name, text in flags.items() if name in names}
@@ -131,7 +131,7 @@ def to_yaml(values: Mapping[str, Any]) -> str:
     return "".join(f"{name}: {spell(value)}\n" for name, value in values.items())
 
 
-def _parser(config: type[Settings], description: str | None) -> argparse.ArgumentParser:
+def _parser(config: type[Settings], description: str | None, words: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         usage="%(prog)s [--NAME VALUE ...]",
         description=description,
@@ -139,14 +139,19 @@ def _parser(config: type[Settings], description: str | None) -> argparse.Argumen
         argument_default=argparse.SUPPRESS,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    add_flags(parser, config)
+    add_flags(parser, config, words)
     for name in platforms.added_flags():
         if name not in config.__dataclass_fields__:
             parser.add_argument(f"--{name}", nargs="?", const="", help=argparse.SUPPRESS)
     return parser
 
 
-def add_flags(parser: argparse.ArgumentParser, config: type[Settings], but: Collection[str] = ()) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, config: type[Settings], words: Sequence[str], but: Collection[str] = ()
+) -> None:
+    """The `words` of the command line decide which of them the help shows."""
+    parser.add_argument("--help_all", "--help-all", action="help", help="show every flag and exit")
+    shows_all = any(word.startswith(("--help_", "--help-")) for word in words)
     hints = get_type_hints(config)
     groups: dict[str, Any] = {}
     defaults = {declared.name: declared.default for declared in fields(config)}
@@ -169,14 +174,16 @@ def add_flags(parser: argparse.ArgumentParser, config: type[Settings], but: Coll
         if group not in groups:
             groups[group] = parser.add_argument_group(group)
         spellings = [f"--{name}", "-p"] if name == "pretrained" and not but else [f"--{name}"]
-        groups[group].add_argument(*spellings, help=text.replace("%", "%%"), **options)
+        is_shown = (shows_all or name in COMMON_FLAGS) and name not in config.NOT_OFFERED
+        options["help"] = text.replace("%", "%%") if is_shown else argparse.SUPPRESS
+        groups[group].add_argument(*spellings, **options)
 
 
 def _hint(word: str, names: Collection[str], prefix: str = "") -> str:
     if meant := nearest(word, names):
         return f"did you mean {prefix}{meant}?"
     closest = difflib.get_close_matches(word.lstrip("-"), names, 1)
-    return f"the nearest is {prefix}{closest[0]}; see --help." if closest else "see --help."
+    return f"the nearest is {prefix}{closest[0]}; see --help_all." if closest else "see --help_all."
 
 
 def _check_unknown(words: Sequence[str], names: Sequence[str]) -> None:
@@ -237,7 +244,7 @@ def _read_yaml(
         return {}
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} holds no settings: write one 'name: value' on each line.")
-    texts, unused = {}, []
+    texts, unused, size = {}, [], 0
     for key, line, node in _leaves(root, "", other_keys):
         where, meaning = f"{path}, line {line}: {key}", other_keys.get(key, key)
         if key not in names and key not in other_keys:
@@ -245,6 +252,9 @@ def _read_yaml(
         items = node.value if node.id == "sequence" else [node]
         if any(item.id != "scalar" for item in items):
             raise UserError(f"{where} is nested: give it a plain value.")
+        size += len(key) + sum(len(item.value) + 1 for item in items)
+        if size > 2 * files.MB:
+            raise UserError(f"the aliases of {path} make it larger than the limit of 1 MB: write fewer.")
         is_null = node.tag.endswith(":null") or node.value == "None"
         text = "" if is_null else ",".join(item.value for item in items)
         if node.id == "sequence" and any(re.search(r"[][(),]", item.value) for item in items):

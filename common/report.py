@@ -8,7 +8,7 @@ import json
 import logging
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -50,7 +50,8 @@ class Journal(logging.Handler):
 
 def _print(text: str, stream: Any) -> None:
     """A closed pipe or a full disk must not cost the checkpoint that follows."""
-    with suppress(OSError), Progress.bar.external_write_mode() if Progress.bar is not None else nullcontext():
+    bars = getattr(sys.modules.get("tqdm"), "tqdm", None)  # ours, the script's and a trainer's
+    with suppress(OSError), bars.external_write_mode(stream, nolock=True) if bars else nullcontext():
         encoding = stream.encoding or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
@@ -94,41 +95,45 @@ def describe(values: Mapping[str, Any]) -> str:
             else str(value)
         )
 
-    return "  ".join(f"{name} {spell(value)}" for name, value in values.items())
+    return "  ".join(f"{printable(name)} {spell(value)}" for name, value in values.items())
+
+
+def printable(value: object) -> str:
+    """A name may come from a stranger, so it must not steer the terminal or forge a line."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
 
 
 class Progress:
     """A bar with rate and time left on a terminal; a line every few seconds in a job log. A total of 0 is unknown."""
 
     # tqdm alone would redraw one line, which a job log shows late or never, and a stock image may lack it.
-    bar: Any = None  # the one on screen, which log lines must step around
 
     def __init__(self, title: str, total: int, unit: str, done: int = 0) -> None:
         self.title, self.total, self.unit = title, total, unit
         self.done = self.done_at_line = done
         self.line_time = time.monotonic()
-        self.own_bar = None
+        self.bar = None
         is_watched = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
         if is_watched and (tqdm := optional("tqdm", "progress bar")):
-            self.own_bar = Progress.bar = tqdm.tqdm(
+            self.bar = tqdm.tqdm(
                 desc=title, total=total or None, initial=done, unit=unit, unit_scale=unit == "B", leave=False
             )
 
-    def advance(self, count: int = 1, /, **values: float) -> None:
+    def advance(self, count: int = 1, values: Callable[[], Mapping[str, float]] = dict) -> None:
         self.done += count
-        if self.own_bar is not None:
-            self.own_bar.set_postfix_str(describe(values), refresh=False)
-            self.own_bar.update(count)
+        if self.bar is not None:
+            self.bar.set_postfix_str(describe(values()), refresh=False)
+            self.bar.update(count)
         elif (seconds := time.monotonic() - self.line_time) >= LINE_EVERY_SECONDS and count:
             rate = (self.done - self.done_at_line) / seconds
             left = timedelta(seconds=round(max(self.total - self.done, 0) / rate))
             speed = f"{rate / 1e6:.1f} MB/s" if self.unit == "B" else f"{1000 / rate:.1f} ms/{self.unit}"
             count_text = f"{self.done}/{self.total}" if self.total else str(self.done)
-            parts = self.title, count_text, describe(values), speed, f"{left} left" if self.total else ""
+            parts = self.title, count_text, describe(values()), speed, f"{left} left" if self.total else ""
             log.info("  ".join(filter(None, parts)))
             self.line_time, self.done_at_line = time.monotonic(), self.done
 
     def close(self) -> None:
-        if self.own_bar is not None:
-            self.own_bar.close()
-            self.own_bar = Progress.bar = None
+        if self.bar is not None:
+            self.bar.close()
+            self.bar = None

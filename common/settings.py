@@ -62,11 +62,13 @@ class Settings:
     SAMPLE_PRESET: ClassVar[Mapping[str, Any]] = {}
     # Other YAML keys, nested ones with dots: the setting meant, the only supported values, or None if unused.
     YAML_KEYS: ClassVar[Mapping[str, Any]] = {}
+    # The flags that the help leaves out, since the script has no use for them.
+    NOT_OFFERED: ClassVar[Collection[str]] = ()
 
     data_url: str = _path(
         "",
         "The data: a folder, an archive, or an obs:// or s3:// URL. "
-        "Default: the job's data set, or else the small built-in sample.",
+        "Default: the job's data set, or else the script's small sample.",
         "free",
     )
     train_url: str = _path(
@@ -79,7 +81,7 @@ class Settings:
     input: str = _path("", "The image, or the folder of images, for --mode predict.", modes=("predict",))
 
     mode: Literal["train", "eval", "predict", "export", "check"] = _start(
-        "train", "What to do. The mode check looks at the data, and trains nothing."
+        "train", "What to do. Only train changes a run."
     )
     ckpt_save_name: str = _start("checkpoint", "The name of this run.")
     ckpt_load_name: str = _start("", "The name of a run to continue, evaluate, predict with or export.")

@@ -7,7 +7,7 @@ import yaml
 
 from common.args import parse, to_yaml, with_defaults
 from common.settings import Settings, setting
-from config import SegmentationConfig
+from config import DBNetConfig, SegmentationConfig
 from tests.harness.support import snapshot
 
 
@@ -206,6 +206,7 @@ def test_flags_beat_yaml_however_it_was_saved(tmp_path, encoding):
         ("lr: [1", "not valid YAML"),
         ("- 1", "no settings"),
         ("lr: &a [*a]", "nested"),
+        pytest.param(f"data_url: &a {'a' * 200_000}\ninput: [{'*a,' * 100}]", "aliases", id="aliases"),
         ("#" * 2_000_000, "limit of 1 MB"),
     ],
     ids=lambda value: value[:12],
@@ -223,9 +224,16 @@ def test_written_settings_read_back(tmp_path):
     assert parse(Config, ["--config_path", str(tmp_path / "c.yaml")]).of_kind("training", "free") == values
 
 
+def test_help_fits_two_screens(capsys):
+    with pytest.raises(SystemExit):
+        parse(DBNetConfig, ["--help"])
+    text = capsys.readouterr().out
+    assert len(text.splitlines()) < 48 and "--help_all" in text and "--keep_last" not in text
+
+
 def test_help_groups_flags_and_shows_defaults(capsys):
     with pytest.raises(SystemExit):
-        parse(Config, ["--help"])
+        parse(Config, ["--help_all"])
     text = " ".join(capsys.readouterr().out.split())
     assert "saving and stopping:" in text and "The number of epochs to train. Default: 7." in text
     first_group = text.partition("the flags that most people need:")[2].partition("data and results:")[0]

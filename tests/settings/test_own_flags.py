@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 
 import pytest
 
+from common.args import with_defaults
 from common.redaction import is_secret, safe_error_text
 from common.run.start.own_flags import settings_from
 from tests.harness.support import snapshot
@@ -21,7 +22,9 @@ def settings(monkeypatch, flags, is_parser_given=True):
     parser.add_argument("-j", "--threads", dest="workers", type=int, default=3)
     parser.add_argument("--no-amp", dest="amp", action="store_false")
     parser.add_argument("-k", "--login", dest="api_key")
-    return settings_from(parser if is_parser_given else parser.parse_known_args()[0], (), {})[1]
+    return settings_from(
+        parser if is_parser_given else parser.parse_known_args()[0], (), with_defaults(), {}
+    )[1]
 
 
 def test_own_flags_under_any_of_their_names(monkeypatch):
@@ -66,11 +69,11 @@ def test_a_subcommands_flags_and_other_spellings_are_not_dropped(monkeypatch, ca
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_subparsers().add_parser("fit").add_argument("--lr", type=float, default=0.1)
     monkeypatch.setattr(sys, "argv", ["mine.py", "fit", "--lr", "0.5", "--keep_last", "3"])
-    args, cfg = settings_from(parser, (), {})
+    args, cfg = settings_from(parser, (), with_defaults(), {})
     assert (args.lr, cfg.lr, cfg.keep_last) == (0.5, 0.5, 3)
     monkeypatch.setattr(sys, "argv", ["mine.py", "fit", "--batch_size", "64"])
     with pytest.raises(SystemExit):
-        settings_from(parser, (), {})
+        settings_from(parser, (), with_defaults(), {})
     assert "did you mean --batch-size" in capsys.readouterr().err
 
 
@@ -79,6 +82,19 @@ def test_one_help_lists_each_flag_once(monkeypatch, capsys):
         settings(monkeypatch, "--help")
     said = capsys.readouterr().out
     assert [said.count(f"\n  {flag} ") for flag in ("--lr", "--model", "--train_url")] == [1, 1, 1]
+
+
+def test_the_help_of_an_own_script_offers_only_what_it_can_use(program):
+    toy = program("""
+    with Run() as run:
+        train(run, [run.cfg.lr])
+    """)
+    short, whole = toy.run("--help"), toy.run("--help_all")
+    assert "--lr X" in short and "--mode train|eval " in short and len(short.splitlines()) < 40
+    assert "--max_minutes" in whole and "--max_minutes" not in short
+    assert not [
+        flag for flag in ("--input", "--batch_size", "--split", "--skip_bad") if f"  {flag} " in whole
+    ]
 
 
 def test_a_namespace_guesses_nothing_from_equal_values(monkeypatch, capsys):
@@ -105,7 +121,7 @@ class Experiment:
 def test_a_dataclass_or_a_mapping(monkeypatch, given):
     own = ["network.width=8", "--config-path", "conf", "--network.width", "8"]
     monkeypatch.setattr(sys, "argv", ["mine.py", *own, "--train_url", "safe"])
-    cfg = settings_from(given, ["paths"], {})[1]
+    cfg = settings_from(given, ["paths"], with_defaults(), {})[1]
     assert (cfg.epoch_size, cfg.train_url, cfg.own_words) == (4, "safe", own)
     assert cfg.own_values == {"network.width": ("training", 8), "paths.logs": ("free", "12-00")}
 

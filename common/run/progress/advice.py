@@ -21,15 +21,18 @@ OWN_LEARNING_RATE_NAMES = ("learning_rate", "base_lr")
 LEARNING_RATE_CUT = 10
 
 
-def log_outcome(cfg: Settings, record: Record | None) -> None:
+def log_outcome(cfg: Settings, record: Record | None, epochs_before: int) -> None:
+    """This job has already logged the scores of each epoch after `epochs_before`."""
     if not record:
         log.info("Stopped before the first step. Run the same command to continue.")
         return
     outcome = "Finished" if record.finished else "Stopped and saved"
     log.info(f"{outcome} at {record.place}.")
-    for title, key in (("Last", "metrics"), ("Best", "best")):
-        if metrics := record.result()[key]:
-            log.info(f"{title}: {describe(record.shown(metrics))}")
+    last, best = record.history[-1] if record.history else {}, record.best.get("row", {})
+    if last and record.finished and record.epoch == epochs_before:
+        log.info(f"{'Last and best' if last == best else 'Last'}: {describe(record.shown(last))}")
+    if best and best != last:
+        log.info(f"Best: {describe(record.shown(best))}")
     if record.scores.skipped_steps:
         log.info(
             f"Mixed precision skipped {record.scores.skipped_steps} of these steps, whose gradients overflowed."
@@ -61,8 +64,10 @@ def log_results(cfg: Settings, record: Record, url: str) -> None:
     elif record.scores.ranking and not cfg.takes_mode:
         log.info(f"The best weights are in {url}/{record.identity.best_copy}.")
     elif record.scores.ranking:
-        log.info(f"The best weights are in {url}/{record.identity.best_copy}. To evaluate them, run:")
-        log.info(f"  {command(cfg, ckpt_load_name=cfg.ckpt_save_name, mode='eval')}")
+        how = f"run:\n  {command(cfg, ckpt_load_name=cfg.ckpt_save_name, mode='eval')}"
+        if cfg.own_words and not (cfg.ckpt_load_name or cfg.pretrained):
+            how = f"add --ckpt_load_name {shlex.quote(cfg.ckpt_save_name)} --mode eval to the same command."
+        log.info(f"The best weights are in {url}/{record.identity.best_copy}. To evaluate them, {how}")
     again = "" if record.finished else " Run the same command to continue."
     log.info(f"Results are in {url}.{again}")
 
@@ -101,7 +106,8 @@ def lower_learning_rate(cfg: Settings, newest: Record | None) -> str:
 
 def command(cfg: Settings, **flags: Any) -> str:
     """This script's command for a shell, with the same places and device, and with these flags."""
-    local = {name: v for name, v in cfg.of_kind("local").items() if name in cfg.given - NOT_REPEATED}
+    repeated = cfg.given - NOT_REPEATED - cfg.own_names  # the script's own words have those
+    local = {name: value for name, value in cfg.of_kind("local").items() if name in repeated}
     words = [*_program(), *cfg.own_words]
     for name, value in {**local, **flags}.items():
         text = json.dumps(value, ensure_ascii=False) if isinstance(value, list) else str(value)

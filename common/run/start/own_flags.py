@@ -8,13 +8,14 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, Literal
 
 from common import platforms
-from common.args import add_flags, check_unknown_flag, command_line, parse, with_defaults
+from common.args import HELP_FLAGS, add_flags, check_unknown_flag, command_line, parse, with_defaults
 from common.errors import UserError
 from common.redaction import is_secret, without_secrets
 from common.report import exit_on_error, log
+from common.run.start.script import Script
 from common.settings import Settings
 
 # In a user's script, these names often mean something else than here.
@@ -29,15 +30,36 @@ AMBIGUOUS = (
     "skip_bad",
     "resume_from",
 )
+# The usual flags that do nothing unless the script's code has one of these words.
+READ_AS = {
+    "data_url": ("data_url", "data_dir"),
+    "input": ("run.input", "cfg.input"),
+    "split": ("choose_split", "cfg.split"),
+    "lr": ("cfg.lr",),
+    "batch_size": ("cfg.batch_size", ".batches(", ".blocks(", "run.load("),
+    "skip_bad": ("skip_bad", "Scan"),
+    "strict_data": ("strict_data", "Scan"),
+}
 EPOCH_NAMES = ("epochs", "num_epochs", "n_epochs", "max_epochs")
 USUALLY_FREE = ("workers", "num_workers", "device", "gpu", "log_interval", "print_freq", "verbose")
 GIVE_THE_PARSER = "If it is the script's, give Run the parser in place of its Namespace."
 FLAG = re.compile(r"--|-[A-Za-z]")
 
 
-def settings_from(given: Any, free: Collection[str], defaults: Mapping[str, Any]) -> tuple[Any, Settings]:
-    """The script's own settings, and ours: those values with the usual flags that are on the command line."""
+def config_for(script: Script, defaults: Mapping[str, Any]) -> type[Settings]:
+    """The usual flags for a script that declares none of them. Its help offers only those that it may read."""
     config = with_defaults(**defaults)
+    if HELP_FLAGS & set(command_line()):
+        config.NOT_OFFERED = [name for name, words in READ_AS.items() if not script.mentions(*words)]
+        if not script.mentions("cfg.mode"):
+            config.__annotations__["mode"] = Literal["train", "eval"]
+    return config
+
+
+def settings_from(
+    given: Any, free: Collection[str], config: type[Settings], defaults: Mapping[str, Any]
+) -> tuple[Any, Settings]:
+    """The script's own settings, and ours: those values with the usual flags that are on the command line."""
     names = [declared.name for declared in fields(config)]
     is_parser = isinstance(given, argparse.ArgumentParser)
     with exit_on_error():
@@ -47,7 +69,9 @@ def settings_from(given: Any, free: Collection[str], defaults: Mapping[str, Any]
             usual_words, own_words = _read_beside(vars(given), names)
         elif isinstance(given, Mapping) or is_dataclass(given):  # its library has read the command line
             declared = {*dict(_flattened(given)), "config_path"}  # Hydra has a flag of that name
-            usual_words, own_words = _split_flags(names, lambda flag: _name_of(flag) in declared)
+            usual_words, own_words = _split_flags(
+                [*names, "help_all"], lambda flag: _name_of(flag) in declared
+            )
         else:
             raise TypeError(
                 f"give Run a parser, a Namespace, a dataclass or a mapping, not a {type(given).__name__}"
@@ -90,8 +114,8 @@ def _read_with(
     declared = {flag for action in actions for flag in action.option_strings}
     targets = {action.dest for action in actions} - set(AMBIGUOUS)  # their values replace ours
     usual, own = _split_flags(names, lambda flag: flag in declared or _name_of(flag) in targets)
-    if {"-h", "--help"} & declared & set(own):
-        add_flags(parser, config, but=declared)
+    if "--help" in declared and HELP_FLAGS & set(own):
+        add_flags(parser, config, own, but=declared)
     args, unknown = parser.parse_known_args(own)
     if unknown and not FLAG.match(unknown[0]):
         raise UserError(f"{unknown[0].partition('=')[0]!r} follows no flag: see --help.")
@@ -114,7 +138,7 @@ def _read_beside(values: Mapping[str, Any], names: list[str]) -> tuple[list[str]
     def is_own(flag: str) -> bool:
         return _name_of(flag) in values or _name_of(flag).removeprefix("no_") in values
 
-    usual, words = _split_flags(names, is_own)
+    usual, words = _split_flags([*names, "help_all"], is_own)
     own: list[str] = []
     while words and words[0] != "--":
         word, *words = words
