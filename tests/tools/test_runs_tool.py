@@ -71,7 +71,7 @@ def test_it_imports_nothing_heavy(week):
 def test_show(week):
     said = runs("show", week, "完成 $1")
     assert "lr                  0.01" in said and "processor" in said and "newest, kept by" in said
-    first, second = (line.split()[-4:] for line in said.splitlines()[-2:])
+    first, second = (line.split()[-4:] for line in said.partition("\n\nCheckpoints")[0].splitlines()[-2:])
     assert (first, second) == (["0", "13+", "3+", "killed"], ["10", "50", "0", "finished"])
     assert "a step now takes 5 samples" in runs("show", week, "job-7/checkpoint")
     assert "killed" in runs("show", week, "early")
@@ -207,6 +207,21 @@ def test_a_live_run_is_running_and_is_not_pruned(finished):
         job.kill()
         job.communicate()
     assert listed(finished.store)["checkpoint"]["status"] == "killed"
+
+
+def test_a_job_that_saves_at_each_step_never_looks_damaged(toy, tmp_path):
+    job = toy.start("--save_every_steps", 1, "--keep_last", 1, "--epoch_size", 100_000)
+    place = str(toy.store)
+    try:
+        wait_until((toy.store / "checkpoint/metrics.jsonl").exists)
+        for _ in range(40):  # each of these exits if it fails
+            main(["show", place, "checkpoint"])
+            main(["verify", place])
+            main(["pull", place, "checkpoint", str(tmp_path / "laptop"), "--weights=last", "--overwrite"])
+        assert job.poll() is None
+    finally:
+        job.kill()
+        job.communicate()
 
 
 def test_on_s3_it_reads_weights_only_when_it_needs_them(toy, bucket, tmp_path):

@@ -28,28 +28,23 @@ def list_runs(place: str, as_json: bool) -> None:
 
 
 def show(place: str, name: str) -> None:
-    """print a run's settings, environment, checkpoints and starts"""
+    """print a run's results, starts, checkpoints, settings and environment"""
     run = read_one(place, name)
+    record = run.record
     print_runs([run])
-    if record := run.record:
+    if record:
         _print_section("Results", _results(run, record))
-        command = {
-            "script": record.identity.command.script,
-            **{k: v for k, v in record.identity.command.start_flags().items() if v},
-        }
-        _print_section(
-            "Settings",
-            [(name, spelled(value)) for name, value in (command | record.identity.settings).items()],
-        )
-    environment = record.exactness.environment if record and record.commit.generation else {}
-    if not record and run.jobs:
-        environment = run.jobs[0].environment
-    _print_section("Environment", [(name, spelled(value)) for name, value in environment.items()])
+    _print_section("Starts", _starts(run))
     if run.newest:
         _print_section("Checkpoints", _checkpoints(run, run.newest))
     if lost := run.lost_epochs():
         print(INDENT + describe_lost(lost))
-    _print_section("Starts", _starts(run))
+    if record:
+        _print_section("Settings", _settings(record))
+    environment = record.exactness.environment if record and record.commit.generation else {}
+    if not record and run.jobs:
+        environment = run.jobs[0].environment
+    _print_section("Environment", [(name, spelled(value)) for name, value in environment.items()])
 
 
 def print_runs(runs: list[RunSummary]) -> None:
@@ -109,6 +104,17 @@ def _results(run: RunSummary, record: Record) -> list[tuple[str, str]]:
     rows["not exact"] = run.inexact_reason
     rows["saved by"] = record.commit.version and f"resumable-training {record.commit.version}"
     return [(title, value) for title, value in rows.items() if value]
+
+
+def _settings(record: Record) -> list[tuple[str, str]]:
+    """A trainer has hundreds, and most of them are not set."""
+    command, settings = record.identity.command, record.identity.settings
+    shown = {"script": command.script} | {name: flag for name, flag in command.start_flags().items() if flag}
+    shown |= {name: value for name, value in settings.items() if value or not name.startswith("trainer.")}
+    rows = [(name, spelled(value)) for name, value in shown.items()]
+    if left_out := settings.keys() - shown.keys():
+        rows.append((f"and {len(left_out)} more", "are off, zero or empty: see config.yaml"))
+    return rows
 
 
 def _checkpoints(run: RunSummary, newest: Manifest) -> list[tuple[object, ...]]:

@@ -15,14 +15,25 @@ from common.errors import JobError, UserError
 from common.report import describe
 from common.storage import FolderStore, is_url
 from tools.runs import text
-from tools.runs.summary import RunSummary, read_one
+from tools.runs.summary import READ_TRIES, RunSummary, has_moved_on, read_one
+
+SCRIPTS_THAT_PREDICT = ("train_lenet_ms.py", "train_dbnet_ms.py", "train_keras.py", "train_torch_seg.py")
 
 
 def pull(place: str, name: str, folder: str, which: str, overwrite: bool) -> None:
     """fetch a run's best or last weights, with their settings"""
     if is_url(folder):
         raise UserError("FOLDER is a URL: give a folder on this machine.")
-    run = read_one(place, name)
+    for tries_left in reversed(range(READ_TRIES)):
+        run = read_one(place, name)
+        try:
+            return _pull(run, folder, which, overwrite)
+        except JobError as error:  # a live job may have deleted those weights
+            if isinstance(error, UserError) or not (tries_left and has_moved_on(run.place)):
+                raise
+
+
+def _pull(run: RunSummary, folder: str, which: str, overwrite: bool) -> None:
     newest, own_name = run.need_checkpoint(), run.place.run_name
     record, target = newest.record, files.at(folder)
     if (target / own_name / "checkpoints").exists():
@@ -47,22 +58,15 @@ def pull(place: str, name: str, folder: str, which: str, overwrite: bool) -> Non
         _copy_all({**sources, settings_path: scratch / "settings"}, overwrite)
 
     title = f"best weights ({describe(record.shown(record.best['row']))})" if is_best else "last weights"
-    command = [
-        "python",
-        record.identity.command.script,
-        "--output_dir",
-        str(target),
-        f"--ckpt_load_name={own_name}",
-    ]
     print(
         text.printable(
             f"The {title} are in {weights_path}, and all of the run's settings in {settings_path}."
         )
     )
-    if weights_path.is_dir():  # a load name cannot stand for a folder
-        return
-    print("If the script has --mode predict, this uses them:")
-    print(text.printable(f"  {shlex.join(command)} --mode predict --input YOUR_IMAGES"))
+    if (script := record.identity.command.script) in SCRIPTS_THAT_PREDICT:
+        command = ["python", script, "--output_dir", str(target), f"--ckpt_load_name={own_name}"]
+        print("To predict with them, run:")
+        print(text.printable(f"  {shlex.join(command)} --mode predict --input YOUR_IMAGES"))
 
 
 def _download(run: RunSummary, newest: Manifest, is_best: bool, scratch: FolderStore) -> Path:

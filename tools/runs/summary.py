@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from common import files
 from common.checkpoint.claims import CLAIM_KEY, Status, live_job, read_statuses, with_starts
 from common.checkpoint.manifest import DamagedError, Manifest, newest_first
-from common.checkpoint.newest import add_best_checksums, has_changed
+from common.checkpoint.newest import add_best_checksums
 from common.checkpoint.record import Record
 from common.checkpoint.results import RESULT
 from common.checkpoint.stored import CHECKPOINT_KEY, StoredRun
@@ -22,7 +22,7 @@ from common.storage.threads import in_parallel
 
 T = TypeVar("T")
 
-READ_TRIES = 10
+READ_TRIES = 100
 NAMES_SHOWN = 20
 PRUNED = ".pruned.json"  # the epoch up to which `prune` has deleted the kept checkpoints
 
@@ -171,21 +171,30 @@ def read_one(location: str, name: str) -> RunSummary:
     raise UserError(f"there is no run named {name!r} in {location}. It holds: {shown or 'no runs'}.")
 
 
+def has_moved_on(place: StoredRun) -> bool:
+    """Scan again, and say whether a job has written or deleted anything since the last scan."""
+    before = place.entries
+    return place.scan().entries != before
+
+
 def _read(store: Store, name: str) -> RunSummary:
     folder, _, own_name = name.rpartition("/")
-    place = StoredRun(store.inside(folder) if folder else store, own_name).scan()
+    return read_run(name, StoredRun(store.inside(folder) if folder else store, own_name).scan())
+
+
+def read_run(name: str, place: StoredRun) -> RunSummary:
     for tries_left in reversed(range(READ_TRIES)):  # a live job may delete what this is reading
         run = RunSummary(name, place)
         try:
             _fill_in(run)
         except StoreError:
-            if not (tries_left and has_changed([place])):
+            if not (tries_left and has_moved_on(place)):
                 raise
         except UserError as error:  # a newer format
             run.problem = str(error)
             break
         else:
-            if not (run.problem and has_changed([place])):
+            if not (run.problem and has_moved_on(place)):
                 break
     return run
 
@@ -202,5 +211,6 @@ def _fill_in(run: RunSummary) -> None:
     if (key := f"{place.run_name}/{RESULT}") in place.entries:
         with suppress(ValueError, TypeError):
             run.result = dict(json.loads(place.store.read(key)))
+    place.all_complete()  # now, so that nothing is read later, when it may be gone
     if not run.newest and (place.epochs_shown() or place.head()):
         run.problem = "no complete checkpoint is left"

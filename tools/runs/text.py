@@ -6,6 +6,8 @@ import time
 import unicodedata
 from collections.abc import Sequence
 
+from common.report import printable
+
 SECONDS_IN = {"days": 86400, "hours": 3600, "minutes": 60}
 
 
@@ -15,11 +17,6 @@ def print_table(rows: Sequence[Sequence[object]], indent: str = "") -> None:
     for row in cells:
         padded = [cell + " " * (width - _width(cell)) for cell, width in zip(row, widths)]
         print(indent + "  ".join(padded).rstrip())
-
-
-def printable(value: object) -> str:
-    """A run may come from a stranger, so its text must not steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
 
 
 def size(count: int) -> str:

@@ -12,7 +12,15 @@ from common.errors import JobError, StoreError, UserError
 from common.storage import FolderStore
 from common.storage.base import downloaded_digest
 from tools.runs import text
-from tools.runs.summary import RunSummary, describe_lost, read_all, read_one
+from tools.runs.summary import (
+    READ_TRIES,
+    RunSummary,
+    describe_lost,
+    has_moved_on,
+    read_all,
+    read_one,
+    read_run,
+)
 
 
 def verify(place: str, name: str | None) -> None:
@@ -34,6 +42,13 @@ def verify(place: str, name: str | None) -> None:
 
 def _verify(run: RunSummary) -> tuple[str, str]:
     problems = list(_problems(run))
+    for _ in range(READ_TRIES):  # what a live job has deleted or replaced meanwhile is no damage
+        if not (problems and has_moved_on(run.place)):
+            break
+        run = read_run(run.name, run.place)
+        earlier, problems = problems, [each for each in _problems(run) if each in problems]
+        if problems == earlier:
+            break
     count = sum(MANIFEST in sizes for sizes in run.place.sizes.values())
     outcome = "DAMAGED" if problems else f"intact ({count} checkpoint{'s' * (count != 1)})"
     if lost := run.lost_epochs():
