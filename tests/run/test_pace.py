@@ -1,31 +1,64 @@
 """A job saves as often as it can afford, and no checkpoint is ahead of its own files."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 
-from common.run.saving.pace import SHORTEST_SECONDS, SLOW_SECONDS, Pace
+from common.run.saving.pace import Pace
 from common.settings import Settings
 from tests.harness.support import DOUBLES, snapshot, wait_until
 
 
-def interval(pace):
-    return next(seconds for seconds in range(1, 2000) if pace.is_due(seconds))
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=1.0)
+    monkeypatch.setattr("common.run.saving.pace.time", SimpleNamespace(monotonic=lambda: clock.now))
+    return clock
+
+
+def saves(clock, seconds, cost, duration=0.1, size=1000, is_synced=False, **flags):
+    """When a job with steps of 0.1 s saves. `cost` gives the cost of a save from its number."""
+    pace, began, times = Pace(Settings(**flags), is_synced, size // 12, starts=[]), clock.now, [0]
+    for tick in range(10 * seconds):
+        clock.now = began + tick / 10
+        if pace.is_due(tick / 10 - times[-1]):
+            times.append(tick / 10)
+            pace.measured("upload", size, cost(len(times) - 1), duration)
+    return times
 
 
 @pytest.mark.parametrize(
-    ("flags", "is_synced", "cost", "duration", "expected"),
+    ("cost", "conditions", "expected"),
     [
-        ({}, False, 0.01, 0.1, SHORTEST_SECONDS),
-        ({}, False, 1.5, 2, 150),
-        ({}, False, 0.01, 40, 40),
-        ({}, True, 0.01, 0.1, SLOW_SECONDS),
-        ({"save_every_steps": 1000}, False, 0.01, 0.1, SLOW_SECONDS),
-        ({"save_every_seconds": 3}, True, 5, 40, 3),
+        (0.01, {}, 8),
+        (1.5, {}, 150),
+        (0.01, {"duration": 40}, 40),
+        (0.01, {"is_synced": True}, 30),
+        (0.01, {"is_synced": True, "size": 200 * 2**20}, 146),
+        (0.01, {"save_every_steps": 1000}, 300),
+        (5, {"save_every_seconds": 3, "duration": 40}, 3),
     ],
 )
-def test_the_interval_follows_the_measurements(flags, is_synced, cost, duration, expected):
-    pace = Pace(Settings(**flags), is_synced, weights=1000, starts=[])
-    pace.measured("upload", cost, duration)
-    assert interval(pace) == expected
+def test_the_interval_follows_the_measurements(clock, cost, conditions, expected):
+    times = saves(clock, 2000, lambda _: cost, **conditions)
+    assert times[-1] - times[-2] == pytest.approx(expected, abs=1)
+
+
+@pytest.mark.parametrize("slow", [1, 2, 9])
+def test_one_slow_save_does_not_set_the_pace(clock, slow):
+    times = saves(clock, 200, lambda number: 3 if number == slow else 0.01)
+    assert max(np.diff([*times, 200])) < 8.5
+
+
+@pytest.mark.parametrize("duration", [0.1, 2, 20])
+def test_a_job_that_outlives_two_saves_keeps_half_of_its_work(clock, duration):
+    times = saves(clock, 2000, lambda _: duration, duration)
+    # The worst moment for a kill is just before the following save arrives.
+    shares = [
+        kept / (following + duration) for kept, following in zip(times[1:], times[2:]) if kept > 2 * duration
+    ]
+    assert len(shares) > 3 and min(shares) > 0.47  # a save waits for the end of its step
 
 
 def test_a_long_epoch_is_saved_with_no_flag(toy, unbroken):
