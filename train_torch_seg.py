@@ -178,6 +178,10 @@ class UNet(nn.Module):
         return self.head(x).float().contiguous()
 
 
+def device_of(net: nn.Module) -> torch.device:
+    return next(net.parameters()).device
+
+
 def load_pretrained_encoder(cfg: SegmentationConfig, net: UNet) -> None:
     if isinstance(net.encoder, TimmEncoder):
         net.encoder.load_pretrained(cfg.imagenet_file)
@@ -239,11 +243,11 @@ def make_optimizer(cfg: SegmentationConfig, net: UNet) -> torch.optim.Optimizer:
         options.append(
             {"params": groups[has_own_lr, has_decay], "boost": boost, "weight_decay": weight_decay}
         )
-    return torch.optim.AdamW(options, cfg.lr, fused=backend.can_fuse(net.mean.device))
+    return torch.optim.AdamW(options, cfg.lr, fused=backend.can_fuse(device_of(net)))
 
 
 def train(run: Run, cfg: SegmentationConfig, net: UNet, data: Data) -> None:
-    device = net.mean.device
+    device = device_of(net)
     optimizer = make_optimizer(cfg, net)
     use_amp = cfg.mix_precision
     if not backend.is_accelerator(device):
@@ -302,7 +306,7 @@ def segment(net: UNet, image: Image.Image) -> np.ndarray:
     """The class of each pixel, as (height, width)."""
     net.eval()
     pixels = torch.from_numpy(np.array(image)[None])  # (1, height, width, 3)
-    pixels = pixels.permute(0, 3, 1, 2).to(net.mean.device)
+    pixels = pixels.permute(0, 3, 1, 2).to(device_of(net))
     logits = net(pixels)[0]  # (classes, height, width)
     return logits.max(dim=0).indices.cpu().numpy()  # on a CPU, this is faster than argmax
 

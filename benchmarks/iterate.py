@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 from torchvision import transforms
 
 from common.frameworks.torch import State
@@ -55,9 +55,8 @@ def make_model() -> tuple[nn.Module, torch.optim.Optimizer]:
     return model, torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
 
 
-def speed(workers: int) -> None:
-    model, optimizer = make_model()
-    loader = DataLoader(Pictures(64 * 60), 64, shuffle=True, num_workers=workers)
+def speed(model: nn.Module, loader: DataLoader) -> None:
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
 
     def seconds(batches: Callable[[], Iterable[Any]], step_done: Callable[..., object]) -> float:
         began = time.perf_counter()
@@ -79,10 +78,8 @@ def speed(workers: int) -> None:
             ratios.append(ours / bare)
             run.epoch_done()
             run.wait_until_saved()
-    step = f"{1000 * bare / len(loader):.0f} ms a step"
-    print(
-        f"{workers} workers, {step}: {statistics.median(ratios):.3f}x the bare loop (median of {PAIRS} pairs)"
-    )
+    step = f"{loader.num_workers} workers, {1000 * bare / len(loader):.1f} ms a step"
+    print(f"{step}: {statistics.median(ratios):.3f}x the bare loop (median of {PAIRS} pairs)")
 
 
 def late_resume() -> None:
@@ -110,8 +107,11 @@ def late_resume() -> None:
 
 
 def main() -> None:
+    small = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
+    rows = TensorDataset(torch.randn(64_000, 64), torch.randint(10, [64_000]))
+    speed(small, DataLoader(rows, 32, shuffle=True))
     for workers in (0, 1):
-        speed(workers)
+        speed(make_model()[0], DataLoader(Pictures(64 * 150), 64, shuffle=True, num_workers=workers))
     late_resume()
 
 

@@ -12,7 +12,7 @@ from common import _startup
 
 _startup.end_without_tracebacks()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 STARTED_NS = time.time_ns()  # a file that is newer was written by this process's script
 
 os.environ.setdefault("GLOG_v", "3")  # MindSpore: errors only

@@ -206,11 +206,14 @@ def read_text(path: Path, limit_mb: int, encoding: str = "") -> str:
     """Read UTF-8, with line ends as newlines. `encoding` is --text_encoding, for a file that is not UTF-8."""
     try:
         with path.open("rb") as file:
-            raw = read_up_to(file, limit_mb * MB + 1)
+            size = os.fstat(file.fileno()).st_size  # a pipe has none
+            raw = b"" if size > limit_mb * MB else read_up_to(file, limit_mb * MB + 1)
     except OSError as error:
         raise UserError(f"cannot read {path} ({error.strerror}): check the path.") from None
-    if len(raw) > limit_mb * MB:
-        raise UserError(f"{path} is over the limit of {limit_mb} MB: check that it is the right file.")
+    if max(size, len(raw)) > limit_mb * MB:
+        raise UserError(
+            f"{path} is over the limit of {limit_mb} MB: check that it is the right file, or split it."
+        )
     try:
         text = _decoded(path, raw, "utf-8-sig")
     except EncodingError:

@@ -39,6 +39,7 @@ def upload(folder: str | Path, destination: str | Path) -> list[str]:
         return is_new
 
     keys = sorted(files_to_offer(local, remote.url))
+    remote.clear_partials(keys)
     return [key for key, is_sent in zip(keys, in_parallel(send, keys)) if is_sent]
 
 
@@ -49,15 +50,14 @@ def files_to_offer(
     root = Path(os.path.realpath(local.root / folder))
     destination = os.path.relpath(os.path.realpath(remote_url), os.path.realpath(local.root))
 
-    def is_left_out(key: str) -> bool:
-        path = local.root / key
+    def is_left_out(key: str, path: os.DirEntry[str]) -> bool:
         if path.name.startswith(".") or path.name == "__pycache__" or key == destination or skip(key):
             return True
         if path.is_symlink():
             return root not in Path(os.path.realpath(path)).parents
-        is_unreadable = not os.access(path, os.R_OK | os.X_OK) and path.is_dir()  # such as lost+found
+        is_unreadable = path.is_dir() and not os.access(path, os.R_OK | os.X_OK)  # such as lost+found
         if is_unreadable:
-            warn_once(f"cannot read the folder {path}, so it is not uploaded")
+            warn_once(f"cannot read the folder {path.path}, so it is not uploaded")
         return is_unreadable
 
     return local.list(folder, is_left_out)

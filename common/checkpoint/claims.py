@@ -98,7 +98,7 @@ def read_statuses(store: Store, keys: Iterable[str]) -> list[Status]:
             status = Status()
             for name, default in vars(status).items():
                 setattr(status, name, type(default)(stored.get(name, default)))
-        except (ValueError, TypeError, AttributeError):
+        except (ValueError, TypeError, AttributeError, RecursionError):
             continue
         except StoreError:
             if store.stat(key):  # else its job has withdrawn it

@@ -219,7 +219,8 @@ class CheckpointManager:
         place, record = remote.place.scan(), newest.record
         is_overwriting = bool(delete.overwritten_files(place, record))
 
-        if newest.name in (each.name for each in kept):  # else it came from the destination
+        is_from_here = newest.name in (each.name for each in kept)  # else it came from the destination
+        if is_from_here:
             # The manifest points to the best weights, so they must arrive before it.
             for best in (entry for entry in record.scores.ranking[:1] if entry["checkpoint"] != newest.name):
                 for wanted in wanted_best(best).values():
@@ -234,7 +235,8 @@ class CheckpointManager:
             place.scan()
         self._has_uploaded = True
         remote.delete_overwritten(newest)
-        send_outputs()
+        if is_overwriting or not is_from_here:
+            send_outputs()
         wanted_there = wanted_checkpoints(
             [*kept, *remote.usable(newest)], record.identity.settings["keep_last"]
         )
@@ -252,7 +254,7 @@ class CheckpointManager:
 
         milestones = [each for each in reversed(older) if each.record.is_milestone]  # the oldest first
         for each in [*milestones, *(each for each in older if not each.record.is_milestone)]:
-            is_old = each not in kept[:OWN_HISTORIES]
+            is_old = all(each is not recent for recent in kept[:OWN_HISTORIES])
             has_sent |= remote.put_data(each, should_stop, is_old) and remote.put_manifest(each)
         if has_sent:
             place.scan()

@@ -152,7 +152,7 @@ def decode_manifest(name: str, content: bytes, url: str) -> Manifest:
             raise DamagedError("its manifest fails its checksum")
         record = Record.from_json(earlier_formats.upgrade(stored))
         manifest = Manifest(name, stored["files"], record, stored.get("history_file"), content)
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise IncompleteError("its manifest is unreadable") from None
     # A run may come from a stranger: nothing that it names may lead out of its folder.
     named = [*manifest.files, *record.commit.shards, record.identity.weights, record.identity.best_copy]

@@ -40,7 +40,7 @@ WrittenFiles = dict[str, Written]  # by their keys in the local folder
 
 
 def read_list(store: Store, key: str) -> WrittenFiles:
-    with suppress(ValueError, TypeError, AttributeError):
+    with suppress(ValueError, TypeError, AttributeError, RecursionError):
         if store.stat(key):
             listed = {name: Written(**fields) for name, fields in json.loads(store.read(key)).items()}
             # A run may come from a stranger.

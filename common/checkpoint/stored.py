@@ -39,6 +39,7 @@ class StoredRun:
         self.sizes: dict[str, dict[str, int]] = {}  # checkpoint: file: size
         self.other_files: dict[str, int] = {}  # the visible files beside the checkpoints: their sizes
         self._with_history: list[str] = []  # the checkpoints that have their own, newest first
+        self._complete: list[Manifest] | None = None
         # What was learned from a file holds for as long as its entry stays the same.
         self._manifests: dict[str, tuple[Entry | None, Manifest]] = {}
         self._digests: dict[str, tuple[Entry | None, str]] = {}
@@ -54,6 +55,7 @@ class StoredRun:
                 self.sizes.setdefault(match[1], {})[match[2]] = entry.size
             elif "/." not in key:
                 self.other_files[key] = entry.size
+        self._complete = None
         self._with_history = newest_first(name for name, sizes in self.sizes.items() if HISTORY in sizes)
         self._manifests = {name: known for name, known in self._manifests.items() if name in self.sizes}
         self._digests = {
@@ -157,11 +159,13 @@ class StoredRun:
 
     def all_complete(self) -> list[Manifest]:
         """Newest first."""
-        found = []
-        for name in newest_first(self.sizes):
-            with suppress(DamagedError):
-                found.append(self.complete(name))
-        return found
+        if self._complete is None:
+            found = []
+            for name in newest_first(self.sizes):
+                with suppress(DamagedError):
+                    found.append(self.complete(name))
+            self._complete = found
+        return list(self._complete)
 
     def usable(self, record: Record) -> list[Manifest]:
         """The complete checkpoints of this record's run, newest first."""
@@ -181,7 +185,7 @@ class StoredRun:
         for file in ("metrics.jsonl", "result.json"):
             if (key := f"{self.run_name}/{file}") not in self.other_files:
                 continue
-            with suppress(ValueError, KeyError, TypeError, IndexError):
+            with suppress(ValueError, KeyError, TypeError, IndexError, RecursionError):
                 text = self.store.read(key).decode()
                 last = text.splitlines()[-1] if file == "metrics.jsonl" else text
                 shown = max(shown, 1, json.loads(last)["epoch"])

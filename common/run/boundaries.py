@@ -31,7 +31,6 @@ from common.run.saving.policy import LONGEST_DELAY_STEPS, Boundary, Decision, Sa
 from common.run.state import State
 
 MOMENT_SECONDS = 1  # so little work is not worth a checkpoint, and so short an evaluation is not interrupted
-SYNCED_SAVE_GAP_SECONDS = 60
 REHEARSAL_SECONDS = 3
 
 T = TypeVar("T")
@@ -104,7 +103,7 @@ class Boundaries:
 
     def go_on(self) -> None:
         """The script has shown that it goes on, so the pending decision takes effect. That may stop the job."""
-        if threading.get_ident() != self._thread:
+        if not (self._pending or self.phase is Phase.OVER) or threading.get_ident() != self._thread:
             return
         then = self._pending.then if self._pending else Then.GO_ON
         self.start_writing()
@@ -126,33 +125,41 @@ class Boundaries:
         """Call it once the position has moved on by these steps."""
         cfg, step, saver = self.job.cfg, self.record.step, self.job.saver
         self.steps_here += steps
-        self._move(Event.TRAINS)
+        if self.phase is not Phase.IN_EPOCH:
+            self._move(Event.TRAINS)
         if self.phase is Phase.REHEARSING:
             self._go_on_rehearsing()
             return
-        unsaved_seconds = time.monotonic() - self._saved_at
-        self._step_seconds = time.monotonic() - self._boundary_at
-        poll = self.job.poll(
-            is_in_doubt=not self.feed.is_known,
-            is_time_to_save=bool(saver and saver.pace.is_due(unsaved_seconds)),
-            has_much_unsaved=unsaved_seconds > MOMENT_SECONDS,
-            is_evaluation_quick=0 <= self._longest_evaluation <= MOMENT_SECONDS,
-            has_time_to_rehearse=self._step_seconds < self._seconds_to_rehearse,
-        )
+        now = time.monotonic()
+        unsaved_seconds, self._step_seconds = now - self._saved_at, now - self._boundary_at
+        has_steps_left = not self.record.position.is_after_last_step
+        is_time_to_save = bool(saver and saver.pace.is_due(unsaved_seconds))
+        poll = self.job.poll(not self.feed.is_known, is_time_to_save, not has_steps_left)
         every = cfg.save_every_steps
         is_at_multiple = bool(every and step // every > (step - steps) // every)
-        self._is_save_due |= poll.answers["is_time_to_save"] or is_at_multiple
-        has_steps_left = not self.record.position.is_after_last_step
+        self._is_save_due |= poll.is_time_to_save or is_at_multiple
+        is_at_step_limit = 0 < cfg.stop_after_steps <= self.steps_here
+        if not (poll.is_at_end or poll.should_stop or is_at_step_limit or self._is_save_due):
+            self._pending, self._boundary_at = None, now  # nearly every step, so it must be quick
+            return
+        # By rank 0's clock.
+        has_much_unsaved, is_evaluation_quick, has_time = self.job.group.share(
+            [
+                unsaved_seconds > MOMENT_SECONDS,
+                0 <= self._longest_evaluation <= MOMENT_SECONDS,
+                self._may_rehearse,
+            ]
+        )
         at = Boundary(
             is_position_known=not poll.is_in_doubt and (has_steps_left or not self._needs_a_step),
             has_steps_left=has_steps_left,
             is_stop_asked=poll.should_stop,
-            is_at_step_limit=0 < cfg.stop_after_steps <= self.steps_here,
+            is_at_step_limit=is_at_step_limit,
             is_save_due=self._is_save_due,
             steps_delayed=self._steps_delayed,
-            has_much_unsaved=poll.answers["has_much_unsaved"],
-            is_evaluation_quick=poll.answers["is_evaluation_quick"],
-            may_rehearse=poll.answers["has_time_to_rehearse"] and not poll.has_failed,
+            has_much_unsaved=has_much_unsaved,
+            is_evaluation_quick=is_evaluation_quick,
+            may_rehearse=has_time and not poll.has_failed,
         )
         decision = decide(at)
         if decision.save is not Save.NO:  # only then, since asking may wait for a device
@@ -170,18 +177,17 @@ class Boundaries:
         self._move(Event.EPOCH_DONE)
         is_ranked = any(entry["row"] is record.history[-1] for entry in record.scores.ranking)
         is_wanted = is_ranked or is_refused or record.finished or record.is_milestone
-        poll = self.job.poll(
-            is_in_doubt=not is_position_known,
-            is_throttled=self._was_synced_just_now() and not is_wanted,
-            has_time_to_rehearse=self._step_seconds < self._seconds_to_rehearse,
+        poll = self.job.poll(is_in_doubt=not is_position_known)
+        is_throttled, has_time = self.job.group.share(
+            [self._was_synced_just_now() and not is_wanted, self._may_rehearse]
         )
         at = Boundary(
             is_epoch_end=True,
             is_position_known=not poll.is_in_doubt,
             is_stop_asked=poll.should_stop and not record.finished,
             is_at_step_limit=0 < cfg.stop_after_steps <= self.steps_here and not record.finished,
-            is_throttled=poll.answers["is_throttled"],
-            may_rehearse=poll.answers["has_time_to_rehearse"] and not (poll.has_failed or is_refused),
+            is_throttled=is_throttled,
+            may_rehearse=has_time and not (poll.has_failed or is_refused),
         )
         self._carry_out(decide(at), can_wait=bool(self._epoch_loops))
         if record.finished or is_refused:
@@ -305,6 +311,10 @@ class Boundaries:
     def _seconds_to_rehearse(self) -> float:
         return min(REHEARSAL_SECONDS, self.job.stopper.seconds_to_spare(self.job.seconds_to_save))
 
+    @property
+    def _may_rehearse(self) -> bool:
+        return self._step_seconds < self._seconds_to_rehearse
+
     def _begin_rehearsal(self) -> None:
         """Those steps leave what a kill there would have left."""
         if self.job.check:
@@ -336,5 +346,5 @@ class Boundaries:
 
     def _was_synced_just_now(self) -> bool:
         """In a folder that the platform syncs, each checkpoint may count against a quota for good."""
-        is_recent = time.monotonic() - self._saved_at < SYNCED_SAVE_GAP_SECONDS
-        return self.job.places.is_synced and is_recent and not self.job.cfg.save_every_steps
+        gap = self.job.saver.pace.synced_seconds if self.job.saver else 0
+        return time.monotonic() - self._saved_at < gap and not self.job.cfg.save_every_steps

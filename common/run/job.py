@@ -57,7 +57,8 @@ class Poll(NamedTuple):
     should_stop: bool
     has_failed: bool
     is_in_doubt: bool  # the position of any rank
-    answers: dict[str, bool]  # rank 0's, since the ranks' clocks differ
+    is_time_to_save: bool  # by rank 0's clock
+    is_at_end: bool  # of its steps in this epoch, on any rank
 
 
 class Job:
@@ -200,21 +201,20 @@ class Job:
     def seconds_to_save(self) -> float:
         return max(self._weights / ASSUMED_WEIGHTS_A_SECOND, self.saver.seconds_to_save if self.saver else 0)
 
-    def poll(self, is_in_doubt: bool = False, **answers: bool) -> Poll:
-        """Ask every rank whether it has a reason to stop, and agree on some `answers`."""
+    def poll(self, is_in_doubt: bool = False, is_time_to_save: bool = False, is_at_end: bool = False) -> Poll:
+        """Ask every rank whether it has a reason to stop or to save."""
         stopper, saver = self.stopper, self.saver
         if saver:
             saver.poll()
         has_failed = bool(saver and saver.failure)
-        should_stop = stopper.is_time_up(self.seconds_to_save) or has_failed or bool(stopper.signal)
+        is_time_up = bool(self.cfg.max_minutes) and stopper.is_time_up(self.seconds_to_save)
+        should_stop = is_time_up or has_failed or bool(stopper.signal)
+        own = Poll(should_stop, has_failed, is_in_doubt, is_time_to_save, is_at_end)
         if self.group.size == 1:
-            return Poll(should_stop, has_failed, is_in_doubt, answers)
-        everyone = self.group.gather(
-            [stopper.signal, should_stop, has_failed, is_in_doubt, *answers.values()]
-        )
-        stopper.hear(int(everyone[:, 0].max()))
-        should_stop, has_failed, is_in_doubt = (bool(column.any()) for column in everyone.T[1:4])
-        return Poll(should_stop, has_failed, is_in_doubt, dict(zip(answers, map(bool, everyone[0, 4:]))))
+            return own
+        signal, *answers = self.group.gather([stopper.signal, *own]).max(0)
+        stopper.hear(int(signal))
+        return Poll(*map(bool, answers))
 
     def close(self, error: BaseException | None, had_no_step: bool = False) -> bool:
         """Deliver what there is. Exits unless the status is 0.

@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from common import files
-from common.args import parse, with_defaults
+from common.args import parse
 from common.checkpoint import earlier_formats
 from common.checkpoint.record import Record
 from common.errors import JobError, UserError
@@ -83,15 +83,18 @@ class Run:
         free: Collection[str] = (),
         **defaults: Any,
     ) -> None:
-        if cfg is not None and not isinstance(cfg, Settings):
-            self.args, cfg = own_flags.settings_from(cfg, [free] if isinstance(free, str) else free, defaults)
-        elif cfg and defaults:
+        script = Script.of(sys._getframe(1))
+        if cfg is None:
+            cfg = parse(own_flags.config_for(script, defaults))
+        elif not isinstance(cfg, Settings):
+            config, free = own_flags.config_for(script, defaults), [free] if isinstance(free, str) else free
+            self.args, cfg = own_flags.settings_from(cfg, free, config, defaults)
+        elif defaults:
             raise TypeError(f"set {', '.join(defaults)} in cfg: keywords are for a Run without one")
-        cfg = cfg or parse(with_defaults(**defaults))
         self.cfg = cfg
         self._has_seed_keyword = "seed" in defaults
         self._best_epoch = BestEpoch(monitor, higher_is_better)
-        self._job = Job(cfg, Script.of(sys._getframe(1)), setup, self._best_epoch)
+        self._job = Job(cfg, script, setup, self._best_epoch)
         self._checkpoint_to_rejoin: Path | None = None
         self._is_only_evaluating = False  # inside the one epoch of --mode eval
         self._is_resumed = self._is_unranked = False
@@ -375,10 +378,10 @@ class Run:
             check.step_done(is_rehearsal, takes_digests)
         elif takes_digests:
             self._state.digests()  # rank 0 may be waiting in a collective `state_dict`
-        if self._values.is_due:
+        if self._values.is_due(is_awaited=bool(check and check.awaits_values)):
             self._read_values()
         feed.seed_next_step()
-        self._progress.advance(steps, **self._values.means())
+        self._progress.advance(steps, self._values.means)
         boundaries.step_done(steps)
         self._job.watchdog.beat(is_step_next=not is_last)
 

@@ -6,7 +6,7 @@ import copy
 import secrets
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
@@ -57,6 +57,10 @@ class Store(Protocol):
 
     def delete(self, key: str) -> None:
         """Remove a file, if it exists."""
+
+    def clear_partials(self, keys: Iterable[str]) -> None:
+        """Delete what a kill has left of earlier writes to these keys. A bucket shows none."""
+        return None
 
     def read(self, key: str) -> bytes:
         """The content of a small file."""

@@ -22,6 +22,8 @@ from common.storage.base import Entry, Store, check_size
 ABSENT = (FileNotFoundError, NotADirectoryError)
 WRITE_TRIES = 3
 
+Skip = Callable[[str, "os.DirEntry[str]"], bool]
+
 # A call on a mount has no timeout, so the watchdog looks here. By thread: when its call began, and its bytes.
 _open_calls: dict[int, tuple[float, int]] = {}
 
@@ -39,12 +41,17 @@ def _partial_prefix(path: Path) -> str:
     return f".{files.digest(os.fsencode(path.name))[:16]}"
 
 
+def _entry(found: os.stat_result) -> Entry | None:
+    is_file = stat.S_ISREG(found.st_mode)
+    return Entry(found.st_size, f"{found.st_mtime_ns}-{found.st_ino}", found.st_mtime) if is_file else None
+
+
 class FolderStore(Store):
     def __init__(self, root: Path) -> None:
         self.root = root
         self.url = str(root)
 
-    def list(self, folder: str = "", skip: Callable[[str], bool] = lambda key: False) -> dict[str, Entry]:
+    def list(self, folder: str = "", skip: Skip | None = None) -> dict[str, Entry]:
         """A link to a folder is not followed, unless it is `folder` itself or lies above it.
 
         `skip` leaves out a file, or a folder with all that is in it.
@@ -54,9 +61,7 @@ class FolderStore(Store):
 
     def stat(self, key: str) -> Entry | None:
         with self._failing_to("read", key), suppress(*ABSENT):
-            found = (self.root / key).stat()
-            if stat.S_ISREG(found.st_mode):
-                return Entry(found.st_size, f"{found.st_mtime_ns}-{found.st_ino}", found.st_mtime)
+            return _entry(os.stat(os.path.join(self.root, key)))
         return None
 
     def inside(self, folder: str) -> Store:
@@ -108,7 +113,6 @@ class FolderStore(Store):
                 (self.root / parent).rmdir()
 
     def clear_partials(self, keys: Iterable[str]) -> None:
-        """Delete what a kill has left of earlier writes to these keys."""
         prefixes: dict[Path, set[str]] = defaultdict(set)
         for path in (self.root / key for key in keys):
             prefixes[path.parent].add(_partial_prefix(path))
@@ -135,18 +139,26 @@ class FolderStore(Store):
         for path in (*folder.rglob("*"), folder, folder.parent):
             files.fsync(path)
 
-    def _walk(self, folder: str, skip: Callable[[str], bool]) -> Iterator[tuple[str, Entry]]:
+    def _walk(self, folder: str, skip: Skip | None) -> Iterator[tuple[str, Entry]]:
         try:
-            children = sorted(os.scandir(self.root / folder), key=lambda child: child.name)
+            children = sorted(os.scandir(os.path.join(self.root, folder)), key=lambda child: child.name)
         except ABSENT:  # other errors count: an unreadable folder is not an empty one
             return
         for child in children:
+            _open_calls[threading.get_ident()] = time.monotonic(), 0  # a long listing is not overdue
             key = f"{folder}/{child.name}" if folder else child.name
-            if skip(key):
+            if skip and skip(key, child):
                 continue
             if child.is_dir(follow_symlinks=False):
                 yield from self._walk(key, skip)
-            elif os.path.exists(child) and (entry := self.stat(key)):
+                continue
+            try:
+                entry = _entry(child.stat())
+            except OSError as error:
+                if isinstance(error, ABSENT) or child.is_symlink():
+                    continue
+                raise
+            if entry:
                 yield key, entry
 
     def _replace(self, key: str, source: IO[bytes]) -> None:
@@ -160,18 +172,13 @@ class FolderStore(Store):
 
     def _write_and_rename(self, path: Path, source: IO[bytes]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        prefix = _partial_prefix(path)
-        temporary = path.with_name(f"{prefix}-{secrets.token_hex(4)}{files.PARTIAL}")
+        temporary = path.with_name(f"{_partial_prefix(path)}-{secrets.token_hex(4)}{files.PARTIAL}")
         try:
             with temporary.open("wb") as file:
                 shutil.copyfileobj(source, file, files.MB)
             files.fsync(temporary)
             check_size(temporary.stat().st_size, source.tell())
             self.before_change()
-            # This clears what a kill left. It also keeps a frozen job from finishing its rename later.
-            for name in os.listdir(path.parent):
-                if name.startswith(prefix) and name != temporary.name:
-                    (path.parent / name).unlink(missing_ok=True)
             os.replace(temporary, path)
         except BaseException:
             with suppress(OSError):
@@ -192,7 +199,7 @@ class FolderStore(Store):
         except OSError as error:
             raise StoreError(f"cannot {verb} {self.root / key} ({error.strerror or error})") from None
         finally:
-            if outer:  # the folder has answered, so a long listing is not overdue
+            if outer:  # a guard has asked the folder, in the middle of a write
                 _open_calls[thread] = time.monotonic(), outer[1]
             else:
                 del _open_calls[thread]

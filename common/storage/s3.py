@@ -29,6 +29,7 @@ MAX_PARTS = 10_000
 PART_THREADS = 4
 # OBS does not know a temporary key once it has expired, and answers as for a wrong one.
 KEY_ERRORS = re.compile("Expired|InvalidAccessKeyId|InvalidToken|TokenRefreshRequired")
+REFUSES_PATH_STYLE = re.compile(r"//obs\.|\.aliyuncs\.com|\.myqcloud\.com")  # OBS, OSS and COS
 HEAD_REFUSALS = ("400", "403")  # an answer to HEAD has no body, so its code is only its status
 
 
@@ -54,14 +55,15 @@ def connect(scheme: str, timeout: float) -> Any:
         raise UserError("obs:// needs a server: set S3_ENDPOINT, such as obs.REGION.myhuaweicloud.com.")
     # Without keys, boto3 would ask a metadata address that these platforms do not serve.
     os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
-    options: dict[str, Any] = {"connect_timeout": min(timeout, 5), "read_timeout": timeout}
+    # The first limit also holds while a body is sent.
+    options: dict[str, Any] = {"connect_timeout": timeout, "read_timeout": timeout}
     options |= {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32}
-    # OBS rejects the checksums that newer botocore adds, and its public cloud rejects path style.
+    # OBS rejects the checksums that newer botocore adds.
     session = Session()
     session.set_config_variable("request_checksum_calculation", "when_required")
     session.set_config_variable("response_checksum_validation", "when_required")
-    is_obs = re.search(r"//obs\.", endpoint or "")
-    if style := os.environ.get("S3_ADDRESSING_STYLE", "virtual" if is_obs else ""):
+    usual_style = "virtual" if REFUSES_PATH_STYLE.search(endpoint or "") else ""
+    if style := os.environ.get("S3_ADDRESSING_STYLE", usual_style):
         options["s3"] = {"addressing_style": style}
     verify = False if os.environ.get("S3_VERIFY_SSL") == "0" else None
     try:

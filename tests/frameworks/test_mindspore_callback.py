@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from mindspore import nn
 
-from common.frameworks.mindspore import Resumable, State, devices, setup
+from common.frameworks.mindspore import Resumable, State, devices, dropout, setup
 from common.run import Run
 from common.settings import Settings
 from tests.harness.support import ROOT, Machine, assert_survives_kills
@@ -194,3 +194,12 @@ def test_stock_callbacks_and_the_training_cell_are_saved_without_being_listed(tm
     assert ending("broken") == (expected := ending("straight")) and expected[0] == 5
     said = capsys.readouterr().err
     assert "seen of the callback Scores is not saved" in said and "no longer exact" not in said
+
+
+def test_eager_and_compiled_dropout_draw_the_same_masks():
+    layer = nn.Dropout(p=0.3).set_train()
+    State(nn.SequentialCell(layer, nn.Dense(2, 2)))
+    values, count = ms.Tensor(np.ones((300, 300), np.float32)), dropout.COUNT.asnumpy().copy()
+    compiled = ms.jit(layer.construct)(values).asnumpy()
+    dropout.COUNT.set_data(ms.Tensor(count))
+    assert np.array_equal(layer.construct(values).asnumpy(), compiled)

@@ -64,3 +64,31 @@ def test_ctrl_c_during_the_imports(tmp_path, script):
     time.sleep(0.3)
     job.send_signal(signal.SIGINT)
     assert "Interrupted." in machine.end(job, status=130)
+
+
+def test_the_log_says_each_score_once(toy):
+    said = toy.run("--val_losses", "3,1,2")
+    assert said.count("val_loss 2.0000") == 1 and "Best: epoch 2" in said
+    assert toy.run("--val_losses", "3,1,2").count("val_loss 2.0000") == 1
+
+
+def test_a_metrics_name_cannot_steer_the_terminal_and_many_make_one_small_picture(program):
+    toy = program("""
+    del sys.modules["matplotlib"]
+    with Run(epoch_size=1) as run:
+        train(run, **{"acc\\x1b[2J\\nFinished": [1]}, **{f"iou_{number}": [1] for number in range(1000)})
+    """)
+    said = toy.run()
+    assert "\x1b" not in said and said.count("\nFinished") == 1 and len(toy.rows()[0]) > 1000
+    assert Image.open(toy.store / "checkpoint/curves.png").height < 3000
+
+
+def test_a_warning_steps_around_the_scripts_own_bar(program):
+    toy = program("""
+    from tqdm import tqdm
+    from common.report import log
+
+    for _ in tqdm(range(1)):
+        log.warning("look")
+    """)
+    assert "warning: look" in toy.run().splitlines()

@@ -125,3 +125,10 @@ def test_scratch_space_is_on_the_platforms_large_disk(tmp_path, monkeypatch):
     monkeypatch.setenv("MA_JOB_DIR", str(tmp_path))
     with files.scratch_folder() as folder:
         assert folder.parent == tmp_path
+
+
+def test_a_deeply_nested_manifest_is_passed_over(toy, unbroken):
+    toy.run("--stop_after_steps", 15)
+    (toy.checkpoints()[-1] / "manifest.json").write_text("[" * 100_000)
+    toy.wipe()
+    assert "its manifest is unreadable" in toy.run() and toy.outcome() == unbroken

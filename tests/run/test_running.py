@@ -19,7 +19,7 @@ def has_saved(toy):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_signal_saves_the_last_completed_step(toy, unbroken, number):
     process = toy.start("--pause", 0.15)
-    wait_until(lambda: has_saved(toy))
+    wait_until(lambda: (toy.store / "checkpoint/best.ckpt").exists())
     os.killpg(process.pid, number)
     toy.end(process, status=128 + number)
     result = toy.result()

@@ -147,9 +147,11 @@ def test_url_spellings(bucket, monkeypatch, tmp_path):
         assert list(open_store(url).list()) == ["file"]
 
 
-def test_obs_gets_the_settings_it_needs(bucket, monkeypatch):
-    monkeypatch.setenv("AWS_ENDPOINT_URL", "https://obs.region.invalid")  # the client is built, never used
-    config = open_store("obs://bucket").client.meta.config
+@pytest.mark.parametrize("host", ["obs.region", "oss-region.aliyuncs.com", "cos.region.myqcloud.com"])
+def test_obs_and_its_like_get_the_settings_that_they_need(bucket, monkeypatch, host):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"https://{host}.invalid")  # the client is built, never used
+    config = open_store("obs://bucket", timeout=40).client.meta.config
+    assert config.connect_timeout == 40  # which also limits a pause in an upload
     assert config.s3["addressing_style"] == "virtual"
     assert (
         vars(config).get("request_checksum_calculation", "when_required") == "when_required"

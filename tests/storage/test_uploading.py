@@ -1,5 +1,7 @@
 """Whole runs against a real S3 server, in good weather and bad."""
 
+import time
+
 import pytest
 
 from common.storage import open_store
@@ -123,3 +125,41 @@ def test_failed_download_is_not_taken_for_damage(toy, bucket, unbroken):
     bucket.fault = lambda method, path: None
     assert "from step 25" in toy.run()
     assert delivered(toy, bucket) == unbroken
+
+
+def test_a_store_that_allows_one_write_a_second_to_a_key(toy, bucket, unbroken):
+    written = {}
+
+    def limit(method, path):
+        if method == "PUT":
+            if time.monotonic() < written.get(path, 0) + 1:
+                return 429
+            written[path] = time.monotonic()
+
+    bucket.fault, toy.places[-1] = limit, bucket.url
+    said = toy.run("--stop_after_steps", 15)
+    toy.wipe()
+    said += toy.run()
+    assert "warning" not in said and outcome(toy.trial(open_store(bucket.url)).newest()) == unbroken
+
+
+def test_after_a_signal_shards_do_not_wait_long_for_a_hung_store(program, bucket):
+    toy = program("""
+    from common.run.state import Part, State
+
+    class Sharded(Mean, State):
+        has_shards = True
+
+        def parts(self, rank):
+            return [Part(self.capture()), Part(self.capture(), "rest", is_shard=True)]
+
+    with Run() as run:
+        run.resume(mean := Sharded())
+        for epoch in run.epochs():
+            for number in run.iterate(range(99)):
+                run.step_done(loss=mean.step(run, number))
+            run.epoch_done()
+    """)
+    bucket.fault, toy.places[-1] = lambda _, path: "hang" if "/shards/" in path else None, bucket.url
+    said = toy.run("--store_timeout_seconds", 1, env={"TERMINATE_AT": "3"}, status=1)
+    assert "cannot save its shard" in said and "will be tried again" not in said

@@ -144,18 +144,18 @@ def way_back_to_globals() -> Callable[[], None]:
     return put_back
 
 
-@contextmanager
-def one_thread() -> Iterator[None]:
+class OneThread:
     """Load as a worker does. With more threads, a transform's sums would be rounded differently."""
-    torch: Any = sys.modules.get("torch")
-    threads = torch.get_num_threads() if torch else 1
-    if threads > 1:
-        torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        if threads > 1:
-            torch.set_num_threads(threads)
+
+    def __enter__(self) -> None:
+        torch = sys.modules.get("torch")
+        self._threads = torch.get_num_threads() if torch else 1
+        if self._threads > 1:
+            sys.modules["torch"].set_num_threads(1)
+
+    def __exit__(self, *_: object) -> None:
+        if self._threads > 1:
+            sys.modules["torch"].set_num_threads(self._threads)
 
 
 def as_array(tensor: Any) -> np.ndarray:
@@ -189,6 +189,8 @@ def is_on_device(value: Any) -> bool:
 
 def keep_numbers(value: Any) -> Any:
     """A list of floats, or for a value on a device a copy there, so that nothing waits for the device."""
+    if type(value) is float:
+        return [value]
     if isinstance(value, np.ndarray):
         return value.ravel().tolist()
     if is_on_device(value):

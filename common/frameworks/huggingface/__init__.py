@@ -14,14 +14,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from tqdm import tqdm
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
 from common.errors import UserError
 from common.frameworks.huggingface import arguments
 from common.frameworks.huggingface.state import TIMINGS, State
-from common.report import Progress
 from common.run import Run
 
 __all__ = ["Resumable"]
@@ -113,8 +111,6 @@ class Resumable(TrainerCallback):
         # First, so that the other callbacks begin with their stored state, and end with the best model.
         trainer.callback_handler.callbacks.insert(0, self)
         undo.callback(trainer.remove_callback, self)
-        Progress.bar = tqdm  # the run's lines must step around Trainer's bar
-        undo.callback(setattr, Progress, "bar", None)
         trainer.args.ignore_data_skip = False
         if self.state.stored:
             trainer.args.eval_on_start = False

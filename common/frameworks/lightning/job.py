@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from common import files
 from common.errors import UserError
@@ -23,7 +22,6 @@ from common.frameworks.lightning.ending import FINDERS, callbacks_of
 from common.frameworks.lightning.state import State
 from common.frameworks.lightning.unsaved import Unsaved
 from common.frameworks.torch.weights_files import allowing_numbers
-from common.report import Progress
 from common.run import Run
 from common.run.machine.launch import Launch
 from common.run.machine.ranks import Group, join
@@ -92,8 +90,6 @@ class Job:
                 trainer._signal_connector._register_signal(number, handler)
         self._unsaved, self._epochs = Unsaved(trainer), self.run.epochs()
         self._stack.callback(setattr, trainer, "num_sanity_val_steps", trainer.num_sanity_val_steps)
-        self._stack.callback(setattr, Progress, "bar", None)
-        Progress.bar = tqdm  # the run's lines must step around Lightning's bar
         if self.is_restored:
             trainer.num_sanity_val_steps = 0
         try:

@@ -18,13 +18,15 @@ import numpy as np
 from mindspore import nn, ops
 from mindspore.ops.function import nn_func
 
-HASH_BITS = 24
+HASH_BITS, MULTIPLIER = 24, 73244475
+CACHED_VALUES = 2**15  # so many fit into the cache of a core
 # How many of the last axes share one random number.
 SHARED_AXES = {ops.Dropout: 0, ops.Dropout2D: 2, ops.Dropout3D: 3}
 OPERATOR_IN_PLACE = re.compile(r"^[^#]*\bDropout([23]D)?\([^()]*\)\(")
 
 COUNT: Any = None  # of the masks that stock dropout has drawn. A compiled function can only find a global.
 RANK = 0
+IS_ON_CPU = False
 
 
 class Operator(nn.Cell):
@@ -40,7 +42,8 @@ class Operator(nn.Cell):
 
 def take_over(cells: Iterable[nn.Cell]) -> ms.Parameter:
     """Replace stock dropout in these cells, and its functions everywhere. Returns the count of masks."""
-    global COUNT, RANK
+    global COUNT, RANK, IS_ON_CPU
+    IS_ON_CPU = ms.get_context("device_target") == "CPU"
     is_parallel = ms.get_auto_parallel_context("parallel_mode") != "stand_alone"
     RANK = int(ms.communication.get_rank()) if is_parallel else 0
     if COUNT is None:
@@ -121,21 +124,52 @@ def _drop(
 ) -> tuple[ms.Tensor, ms.Tensor]:
     """What is left of `x`, and which of its values are kept."""
     threshold, scale = rate
-    key = _scramble(_scramble(count) + rank)
-    ops.assign(count, ops.depend(count + 1, key))
     shape = x.shape[: x.ndim - shared_axes] + (1,) * shared_axes
     size = 1
     for length in shape:
         size *= length
-    places = ops.arange(size, dtype=ms.int32)
-    numbers = _scramble(ops.bitwise_xor(_scramble(places + key), key))
-    is_kept = (ops.bitwise_and(numbers, 2**HASH_BITS - 1) >= threshold).reshape(shape)
+    if IS_ON_CPU and ops.isconstant(count):  # in compiled code, it is not
+        factors, is_kept = _draw_in_numpy(shape, size, rate, count, rank, x.dtype)
+    else:
+        key = _scramble(_scramble(count) + rank)
+        ops.assign(count, ops.depend(count + 1, key))
+        places = ops.arange(size, dtype=ms.int32)
+        numbers = _scramble(ops.bitwise_xor(_scramble(places + key), key))
+        is_kept = (ops.bitwise_and(numbers, 2**HASH_BITS - 1) >= threshold).reshape(shape)
+        factors = is_kept.astype(x.dtype) * scale
     mask = ops.broadcast_to(is_kept, x.shape) if shared_axes else is_kept
-    return x * (is_kept.astype(x.dtype) * scale), mask
+    return x * factors, mask
+
+
+def _draw_in_numpy(
+    shape: tuple[int, ...], size: int, rate: tuple[int, float], count: ms.Parameter, rank: int, dtype: Any
+) -> tuple[ms.Tensor, ms.Tensor]:
+    """The same mask. On a CPU, MindSpore's operators for integers are many times slower."""
+    threshold, scale = rate
+    number = count.asnumpy().astype(np.uint32)
+    count.set_data(ms.Tensor((number + 1).view(np.int32)))
+    key = _scramble_in_place(_scramble_in_place(number) + np.uint32(rank))
+    is_kept = np.empty(size, bool)
+    for start in range(0, size, CACHED_VALUES):
+        places = np.arange(start, min(start + CACHED_VALUES, size), dtype=np.uint32)
+        numbers = _scramble_in_place(_scramble_in_place(places + key) ^ key)
+        is_kept[start : start + CACHED_VALUES] = numbers & (2**HASH_BITS - 1) >= threshold
+    mask = ms.Tensor(is_kept.reshape(shape))
+    if dtype != ms.float32:
+        return mask.astype(dtype) * scale, mask
+    return ms.Tensor(is_kept.reshape(shape) * np.float32(scale)), mask
+
+
+def _scramble_in_place(numbers: np.ndarray) -> np.ndarray:
+    for _ in range(2):
+        numbers ^= numbers >> 16
+        numbers *= MULTIPLIER
+    numbers ^= numbers >> 16
+    return numbers
 
 
 def _scramble(numbers: ms.Tensor) -> ms.Tensor:
     """An integer hash: each bit of the result depends on every bit of the input."""
     for _ in range(2):
-        numbers = ops.bitwise_xor(numbers, ops.bitwise_and(numbers // 65536, 65535)) * 73244475
+        numbers = ops.bitwise_xor(numbers, ops.bitwise_and(numbers // 65536, 65535)) * MULTIPLIER
     return ops.bitwise_xor(numbers, ops.bitwise_and(numbers // 65536, 65535))

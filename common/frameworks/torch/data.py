@@ -16,14 +16,14 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from common.checkpoint.record import Record
 from common.errors import UserError
 from common.frameworks.generic.in_use import (
+    OneThread,
     digest_of,
     keeping_globals,
-    one_thread,
     seed_devices,
     seed_globals,
 )
 from common.report import log
-from common.run.data.batches import derive_seed
+from common.run.data.batches import derive_seed, in_bulk
 from common.run.data.generators import OF_ORDER, OF_SAMPLES, Generators, are_seeded, find
 from common.run.data.seeds import Seeds
 from common.run.data.sources import Source
@@ -166,13 +166,12 @@ class MapSource(Source):
         def of_batch(number: int, seed: int, pass_number: int, rank: int) -> int:
             return derive_seed(seed, "batch", pass_number, number, rank)
 
+        def seeds_of(number: int) -> BatchSeeds:
+            of_held = [of_batch(number, *each) for each in courses or [(seeds.seed, pass_number, self.rank)]]
+            return seeds.for_rank(partial(of_batch, number, seeds.seed, pass_number)), of_held
+
         def seeded_indices() -> Iterator[Any]:
-            for number, indices in enumerate(drawn, start):
-                of_globals = seeds.for_rank(partial(of_batch, number, seeds.seed, pass_number))
-                of_held = [
-                    of_batch(number, *course) for course in courses or [(seeds.seed, pass_number, self.rank)]
-                ]
-                both = of_globals, of_held
+            for indices, both in zip(drawn, in_bulk(map(seeds_of, itertools.count(start)))):
                 yield SeedsOnArrival(both, indices) if has_workers else _seed_and_return(both, indices, held)
 
         held.seed([0])  # a worker tells by their states which of them are equal
@@ -258,7 +257,7 @@ def _find_generators(begin_worker: Callable[[int], None], collate: Any, worker: 
 
 def _in_one_thread(batches: Iterator[Any]) -> Iterator[Any]:
     while True:
-        with one_thread():
+        with OneThread():
             batch = next(batches, batches)
         if batch is batches:
             return

@@ -105,8 +105,9 @@ class State(state.State):
     def seed(self, random: np.random.Generator) -> None:
         if not self._unsaved.has_begun:
             self._unsaved.begin([*self.others, *optimizers.held_by(self._holders).values()])
-        number = int(random.integers(2**63))
-        if torch.cuda.is_initialized() or devices.accelerator() not in ("", "cuda"):
+            self._has_plug_in = devices.accelerator() not in ("", "cuda")
+        number = int(random.bit_generator.random_raw()) >> 1  # as integers(2**63), but quicker
+        if self._has_plug_in or torch.cuda.is_initialized():
             torch.manual_seed(number)
         else:  # for devices that are not in use, that would queue work and take a stack trace each time
             torch.default_generator.manual_seed(number)

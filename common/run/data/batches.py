@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 
 NO_SAMPLE = -1  # fills a last row that is not full, where that row is kept
+BULK = 64
+
+T = TypeVar("T")
 
 
 def stream(seed: int, purpose: str, *position: int) -> np.random.Generator:
@@ -30,6 +36,12 @@ class Order:
         order = np.pad(order, (0, max(stop - self.samples, 0)), constant_values=NO_SAMPLE)[start:stop]
         steps = len(order) // (batch_size * ranks)
         return order[: steps * batch_size * ranks].reshape(steps, ranks, batch_size)[:, rank]
+
+
+def in_bulk(items: Iterator[T]) -> Iterator[T]:
+    """Make many at a time. After a step has emptied the processor's caches, code is several times slower."""
+    while made := list(islice(items, BULK)):
+        yield from made
 
 
 def derive_seed(seed: int, purpose: str, *position: int) -> int:

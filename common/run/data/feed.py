@@ -16,7 +16,7 @@ from common.checkpoint.record import Record
 from common.frameworks.generic import plain
 from common.frameworks.generic.in_use import seed_globals
 from common.report import log
-from common.run.data.batches import Order, derive_seed, stream
+from common.run.data.batches import BULK, Order, derive_seed, stream
 from common.run.data.reader import Reader
 from common.run.data.rows import Follow, followed
 from common.run.data.seeds import Seeds
@@ -24,6 +24,8 @@ from common.run.data.sources import source_of
 from common.run.state import State
 
 NO_ITEMS = "the loop takes its batches from neither run.iterate nor run.batches"
+
+StepSeeds = tuple[dict[str, int], np.random.Generator]  # for the global generators, and for the framework
 
 
 @dataclass
@@ -70,6 +72,8 @@ class Feed:
         self._reader: Reader | None = None
         self._loader: Any = None  # as the script gave it to that reader
         self._has_warned = False
+        self._seeds_ahead: dict[tuple[str, int], StepSeeds] = {}
+        self._last_steps = 0  # how many were counted at once
         self._thread = threading.get_ident()
         self.position.seeds_generators |= self.position.is_at_start
         self.epoch = self._new_epoch()
@@ -184,6 +188,9 @@ class Feed:
         position, epoch = self.position, self.epoch
         extra, epoch.items_since_step = max(epoch.items_since_step - steps, 0), 0
         position.step += steps
+        self._last_steps = steps
+        if steps > 1:
+            self._seeds_ahead.clear()
         if len(epoch.first_extras) < 2:
             self._judge_first_steps(extra)
         if epoch.doubt and not self._has_warned:
@@ -280,8 +287,19 @@ class Feed:
     def _seed_step(self, part: int = 0) -> None:
         """`part` counts the batches of one step, if the script sums their gradients itself."""
         step, purpose = self.position.step, f"framework {part}" if part else "framework"
+        if self.state.keeps_position:
+            return
+        if (purpose, step) not in self._seeds_ahead:
+            # In bulk, as `in_bulk` explains, but not for a loop that jumps over steps.
+            count = BULK if self._last_steps == 1 and not part else 1
+            self._seeds_ahead |= {
+                (purpose, at): self._seeds_of(purpose, at) for at in range(step, step + count)
+            }
+        self._seed(*self._seeds_ahead.pop((purpose, step)))
+
+    def _seeds_of(self, purpose: str, step: int) -> StepSeeds:
         of_globals = self.seeds.for_rank(lambda rank: derive_seed(self.seed, purpose, step, rank))
-        self._seed(of_globals, stream(self.seed, purpose, step, self.seeds.peer_of("torch")))
+        return of_globals, stream(self.seed, purpose, step, self.seeds.peer_of("torch"))
 
     def _seed(self, of_globals: dict[str, int], of_framework: np.random.Generator) -> None:
         if self.state.keeps_position:

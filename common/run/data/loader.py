@@ -17,7 +17,7 @@ import numpy as np
 
 from common.checkpoint.record import Record
 from common.errors import JobError, UserError
-from common.frameworks.generic.in_use import keeping_globals, one_thread, seed_globals
+from common.frameworks.generic.in_use import OneThread, keeping_globals, seed_globals
 from common.run.data.batches import derive_seed, stream
 from common.run.data.generators import OF_SAMPLES, Generators, are_seeded
 from common.run.data.seeds import Seeds
@@ -47,7 +47,7 @@ def load(
 def _in_workers(make_batch: MakeBatch, rows: np.ndarray, workers: int) -> Iterator[Batch]:
     if not workers or not hasattr(os, "fork"):
         for row in rows:
-            with keeping_globals(), one_thread():
+            with keeping_globals(), OneThread():
                 batch = make_batch(row)
             yield batch
         return
@@ -105,7 +105,7 @@ def _start_worker(make_batch: MakeBatch, rows: np.ndarray) -> tuple[int, Connect
         writer.close()  # so that the pipe ends when the worker does
         return pid, reader
     try:
-        with one_thread():  # its thread pool does not survive a fork
+        with OneThread():  # its thread pool does not survive a fork
             _work(make_batch, rows, writer, parent)
     finally:
         os._exit(0)

@@ -10,7 +10,7 @@ from common.checkpoint.manifest import Manifest, ranking_facts
 from common.checkpoint.parts import Scores
 from common.checkpoint.record import Record
 from common.errors import UserError
-from common.report import log
+from common.report import log, printable
 
 # A name counts by its words, so "val_loss", "mIoU" and "top1_acc" are known. A word of the first list wins.
 LOWER_IS_BETTER = (
@@ -82,9 +82,8 @@ class BestEpoch:
         self._rank_by(record, name, self._direction(record, name))
         if record.scores.higher_is_better is not None and not self._has_told:
             self._has_told = True
-            log.info(
-                f"The best {record.unit} is the one with the {_extreme(record.scores.higher_is_better)} {name}."
-            )
+            extreme = _extreme(record.scores.higher_is_better)
+            log.info(f"The best {record.unit} is the one with the {extreme} {printable(name)}.")
         if row[name] is not None:
             record.scores.rank_epoch(_score(record, row[name]), record.identity.weights)
             del record.scores.ranking[record.identity.settings["keep_best"] :]
@@ -117,7 +116,8 @@ class BestEpoch:
         """The first metric, but never one of training beside one of validation."""
         row = record.history[-1]
         scores = [name for name in reported if not _is_incidental(name)]
-        others = [name for name in scores if not _is_of_training(name, scores)]
+        validated = {frozenset(_words(name) - VALIDATION) for name in scores if _words(name) & VALIDATION}
+        others = [name for name in scores if not _is_of_training(name, validated)]
         of_validation = [
             name for name in others if _words(name) & VALIDATION or known_direction(name) is not None
         ]
@@ -125,7 +125,7 @@ class BestEpoch:
         first = of_validation[0] if is_passed_over else next(iter(scores), "")
         stored = record.scores.monitor
         is_gone = self.is_script_edited and stored not in row
-        is_unfit = _is_incidental(stored) or (of_validation and _is_of_training(stored, scores))
+        is_unfit = _is_incidental(stored) or (of_validation and _is_of_training(stored, validated))
         if is_passed_over and self.higher_is_better is not None:
             self._is_direction_unclear = known_direction(first) == (not self.higher_is_better)
         return first if not stored or is_gone or is_unfit else stored
@@ -165,11 +165,10 @@ def _retire_outdated(scores: Scores) -> None:
     scores.ranking = [entry for entry in scores.ranking if entry not in outdated]
 
 
-def _is_of_training(name: str, scores: Collection[str]) -> bool:
-    """By its words, or if it is the plain loss or the twin of a validation metric beside it."""
-    words = _words(name)
-    of_validation = [_words(each) - VALIDATION for each in scores if _words(each) & VALIDATION]
-    is_twin = words in of_validation or (name == "loss" and bool(of_validation))
+def _is_of_training(name: str, validated: Collection[frozenset[str]]) -> bool:
+    """By its words, or if it is the plain loss or the twin of a validation metric, given by its other words."""
+    words = frozenset(_words(name))
+    is_twin = words in validated or (name == "loss" and bool(validated))
     return not words & VALIDATION and (bool(words & TRAINING) or is_twin)
 
 

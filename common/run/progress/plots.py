@@ -12,9 +12,10 @@ from common import files
 from common.checkpoint.owned import CURVES, EVENTS
 from common.checkpoint.record import Record
 from common.errors import JobError
-from common.report import log, optional
+from common.report import log, optional, printable
 
 BY_STEP = "by_step/"  # the other tags count in the run's unit
+MOST_PANELS = 24  # metrics.jsonl and TensorBoard have every metric
 CHINESE_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "Microsoft YaHei", "Heiti TC", "WenQuanYi Zen Hei")
 
 
@@ -64,6 +65,9 @@ def draw_curves(folder: Path, record: Record) -> None:
 def curves_of(runs: Mapping[str, Record]) -> bytes:
     """A PNG with a panel for each metric, and a line for each run by its label. Empty if there is none to draw."""
     names = _metric_names([row for record in runs.values() for row in record.history])
+    monitors = [record.scores.monitor for record in runs.values()]
+    shown = sorted(names, key=lambda name: name not in monitors)[:MOST_PANELS]
+    names = [name for name in names if name in shown]
     if not names or not (figures := optional("matplotlib.figure", "curves")):
         return b""
     unit = "step" if any(record.position.last_step for record in runs.values()) else "epoch"
@@ -73,10 +77,12 @@ def curves_of(runs: Mapping[str, Record]) -> bytes:
     width, height = 4 * columns, 3 * rows + legend_inches
     figure = figures.Figure(figsize=(width, height))
     figure.subplots_adjust(0.8 / width, (0.55 + legend_inches) / height, 0.98, 1 - 0.3 / height, 0.3, 0.45)
+    fonts = _fonts()
     legend: dict[str, Any] = {}
     marks: dict[str, Any] = {}
     for place, name in enumerate(names, 1):
-        axes = figure.add_subplot(rows, columns, place, title=_literal(name), xlabel=unit)
+        axes = figure.add_subplot(rows, columns, place, xlabel=unit)
+        axes.set_title(_literal(name), family=fonts)
         for number, (label, record) in enumerate(runs.items()):
             color = f"C{number}"
             points = [row for row in record.history if row.get(name) is not None]
@@ -87,7 +93,7 @@ def curves_of(runs: Mapping[str, Record]) -> bytes:
         axes.grid(alpha=0.3)
     legend = {label: line for label, line in (legend | marks).items() if label}
     if legend:
-        style = {"loc": "lower center", "ncol": columns, "frameon": False, "prop": {"family": _fonts()}}
+        style = {"loc": "lower center", "ncol": columns, "frameon": False, "prop": {"family": fonts}}
         figure.legend(list(legend.values()), list(legend), **style)
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png")
@@ -120,7 +126,7 @@ def _restarts(record: Record, unit: str) -> set[float]:
 
 
 def _fonts() -> list[str]:
-    """Matplotlib's own font has no Chinese, which a run's name may be in."""
+    """Matplotlib's own font has no Chinese, which a name may be in."""
     from matplotlib.font_manager import fontManager
 
     installed = {font.name for font in fontManager.ttflist}
@@ -129,7 +135,7 @@ def _fonts() -> list[str]:
 
 def _literal(text: str) -> str:
     """Matplotlib would read $ as the start of a formula, and hide a label that begins with _."""
-    return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
+    return (" " if text.startswith("_") else "") + printable(text).replace("$", r"\$")
 
 
 def _metric_names(rows: list[dict[str, Any]]) -> list[str]:

@@ -31,6 +31,8 @@ class Exports(OutputFiles):
         for key in self._in_the_way(remote) if remote else ():
             if remote and not (key in sent and remote.digest(key) in sent[key]):
                 raise owned.foreign_file_error(remote, key, advice)
+        if remote:
+            remote.clear_partials(sent)
         self._digests = {key: each for key, each in self.here.items() if each.version != UNFINISHED}
         with suppress(StoreError):  # so that the next job may replace what a kill leaves
             self.store_list(

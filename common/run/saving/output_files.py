@@ -151,8 +151,8 @@ class OutputFiles:
     def _scan(self) -> dict[str, Entry]:
         """All but checkpoints, results and other runs' files."""
         root, name = self.local.root, self.run_name
-        manifests = glob.glob(f"{glob.escape(str(root))}/*/checkpoints/*/{MANIFEST}")
-        runs = {Path(path).parts[-4] for path in manifests}
+        folders = glob.glob(f"{glob.escape(str(root))}/*/checkpoints")
+        runs = {Path(each).parent.name for each in folders if any(Path(each).glob(f"*/{MANIFEST}"))}
         runs |= {path.name[1 : -len(".lock")] for path in root.glob(".*.lock")}
         skipped = {run + suffix for run in runs - {name} for suffix in ("", *WEIGHT_SUFFIXES)}
         skipped |= {name, f"{name}/checkpoints", *self.results}

@@ -28,7 +28,6 @@ from common.run.saving.output_files import OutputFiles
 from common.run.saving.pace import Pace
 from common.run.saving.shards import ShardSender
 from common.run.start.plan import Plan
-from common.storage import FolderStore
 from common.storage.threads import in_background
 from common.uploader import BackgroundUpload
 
@@ -67,6 +66,7 @@ class Saver:
         if manager.remote:
             self.upload = BackgroundUpload(self._upload, manager.folder.url, manager.remote.store.url)
         self.failure: JobError | None = None
+        self._epochs_before = plan.record.epoch
         self._saving: Future[None] | None = None
         self._held: Snapshot | None = None
         self._is_only_for_the_finish = False
@@ -84,9 +84,10 @@ class Saver:
             self.folder.mkdir(parents=True, exist_ok=True)
             manager.publish_locally(is_ending=False)
             self.outputs.begin_run(manager.found, plan.source, record)
+            for place in manager.found.places:
+                self._clear_partials(place)
             if manager.remote:
                 self.outputs.remote = manager.remote.store  # which checks the claim before each write
-                self._clear_partials(manager.remote.place)
                 if plan.source:
                     fetcher = Fetcher(self.outputs, manager.remote.store, plan.source.is_newest_local)
                     fetcher.fetch_all(skip=manager.overwritten_at_destination(record))
@@ -194,7 +195,7 @@ class Saver:
                 self.manager.publish_locally(is_ending=True)
                 self._plot(record)
                 self.outputs.note_changes()
-        advice.log_outcome(self.cfg, record)
+        advice.log_outcome(self.cfg, record, self._epochs_before)
         journal.write_to(None)  # the log must not grow after its upload
         self._deliver(is_ending=True, with_older=True)
         self.manager.claim.check()
@@ -238,9 +239,16 @@ class Saver:
             self.upload.close()
 
     def _clear_partials(self, place: StoredRun) -> None:
-        if isinstance(place.store, FolderStore) and self.manager.claim.is_taken:
+        """That also keeps a frozen predecessor from finishing a write later."""
+        if self.manager.claim.is_taken:
             sent = [each.sent_as or key for key, each in self.outputs.there.items()]
             place.store.clear_partials([*sent, *self.outputs.results, self.outputs.list_key, *place.entries])
+
+    @property
+    def _newest_size(self) -> int:
+        newest = self.manager.newest
+        stored = {**newest.all_files, **newest.record.commit.shards} if newest else {}
+        return sum(facts["size"] for facts in stored.values())
 
     @property
     def _is_overwriting(self) -> bool:
@@ -283,7 +291,7 @@ class Saver:
             if self.upload:
                 self.upload.request()
             self._last_save = time.monotonic() - began
-            self.pace.measured("commit", time.thread_time() - used, self._last_save)
+            self.pace.measured("commit", self._newest_size, time.thread_time() - used, self._last_save)
             if time.monotonic() > self._plot_due_at:
                 self._plot(record)
         self._longest_save = max(self._longest_save, time.monotonic() - began)
@@ -322,10 +330,10 @@ class Saver:
         if newest := self.manager.newest:
             began, used = time.monotonic(), time.thread_time()
             self.manager.upload(send_outputs, lambda: upload.has_waiting_request)
-            size = sum(facts["size"] for facts in newest.files.values())
             if newest.record.commit.generation == self.manager.claim.status.generation:
+                size = sum(facts["size"] for facts in newest.files.values())
                 cost = time.thread_time() - used + size / SENT_BYTES_A_SECOND
-                self.pace.measured("upload", cost, time.monotonic() - began)
+                self.pace.measured("upload", self._newest_size, cost, time.monotonic() - began)
         else:
             send_outputs()
         if errors:

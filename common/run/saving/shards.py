@@ -85,12 +85,15 @@ class ShardSender:
         if keep and self.places.is_synced:  # rank 0 cannot see this machine's folder
             for key in shards.unwanted(store.list(f"{name}/shards"), Retention(*keep)):
                 store.delete(key)
-        give_up = time.monotonic() + self.cfg.upload_wait_seconds
+        began = time.monotonic()
         while True:
             try:
                 return shards.put_all(self._outbox, store, name, folder)
             except StoreError as error:
-                if time.monotonic() > give_up or self.stopper.is_late():
+                patience = self.cfg.upload_wait_seconds
+                if self.stopper.signal:  # every rank's devices are held meanwhile
+                    patience = min(patience, self.cfg.store_timeout_seconds)
+                if time.monotonic() > began + patience or self.stopper.is_late():
                     raise JobError(
                         f"{error}. If the store is only slow to return, raise --upload_wait_seconds."
                     ) from None

@@ -49,7 +49,7 @@ class ScanCache:
 
     def _read(self, run_name: str) -> dict[str, Any]:
         key = f"{run_name}/{FILE}"
-        with suppress(StoreError, OSError, EOFError, zlib.error, ValueError, TypeError):
+        with suppress(StoreError, OSError, EOFError, zlib.error, ValueError, TypeError, RecursionError):
             if self._store.stat(key):
                 return dict(json.loads(gzip.decompress(self._store.read(key))))
         return {}
