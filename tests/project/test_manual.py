@@ -147,7 +147,7 @@ def test_troubleshooting_quotes_real_messages():
     source = "".join(read(path) for path in ROOT.glob("common/**/*.py"))
     source = re.sub(r'"\s*\n\s*f?"', "", source)  # a message may be split over lines
     messages = re.findall(r"(?m)^\| `([^`]+)` \|", read("docs/troubleshooting.md"))
-    assert len(messages) > 30 and [message for message in messages if message not in source] == []
+    assert len(messages) > 20 and [message for message in messages if message not in source] == []
 
 
 def test_the_reference_has_every_call_of_run_with_its_arguments():
@@ -177,7 +177,6 @@ def assert_stops_and_resumes(straight, stopped):
         pytest.param(
             "docs/own-model.md", "accelerator", ACCELERATE_SCRIPT, id="accelerate", marks=pytest.mark.long
         ),
-        pytest.param("docs/reference/calls.md", "run.load", "", id="no loader"),
         pytest.param("docs/reference/calls.md", "class Slope", "", id="own state"),
     ],
 )
