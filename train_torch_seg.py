@@ -178,10 +178,6 @@ class UNet(nn.Module):
         return self.head(x).float().contiguous()
 
 
-def device_of(net: nn.Module) -> torch.device:
-    return next(net.parameters()).device
-
-
 def load_pretrained_encoder(cfg: SegmentationConfig, net: UNet) -> None:
     if isinstance(net.encoder, TimmEncoder):
         net.encoder.load_pretrained(cfg.imagenet_file)
@@ -227,6 +223,10 @@ def learning_rate(cfg: SegmentationConfig, fraction: float) -> float:
     """A short warm-up, then cosine decay to zero. `fraction` is the share of the training that is done."""
     warmup = min(1, 0.1 + fraction / cfg.warmup) if cfg.warmup else 1
     return cfg.lr * warmup * (1 + math.cos(math.pi * fraction)) / 2
+
+
+def device_of(net: nn.Module) -> torch.device:
+    return next(net.parameters()).device
 
 
 def make_optimizer(cfg: SegmentationConfig, net: UNet) -> torch.optim.Optimizer:

@@ -120,6 +120,14 @@ class Record:
         names = [name for name in deciding if row[name] is None]
         return f"{' and '.join(names)} of {self.unit} {row[self.unit]} is infinite or NaN" if names else ""
 
+    @property
+    def settings_in_force(self) -> dict[str, Any]:
+        """For people. The run may follow the script's seed in place of the setting."""
+        settings = self.identity.settings
+        seed = self.position.seeding.get("seed")
+        is_followed = "seed" in settings and settings["seed"] == self.position.seeding.get("setting")
+        return {**settings, "seed": seed} if is_followed else settings
+
     def step_after(self, epoch: int) -> int:
         return self.history[epoch - 1]["step"] if epoch else 0
 

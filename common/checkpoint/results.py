@@ -29,7 +29,7 @@ def wanted_files(run_name: str, newest: Manifest, is_ending: bool, has_result: b
     record = newest.record
     is_ending = is_ending or record.finished
     # First, since it shows that the weights beside it are this run's, and not someone else's.
-    wanted = {f"{run_name}/{CONFIG}": _text(to_yaml(record.identity.settings))}
+    wanted = {f"{run_name}/{CONFIG}": _text(to_yaml(record.settings_in_force))}
     for ending, best in wanted_best(record.best).items() if record.has_whole_best else ():
         wanted[f"{run_name}/{record.identity.best_copy}{ending}"] = best
     for ending, facts in newest.weights_files.items() if is_ending and not record.weight_shards else ():

@@ -87,6 +87,13 @@ def before_next_run(places: Places) -> None:
     name = places.cfg.ckpt_save_name
     for each in closed:
         each.send_late_files()
+        loaded = places.cfg.ckpt_load_name if places.cfg.mode == "eval" else ""
+        if (
+            loaded
+            and (each.cfg.mode, each.cfg.ckpt_load_name) == ("eval", loaded)
+            and each.cfg.ckpt_save_name != name
+        ):
+            raise UserError(f"each fold would score {loaded!r}: give each Run its own ckpt_load_name.")
         is_same = (each.places.destination_url, each.cfg.ckpt_save_name) == (places.destination_url, name)
         if not (is_same and each.record and each.record.finished and places.cfg.mode == "train"):
             continue

@@ -77,6 +77,6 @@ class Experiment:
                 f"the script's seed was {then} and is now {now}, but the run keeps its own: to train with "
                 f"another seed, {job.cfg.another_run}"
             )
-        elif self._is_training and not (self._was_finished or seeds.seed == setting):
-            log.info(f"The seed is {seeds.seed}, from the one that the script gave its framework.")
+        elif self._is_training and not (self._was_finished or is_own or now is None):
+            log.info(f"The seed is {seeds.seed}, since the script has seeded its framework.")
         return seeds

@@ -45,7 +45,7 @@ from common.run.start.plan import Model, Plan, Planner
 from common.run.start.scan_cache import ScanCache
 from common.run.start.script import Script
 from common.run.state import State
-from common.settings import Settings
+from common.settings import SAMPLE, Settings
 from common.storage import FolderStore
 from common.uploader import BackgroundUpload
 
@@ -290,7 +290,8 @@ class Job:
         if cfg.mode != "check" or cfg.ckpt_load_name:
             inherited = inherited_settings(lookup)
         check_unused_flags(cfg, inherited)
-        if "data_url" in cfg.given and not (places.platform or script.mentions("data_url", "data_dir")):
+        has_data = "data_url" in cfg.given and cfg.data_url != SAMPLE  # as in a run's config.yaml
+        if has_data and not (places.platform or script.mentions("data_url", "data_dir")):
             raise UserError(
                 "this script does not read --data_url: leave it out, or take the data from run.data_dir."
             )

@@ -92,6 +92,7 @@ class Run:
         elif defaults:
             raise TypeError(f"set {', '.join(defaults)} in cfg: keywords are for a Run without one")
         self.cfg = cfg
+        cfg.takes_mode &= "ckpt_save_name" not in defaults  # one load name cannot serve several folds
         self._has_seed_keyword = "seed" in defaults
         self._best_epoch = BestEpoch(monitor, higher_is_better)
         self._job = Job(cfg, script, setup, self._best_epoch)

@@ -89,7 +89,7 @@ def test_the_published_folder_opens_and_the_run_evaluates_and_trains_further(mac
 
 def test_other_arguments_or_another_base_model_are_another_command(machine):
     lora = machine("lora", "lora")
-    assert "Saving about every 300 s" not in lora.run("--stop_after_steps", 6)
+    assert "about every 300 s" not in lora.run("--stop_after_steps", 6)
     assert "trainer.weight_decay was 0.0" in lora.run(env=with_arguments(weight_decay=0.1), status=2)
     assert "trainer.base_model was" in lora.run(env={"MODEL_SEED": "1"}, status=2)
     assert "auto_find_batch_size" in lora.run(env=with_arguments(auto_find_batch_size=True), status=2)

@@ -318,3 +318,29 @@ def test_data_that_cannot_be_read_is_not_identified_and_a_word_is_no_folder(tmp_
     before = identify([["cd", str(tmp_path)]])
     (tmp_path / "new").touch()
     assert identify([["cd", str(tmp_path)]]) == before
+
+
+def test_one_load_name_does_not_score_every_fold(program):
+    toy = program("""
+    for fold in "ab":
+        with Run(ckpt_save_name=fold, epoch_size=1) as run:
+            train(run, data=fold, val_loss=[1])
+    """)
+    assert "--mode eval" not in toy.run()
+    assert "each fold would score 'a'" in toy.run("--mode", "eval", "--ckpt_load_name", "a", status=2)
+
+
+def test_config_yaml_has_the_seed_that_the_run_followed_and_repeats_the_run(program):
+    toy = program("""
+    import torch
+
+    torch.manual_seed(7)
+    with Run(epoch_size=1) as run:
+        run.resume(Mean(), data="none")
+        for _ in run.epochs():
+            run.epoch_done(val_loss=run.random("score").random())
+    """)
+    toy.run()
+    path = toy.store / "checkpoint/config.yaml"
+    toy.run("--config_path", path, "--ckpt_save_name", "again")
+    assert "seed: 7" in path.read_text() and toy.rows("again") == toy.rows()

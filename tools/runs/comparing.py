@@ -76,7 +76,7 @@ def _settings(record: Record) -> dict[str, str]:
     facts = {
         "script": command.script,
         "the script's text": command.script_digest[:12],
-        **record.identity.settings,
+        **record.settings_in_force,
     }
     facts |= {name: value for name, value in summary.items() if name not in facts}
     return {name: spelled(value) for name, value in facts.items()}

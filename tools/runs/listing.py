@@ -108,7 +108,7 @@ def _results(run: RunSummary, record: Record) -> list[tuple[str, str]]:
 
 def _settings(record: Record) -> list[tuple[str, str]]:
     """A trainer has hundreds, and most of them are not set."""
-    command, settings = record.identity.command, record.identity.settings
+    command, settings = record.identity.command, record.settings_in_force
     shown = {"script": command.script} | {name: flag for name, flag in command.start_flags().items() if flag}
     shown |= {name: value for name, value in settings.items() if value or not name.startswith("trainer.")}
     rows = [(name, spelled(value)) for name, value in shown.items()]

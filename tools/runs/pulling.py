@@ -51,7 +51,7 @@ def _pull(run: RunSummary, folder: str, which: str, overwrite: bool) -> None:
                 weights, {key: value for key, value in record.identity.settings.items() if key != "data_url"}
             )
         # With any that validation chose for these weights.
-        settings = record.identity.settings | embedded.read(weights)
+        settings = record.settings_in_force | embedded.read(weights)
         files.write(scratch / "settings", to_yaml(settings).encode(errors="backslashreplace"))
         sources = {weights_path / path.relative_to(weights): path for path in (weights, *weights.rglob("*"))}
         sources = {path: source for path, source in sources.items() if source.is_file()}

@@ -86,6 +86,10 @@ class Resumable(TrainerCallback):
     def on_evaluate(self, *_: Any, metrics: dict[str, Any], **__: Any) -> None:
         self._evaluations.append(metrics)  # a later callback may add to them
 
+    def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+        if self.state.stored:  # Trainer divides by this job's steps alone; `train` returns the true mean
+            logs.pop("train_loss", None)
+
     def on_epoch_end(self, args: Any, *_: Any, **__: Any) -> None:
         if args.eval_strategy == "no":
             self._evaluations.append({})

@@ -59,8 +59,8 @@ class Pace:
             return 0 < cfg.save_every_seconds <= unsaved_seconds
         if not self._told / 2 <= seconds <= self._told * 2:
             self._told = seconds
-            steps = f", every {cfg.save_every_steps} steps" if cfg.save_every_steps else ""
-            log.info(f"Saving about every {seconds:.0f} s{steps}, and after each epoch or evaluation.")
+            steps = f"every {cfg.save_every_steps} steps, or else " if cfg.save_every_steps else ""
+            log.info(f"Saving {steps}about every {seconds:.0f} s, and after each epoch or evaluation.")
         if cfg.save_every_steps:
             return unsaved_seconds >= seconds
         if not self._began:  # the first step, which may have compiled
