@@ -29,7 +29,7 @@ test-core: .venv/.dev  ## for daily work: settings, data, storage and the run it
 	$(BIN)/python -m pytest --numprocesses 2 -ra -m 'not long and not campaign' $(CORE_TESTS)
 
 test-long: .venv/.dev  ## the slowest runs with kills, several ranks or mixed precision
-	$(BIN)/python -m pytest --numprocesses 2 -ra -m long
+	$(BIN)/python -m pytest --numprocesses 2 -ra -m 'long and not campaign'
 
 test-campaigns: .venv/.dev  ## whole examples under random kills, which CI has no time for
 	$(BIN)/python -m pytest --numprocesses 2 -ra -m campaign

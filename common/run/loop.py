@@ -379,7 +379,7 @@ class Run:
             check.step_done(is_rehearsal, takes_digests)
         elif takes_digests:
             self._state.digests()  # rank 0 may be waiting in a collective `state_dict`
-        if self._values.is_due(is_awaited=bool(check and check.awaits_values)):
+        if self._values.is_due:
             self._read_values()
         feed.seed_next_step()
         self._progress.advance(steps, self._values.means)

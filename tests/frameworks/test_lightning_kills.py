@@ -9,7 +9,7 @@ import pytest
 from tests.harness.support import ROOT, ForkedMachine, Machine, flip_a_bit, runs, start_fork_server
 from tools.check_resume import check
 
-pytestmark = pytest.mark.xdist_group("lightning kills")
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("lightning kills")]
 SCRIPT = ROOT / "tests/programs/lightning_habits.py"
 
 
@@ -110,7 +110,6 @@ def test_a_second_fit_is_a_run_of_its_own(machine):
     assert "Continuing 'checkpoint-fit-2' from step 12" in said and ending(said) == ending(straight.run())
 
 
-@pytest.mark.long
 def test_two_ranks(machine):
     assert_resumes(machine, "two_ranks workers", [("TERMINATE_AT", 3), ("DIE_AT", 13, 2)])
 

@@ -21,7 +21,7 @@ def test_accelerate(forked, kind):
     assert broken.outcome() == straight.outcome() and broken.result()["exact"]
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 @pytest.mark.parametrize("kind", ["plain", "stateful"])
 def test_accelerate_on_two_ranks(tmp_path, kind):
     straight, broken = (

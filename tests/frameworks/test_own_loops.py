@@ -12,7 +12,7 @@ from common.run.machine.ranks import Group
 from tests.harness.launchers import run_two
 from tests.harness.support import ROOT, Machine
 
-pytestmark = pytest.mark.xdist_group("forked")
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("forked")]
 
 SCRIPT = ROOT / "tests/programs/own_loops.py"
 
@@ -139,7 +139,7 @@ def test_a_last_group_that_a_count_has_missed_is_not_called_checked(forked):
     assert "use run.index" in machine.run() and machine.result()["resumes"]["checked"] == 0
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_a_distributed_sampler(tmp_path):
     straight, broken = (Machine(tmp_path / name, SCRIPT, ["--program", "distributed"]) for name in "ab")
     straight.env["OMP_NUM_THREADS"] = broken.env["OMP_NUM_THREADS"] = "1"
@@ -152,7 +152,7 @@ def test_a_distributed_sampler(tmp_path):
     assert sorted(map(int, loaded)) == sorted(3 * list(range(26)))
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_ranks_that_train_on_the_same_samples_are_refused_in_a_new_run(tmp_path):
     same, own, stored = (
         Machine(tmp_path / name, SCRIPT, ["--program", "no_distributed_sampler"]) for name in "abc"
@@ -212,7 +212,6 @@ def test_eval_never_trains(forked):
     assert "no --mode export" in machine.run("--mode", "export", "--ckpt_load_name", "checkpoint", status=2)
 
 
-@pytest.mark.long
 def test_the_example_learns_and_resumes_on_other_workers(forked):
     script = ROOT / "examples/train_torch_loader.py"
     straight, broken = (forked(name, script, ["--epochs", 2]) for name in ("straight", "broken"))

@@ -125,7 +125,7 @@ def test_in_a_bucket_each_rank_fetches_only_its_own(cluster, expected, bucket):
     assert outcome(machine.trial(open_store(bucket.url)).newest()) == expected
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_through_moxing(cluster, expected, moxing, tmp_path):
     machine = Machine(tmp_path / "machine", ROOT / "tests/programs/sharded.py")
     machine.places = ["--output_dir", machine.local / "{rank}", "--train_url", "obs://bucket/job"]

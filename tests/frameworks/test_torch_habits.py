@@ -10,7 +10,7 @@ from common.frameworks.torch.digests import digests_of
 from tests.harness.launchers import run_two
 from tests.harness.support import ROOT, Machine, assert_resumes_exactly
 
-pytestmark = pytest.mark.xdist_group("forked")
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("forked")]
 
 SCRIPT = ROOT / "tests/programs/torch_habits.py"
 
@@ -133,7 +133,7 @@ def test_what_is_left_out_is_named_at_the_first_step(machine, habit, name):
     assert stopped.result()["exact"] is False and name in stopped.result()["inexact_reason"]
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_each_rank_keeps_what_is_its_own(tmp_path):
     straight, broken = (Machine(tmp_path / name, SCRIPT, ["--habit", "own_on_each_rank"]) for name in "ab")
     straight.env["OMP_NUM_THREADS"] = broken.env["OMP_NUM_THREADS"] = "1"

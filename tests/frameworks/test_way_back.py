@@ -78,6 +78,7 @@ def beside(*others):
     return lambda net: (torch.optim.Adam(net.parameters()), others, int)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_every_stock_scheduler(tmp_path, name):
     def make(net):

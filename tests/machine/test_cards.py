@@ -24,7 +24,7 @@ from tests.harness.launchers import run_two
 from tests.harness.platforms import on_qizhi
 from tests.harness.support import ROOT, Machine, free_port
 
-pytestmark = pytest.mark.xdist_group("cards")
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("cards")]
 needs_cpu_scaler = pytest.mark.skipif(
     not hasattr(torch.amp, "GradScaler"), reason="this PyTorch scales losses only on a GPU"
 )
@@ -72,7 +72,6 @@ def train(folder, state, step, steps, leaves=False, **settings):
 # ---- Overflows ----
 
 
-@pytest.mark.long
 def test_ranks_agree_about_an_overflow_that_only_one_card_sees(tmp_path):
     machine = Machine(tmp_path, ROOT / "tools/platform_probe.py")
     machine.launcher = [sys.executable, ROOT / "tests/doubles/cards/ascend_910a.py"]

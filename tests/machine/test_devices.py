@@ -64,7 +64,7 @@ def test_mixed_precision_leaves_the_names_of_parameters_alone():
     assert list(ms_backend.State(net).shapes()) == list(ms_backend.State(mixed).shapes()) == names
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_dbnet_in_mixed_precision(tmp_path, as_accelerator):
     machine = train_resume_evaluate_export(tmp_path, train_dbnet_ms, DBNET, stop=1)
     assert "loss_scale" in ms_backend.read(machine.checkpoints()[-1] / "optimizer.ckpt")

@@ -54,7 +54,7 @@ def test_only_the_tasks_of_one_step_are_ranks(monkeypatch):
         launch.find_launch(Settings())
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_ranks_under_mp_spawn_with_a_forward_before_each_boundary(tmp_path):
     def start(name, meeting, *flags):
         machine = Machine(tmp_path / name, SCRIPT, ["--sharded=true", "--save_every_steps=3", *flags])

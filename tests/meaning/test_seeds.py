@@ -14,6 +14,8 @@ from common.run import Run
 from common.settings import Settings
 from tests.harness.pipelines.running import NoModel
 
+pytestmark = pytest.mark.long
+
 DATA = torch.linspace(-1, 1, 64).reshape(16, 4)
 
 

@@ -13,6 +13,8 @@ from packaging.requirements import Requirement
 
 from tests.harness.support import ROOT, TOY, Machine, snapshot
 
+pytestmark = pytest.mark.long
+
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 COMMANDS = {
     "train-lenet-ms": ["--steps_per_call", 1],

@@ -219,14 +219,14 @@ def test_a_tutorial_quotes_every_changed_line_of_its_example(page):
     assert all(line in "".join(quoted) for line in example.splitlines() if "  # new" in line)
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 @pytest.mark.parametrize("page", TUTORIALS)
 def test_the_commands_of_a_tutorial(tmp_path, page):
     said = shell("set -e\n" + "".join(blocks(page, "sh")), tmp_path)
     assert re.search("`(Continuing .*?)`", read(page))[1] in said and "Identical" in said
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_the_commands_that_go_back_and_fetch(tmp_path):
     said = shell("set -e\n" + "".join(blocks("docs/runs.md", "sh")), tmp_path)
     assert "Going back from step 700 to step 280" in said and (tmp_path / "compare.png").exists()

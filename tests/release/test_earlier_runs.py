@@ -11,6 +11,8 @@ from tests.harness.support import ROOT
 from tests.release import frozen
 from tests.release.frozen import assert_finishes, assert_holds, assert_stays_finished
 
+pytestmark = pytest.mark.long
+
 EXPECTED = json.loads((frozen.STORED / "expected.json").read_text())
 
 # The toy's text cannot change, since its runs hold its digest. It imports a module that no manual offered.

@@ -9,14 +9,14 @@ from tests.release import frozen, latest
 from tests.release.frozen import assert_finishes, assert_stays_finished
 from tests.release.latest import RECIPES, unpack_run
 
+pytestmark = pytest.mark.long
+
 EXPECTED = json.loads((latest.ARCHIVES / "expected.json").read_text())
-long = pytest.mark.long
 
 
 @pytest.mark.parametrize(
     "name",
-    ["torch", "steps", "ms-dataset", "tf-data"]
-    + [pytest.param(name, marks=long) for name in ("lenet", "sharded", "lora", "keras-arrays")],
+    ["torch", "steps", "ms-dataset", "tf-data", "lenet", "sharded", "lora", "keras-arrays"],
 )
 def test_an_untouched_run_finishes_alike(folder, name):
     assert_finishes(unpack_run(name, folder, ROOT), EXPECTED[name], RECIPES[name].stop)
@@ -26,9 +26,9 @@ def test_an_untouched_run_finishes_alike(folder, name):
     ("name", "fault"),
     [
         ("torch-paired", "different seeds to generators"),
-        pytest.param("tf-data-paired", "pipeline's random numbers", marks=long),
-        pytest.param("ms-split", "split again", marks=long),
-        pytest.param("ms-blocks", "BatchNorm wrong statistics", marks=long),
+        ("tf-data-paired", "pipeline's random numbers"),
+        ("ms-split", "split again"),
+        ("ms-blocks", "BatchNorm wrong statistics"),
     ],
 )
 def test_a_touched_run_is_corrected_and_not_exact(folder, name, fault):
@@ -40,7 +40,7 @@ def test_a_touched_run_is_corrected_and_not_exact(folder, name, fault):
     )
 
 
-@pytest.mark.parametrize("name", ["torch", *(pytest.param(name, marks=long) for name in ("lenet", "lora"))])
+@pytest.mark.parametrize("name", ["torch", "lenet", "lora"])
 def test_a_finished_run_stays_finished(folder, name):
     assert_stays_finished(unpack_run(f"{name}-finished", folder, ROOT), EXPECTED[name])
 

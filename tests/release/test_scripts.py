@@ -15,9 +15,10 @@ from tests.harness.support import ROOT, Machine
 from tests.release import frozen
 from tests.release.frozen import assert_finishes, assert_stays_finished, unpack_run
 
+pytestmark = pytest.mark.long
+
 EXPECTED = json.loads((frozen.ARCHIVES / "expected.json").read_text())
 MOVED = ("dbnet", "keras", "segmentation")
-long = pytest.mark.long
 
 
 def upgrade(path):
@@ -64,14 +65,11 @@ def test_the_lenet_script_finishes_its_stored_run(folder, scripts):
     assert_finishes(unpack_run("lenet", folder, scripts), EXPECTED["lenet"], frozen.RECIPES["lenet"].stop)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param("dbnet", marks=long), pytest.param("keras", marks=long), MOVED[2]]
-)
+@pytest.mark.parametrize("name", ["dbnet", "keras", MOVED[2]])
 def test_an_upgraded_script_finishes_its_stored_run(folder, upgraded, name):
     assert_finishes(unpack_run(name, folder, upgraded), EXPECTED[name], frozen.RECIPES[name].stop)
 
 
-@long
 def test_an_upgraded_script_leaves_its_finished_run_finished(folder, upgraded):
     assert_stays_finished(unpack_run("segmentation-finished", folder, upgraded), EXPECTED["segmentation"])
 
@@ -90,8 +88,8 @@ def assert_trained(machine):
         "docs/reference_2.py",
         "docs/reference_3.py",
         "docs/reference_4.py",
-        pytest.param("examples/train_torch_cls.py", marks=long),
-        pytest.param("examples/train_torch_loader.py", marks=long),
+        "examples/train_torch_cls.py",
+        "examples/train_torch_loader.py",
     ],
 )
 def test_a_pytorch_program_trains(forked, scripts, program):
@@ -100,7 +98,6 @@ def test_a_pytorch_program_trains(forked, scripts, program):
     assert_trained(machine)
 
 
-@long
 @pytest.mark.parametrize("program", ["docs/new_model_mindspore.py", "docs/new_model_keras.py"])
 def test_a_mindspore_or_keras_program_trains(scripts, tmp_path, program):
     machine = Machine(tmp_path, scripts / program)

@@ -8,6 +8,8 @@ from tests.harness.support import ROOT
 from tests.release import frozen
 from tests.release.frozen import assert_finishes, assert_holds, assert_stays_finished, unpack_run
 
+pytestmark = pytest.mark.long
+
 EXPECTED = json.loads((frozen.ARCHIVES / "expected.json").read_text())
 LOAD = ("--ckpt_load_name", "checkpoint")
 
@@ -25,16 +27,13 @@ def test_todays_script_finishes_a_stored_run(folder, name):
     assert_finishes(unpack_run(name, folder, ROOT), EXPECTED[name], frozen.RECIPES[name].stop)
 
 
-@pytest.mark.parametrize(
-    "name", ["lenet", *(pytest.param(n, marks=pytest.mark.long) for n in list(USES)[1:])]
-)
+@pytest.mark.parametrize("name", list(USES))
 def test_a_finished_run_stays_finished_and_scores_the_same(folder, name):
     machine = unpack_run(f"{name}-finished", folder, ROOT)
     assert_stays_finished(machine, EXPECTED[name])
     assert_holds(frozen.evaluate(machine), EXPECTED[name]["eval"])
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("name", USES)
 def test_a_finished_run_predicts_exports_and_trains_further(folder, name):
     machine = unpack_run(f"{name}-finished", folder, ROOT)

@@ -109,7 +109,7 @@ def test_learns_the_sample_then_predicts_scores_and_exports(tmp_path):
     assert narrow and scores.count(expected, list(map(np.array, full))) == scores.count(expected, predicted)
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_a_deformable_backbone_with_an_average_resumes_exactly(machines):
     straight, stopped = machines(
         "--backbone", "deformable_resnet18", "--ema_decay", 0.9, "--flip_eval", "--thresh", 0.4

@@ -54,7 +54,7 @@ def call(machine, *flags):
     train_keras.main(machine.command(*flags)[2:])
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_sample_needs_no_flags_and_no_download(tmp_path, monkeypatch, capsys):
     user = Machine(tmp_path, SCRIPT)
     user.places, user.store = [], tmp_path / "output/train_keras"
@@ -95,7 +95,7 @@ def test_an_early_stopped_run_is_finished_and_can_train_further(tmp_path, data, 
     assert len(further) == 2 and further[0]["learning_rate"] == pytest.approx(0.03)
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_two_logical_devices(tmp_path):
     data = sample.write(tmp_path / "data", 20)  # mirrored steps are slow
     straight, broken = machine(tmp_path / "straight", data), machine(tmp_path / "broken", data)
@@ -155,7 +155,7 @@ def test_other_words_cannot_continue_a_run(tmp_path, data, trained, capsys):
         assert theirs.shape == ours.shape and np.array_equal(theirs, ours) == is_taken
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_extraction_continues_on_an_empty_machine(tmp_path, monkeypatch, capsys):
     folder = sample.write(tmp_path / "data", 300)
     straight, user = machine(tmp_path / "straight", folder), machine(tmp_path, folder)
@@ -176,8 +176,8 @@ def test_extraction_continues_on_an_empty_machine(tmp_path, monkeypatch, capsys)
     assert damaged.read_bytes() == (straight.store / damaged.relative_to(user.store)).read_bytes()
 
 
+@pytest.mark.campaign
 @pytest.mark.parametrize(("name", "captions"), [("flickr8k", "zh_aic_format_dev.json"), ("coco_mini", "")])
-@pytest.mark.long
 def test_real_chinese_and_coco_data(tmp_path, name, captions):
     folder = real_data(name)
     user = Machine(tmp_path, SCRIPT, [*SMALL.split(), "--data_url", folder, "--captions", captions])
@@ -229,7 +229,7 @@ def test_the_encoder_equals_pytorchs():
     np.testing.assert_allclose(found, expected.detach(), atol=1e-3)
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_attention_and_an_average_resume_exactly(tmp_path, data):
     straight, stopped = (machine(tmp_path / name, data) for name in "ab")
     flags = ["--image_size", 64, "--attention_grid", 2, "--ema_decay", 0.9, "--epoch_size", 3]

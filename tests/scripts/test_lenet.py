@@ -69,7 +69,7 @@ def test_kills(lenet, trained):
     assert (lenet.store / "checkpoint.ckpt").read_bytes() == (trained.store / "checkpoint.ckpt").read_bytes()
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_kills_through_s3_on_several_threads(lenet, tmp_path, bucket, all_cores):
     straight = Machine(tmp_path / "straight", LENET, QUICK)  # `trained` saw fewer cores
     straight.run()
@@ -168,7 +168,7 @@ def test_refusals(lenet, tmp_path):
     assert "--device_target is Ascend" in lenet.run("--device_target", "Ascend", status=2)
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 @pytest.mark.skipif(not (BIN / "msrun").exists(), reason="this MindSpore has no msrun")
 def test_two_ranks_under_msrun(tmp_path):
     flags = [*QUICK, "--batch_size", 16, "--save_every_steps", 7]
@@ -210,7 +210,7 @@ def test_ranks_from_platform_variables_stop_together_and_continue_as_one(tmp_pat
     assert alone.rows()[0]["loss"] == pytest.approx(trained.rows()[0]["loss"], rel=0.02)
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_the_best_recipe_resumes_exactly(tmp_path):
     flags = ["--config_path", ROOT / "examples/mnist-best.yaml", "--epoch_size", 2]
     straight, stopped = (Machine(tmp_path / name, LENET, flags) for name in "ab")

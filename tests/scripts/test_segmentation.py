@@ -81,7 +81,7 @@ def test_sample_needs_no_flags_and_no_download(tmp_path):
     assert user.result()["best"]["miou"] > 0.7 and (user.store / "checkpoint/predictions.jpg").exists()
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_kills_with_a_changing_worker_count(segmenter, trained):
     segmenter.flags += ["--save_every_steps", 2]
     trial = segmenter.trial(flags=lambda start: ["--num_workers", (2, 0, 1)[start]])

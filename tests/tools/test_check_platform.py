@@ -69,7 +69,7 @@ def test_a_second_job_on_qizhi_finds_what_the_first_one_left(job, moxing):
     assert "NOTE  earlier job" in job.run(env={"OUTPUT_URL": "s3:///bucket/other/"}, status=1)
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 @pytest.mark.parametrize(("launcher", "framework"), [("torchrun", "torch"), ("msrun", "mindspore")])
 def test_it_trains_on_all_ranks(job, launcher, framework):
     with_two_ranks(job, launcher)
@@ -79,7 +79,7 @@ def test_it_trains_on_all_ranks(job, launcher, framework):
     assert verdicts(report)["kill and resume"] == "PASS"
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_it_uses_each_card_of_a_modelarts_node(job):
     job.run("--framework", "torch", env={"MA_NUM_GPUS": "2"})
     assert "all 2 ranks ended with the same" in report_of(job)
@@ -91,7 +91,7 @@ def test_it_trains_with_keras(job):
     assert found["overflow"] == found["kill and resume"] == "PASS"
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_it_catches_ranks_that_part_at_an_overflow(job, tmp_path):
     """On these 910A cards, nothing tells the other ranks of an overflow."""
     (tmp_path / "sitecustomize.py").write_text(

@@ -13,6 +13,8 @@ import pytest
 from tests.harness.support import ROOT, Machine, assert_survives_kills
 from tools import check_resume
 
+pytestmark = pytest.mark.long
+
 PAGE = (ROOT / "docs/own-model.md").read_text()
 CODE = dict(re.findall(r"#+ (\w+)\n\n(?:[^`#].*\n|`[^`].*\n|\n)*```python\n((?s:.*?))```", PAGE))
 
@@ -57,7 +59,7 @@ with Run(epoch_size=3) as run:
 """
 
 
-@pytest.mark.long
+@pytest.mark.campaign
 def test_the_checker_catches_a_forgotten_optimizer(tmp_path, capsys):
     status, said = check(tmp_path, capsys, FORGETS_ITS_OPTIMIZER)
     assert status == 1 and "first differ in epoch 2." in said and "at step 9, in the weights" in said
@@ -118,7 +120,6 @@ def test_the_checker_explains_a_script_that_it_cannot_check(tmp_path, capsys, co
     assert status == 2 and message in said
 
 
-@pytest.mark.long
 def test_the_lightning_example(tmp_path):
     env = os.environ | {"PYTHONPATH": str(ROOT)}
     subprocess.run([sys.executable, "-c", CODE["Lightning"]], cwd=tmp_path, env=env, check=True)

@@ -72,12 +72,6 @@ class ResumeCheck:
         if step in self._comparison.ahead or self._is_recorded(step):
             self._batch.append(of_batch(batch))
 
-    @property
-    def awaits_values(self) -> bool:
-        """Of the step that has just been counted."""
-        step = self.record.step
-        return step in self._comparison.ahead or step in self._unread or self._is_recorded(step)
-
     def wants_digests(self, is_rehearsal: bool) -> bool:
         """Of the step that has just been counted."""
         step = self.record.step

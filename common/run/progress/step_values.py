@@ -1,9 +1,8 @@
-"""The values given to `step_done`. They are read a little later, so that a step never waits for a device."""
+"""The values given to `step_done`. Those on a device are read later, so that a step never waits for it."""
 
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ from common.run.machine.ranks import Group
 from common.run.progress.best_epoch import known_direction
 from common.run.state import State
 
-READ_EVERY_STEPS, READ_EVERY_SECONDS = 16, 0.1
+READ_EVERY_STEPS = 16
 MAX_SKIPPED_IN_A_ROW = 50  # a loss scale that is halved this often is 0
 
 
@@ -27,28 +26,19 @@ class StepValues:
         self._updates: list[Any] = []  # for each step, how many were skipped and how many applied
         self._unread: list[dict[str, Any]] = []
         self._unread_steps = self._skipped = 0
-        self._has_device_values = self._is_urgent = False
-        self._read_at = 0.0
+        self._has_device_values = False
 
-    def is_due(self, is_awaited: bool) -> bool:
-        """The values of quick steps are read together, which costs less. Several ranks cannot go by a clock."""
-        if self._unread_steps >= READ_EVERY_STEPS or self._has_device_values:
-            return self._unread_steps >= READ_EVERY_STEPS
-        is_late = time.monotonic() > self._read_at + READ_EVERY_SECONDS
-        return is_awaited or is_late or self._is_urgent or self.group.size > 1
+    @property
+    def is_due(self) -> bool:
+        return not self._has_device_values or self._unread_steps >= READ_EVERY_STEPS
 
     def add(self, values: Mapping[str, Any]) -> int:
         """Returns the number of steps: 1, or the length of the values if they are arrays."""
         kept = {name: keep_numbers(value) for name, value in values.items()}
-        updates = list(map(keep_numbers, self.state.count_updates()))
-        steps = 1
-        for column in (*kept.values(), *updates):
-            steps = max(steps, len(column))
-            if isinstance(column, list):
-                self._is_urgent |= not math.isfinite(sum(column))
-            else:
-                self._has_device_values = True
+        updates = [keep_numbers(count) for count in self.state.count_updates()]
         self._updates += updates
+        self._has_device_values |= not all(isinstance(each, list) for each in (*kept.values(), *updates))
+        steps = max(map(len, kept.values()), default=1)
         self._unread.append(kept)
         self._unread_steps += steps
         return steps
@@ -59,8 +49,7 @@ class StepValues:
         step, self._unread_steps = self.record.step - self._unread_steps, 0
         updates, self._updates = self._updates, []
         numbers = read_numbers([column for values in unread for column in values.values()] + updates)
-        self._has_device_values = self._is_urgent = False
-        self._read_at = time.monotonic()
+        self._has_device_values = False
         if self.group.size > 1 and numbers:
             numbers = self.group.gather(numbers).mean(0).tolist()
         means = iter(numbers)
@@ -82,7 +71,8 @@ class StepValues:
         """One step at a time, so that the sums do not depend on when they were read."""
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
         # Another value, such as one batch's IoU, may be undefined while training is sound.
-        diverged = [name for name in losses_among(values) if name not in finite and not known_direction(name)]
+        losses = losses_among(values) if len(finite) < len(values) else {}
+        diverged = [name for name in losses if name not in finite and not known_direction(name)]
         self._skipped = self._skipped + 1 if diverged else 0
         if self._skipped > (MAX_SKIPPED_IN_A_ROW if self.state.has_loss_scale else 0):
             name = diverged[0]
