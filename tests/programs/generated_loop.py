@@ -95,8 +95,9 @@ def batches_of(loop, run, data, loader):
 
 
 def gives_state_everything(loop):
-    """A scheduler of PyTorch's own is saved even if it is forgotten."""
-    return loop["forgotten"] in ("nothing", "scheduler") and loop["optimizer"] != "a new one"
+    """A scheduler of PyTorch's own is saved even if it is forgotten, but not a step that follows the boundary."""
+    is_late = loop["scheduler"] in ("after step_done", "after epoch_done")
+    return loop["forgotten"] in ("nothing", "scheduler") and loop["optimizer"] != "a new one" and not is_late
 
 
 def train(loop, run, point):
